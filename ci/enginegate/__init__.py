@@ -1,0 +1,1 @@
+"""Build language-model engines, run them and judge them against a reference."""

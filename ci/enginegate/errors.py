@@ -1,0 +1,46 @@
+"""Exit codes, and the errors that reach a user as one message with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    NO_VERDICT = 3
+
+
+class GateError(Exception):
+    """An outcome that explains itself."""
+
+    exit_code = ExitCode.NO_VERDICT
+
+
+class InputError(GateError):
+    """The user's arguments or files are wrong."""
+
+    exit_code = ExitCode.BAD_INPUT
+
+
+class SetupError(GateError):
+    """This machine cannot do what was asked, so nothing is known about the engine."""
+
+
+class Inconclusive(GateError):
+    """The gate ran but could not have seen a defect."""
+
+
+class CheckFailed(GateError, AssertionError):
+    """The engine gave a wrong answer, or none."""
+
+    exit_code = ExitCode.FAILED
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Word a complaint about a name, with the nearest known one."""
+    choices = sorted(known)
+    near = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    hint = f" Did you mean '{near[0]}'?" if near else ""
+    return f"unknown {kind} '{name}'.{hint} Known: {', '.join(choices) or 'none'}."

@@ -1,0 +1,1 @@
+"""Worker processes under mpirun: started, called, supervised and ended."""

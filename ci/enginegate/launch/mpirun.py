@@ -1,0 +1,63 @@
+"""The command line and environment of a local mpirun. Starts nothing but `mpirun --version`."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from enginegate.errors import SetupError
+
+INSTALL_HINT = 'Install the torch extra (pip install ".[torch]" in a checkout), or run the suite through nox.'
+# What an outer mpirun or srun leaves behind would make our ranks join its job.
+_OUTER_JOB = ("OMPI_COMM_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "PMIX_", "PMI_", "SLURM_", "HYDRA_")
+_KEPT = ("PMIX_MCA_", "PMIX_HOSTNAME")
+_OPEN_MPI_DEFAULTS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    # All ranks are on this host: shared memory serves, and nothing need listen beyond loopback.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "PRTE_MCA_prte_if_include": "lo",
+}
+
+
+@dataclass(frozen=True)
+class Mpirun:
+    path: str
+    version: str
+
+    @property
+    def open_mpi(self) -> bool:
+        return "Open MPI" in self.version or "OpenRTE" in self.version
+
+    def command(self, ranks: int, program: Sequence[str]) -> list[str]:
+        # Open MPI would pin each rank to one core. MPICH oversubscribes unasked and rejects the flag.
+        flags = ["--oversubscribe", "--bind-to", "none"] if self.open_mpi else []
+        return [self.path, *flags, "-n", str(ranks), *program]
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        kept = {
+            name: value
+            for name, value in inherited.items()
+            if not name.startswith(_OUTER_JOB) or name.startswith(_KEPT)
+        }
+        return (_OPEN_MPI_DEFAULTS if self.open_mpi else {}) | kept
+
+
+@functools.cache
+def find_mpirun() -> Mpirun:
+    """This environment's own mpirun comes first, because mpi4py prefers the library beside it."""
+    path = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
+    if path is None:
+        raise SetupError(f"mpirun was not found. {INSTALL_HINT}")
+    try:
+        answer = subprocess.run(
+            [path, "--version"], capture_output=True, text=True, timeout=60, check=True, env=dict(os.environ)
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise SetupError(f"{path} does not start ({error}). {INSTALL_HINT}") from None
+    return Mpirun(path, " ".join(answer.stdout.strip().splitlines()[:1]))

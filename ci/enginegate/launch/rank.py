@@ -1,0 +1,73 @@
+"""The main program of one rank: joins the MPI job, then serves the controller's calls."""
+
+import faulthandler
+import importlib
+import os
+import pkgutil
+import select
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Client
+from pathlib import Path
+
+from enginegate.errors import GateError, SetupError
+from enginegate.launch.messages import Hello, Raised
+from enginegate.launch.mpirun import INSTALL_HINT
+
+
+def main(address: str, log_prefix: str, expected: str, *preload: str) -> None:
+    from mpi4py import MPI
+
+    rank, size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+    with Path(f"{log_prefix}.rank{rank}.log").open("ab") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    print(f"rank {rank} of {size}, process {os.getpid()}", flush=True)
+
+    controller = Client(address)
+    problem = None
+    if size != int(expected):
+        problem = (
+            f"the world size is {size}, not {expected}: mpirun and mpi4py use different MPI libraries. "
+            "Keep one MPI in the environment, or set MPI4PY_LIBMPI to mpirun's."
+        )
+    controller.send(Hello(rank, os.getpid(), problem))
+    threading.Thread(target=_exit_with, args=(controller.fileno(),), daemon=True).start()
+    for module in preload:
+        try:
+            importlib.import_module(module)
+        except Exception:  # only a head start: the first call meets the same error and reports it
+            traceback.print_exc()
+
+    while (call := controller.recv()) is not None:
+        try:
+            controller.send(pkgutil.resolve_name(call.function)(*call.arguments))
+        except Exception as error:
+            traceback.print_exc()
+            controller.send(_describe(error))
+    # Tearing down torch and an engine takes seconds and can hang. MPI alone must say goodbye.
+    MPI.Finalize()
+    os._exit(0)
+
+
+def _describe(error: Exception) -> Raised:
+    explained = error if isinstance(error, GateError) else None
+    if isinstance(error, ImportError):
+        explained = SetupError(f"the worker cannot import what it needs: {error}. {INSTALL_HINT}")
+    return Raised(f"{type(error).__name__}: {error}", explained)
+
+
+def _exit_with(controller: int) -> None:
+    """End this rank when the controller is gone, even in the middle of a call."""
+    watch = select.poll()
+    watch.register(controller, select.POLLRDHUP)
+    watch.poll()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

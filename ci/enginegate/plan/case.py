@@ -1,0 +1,38 @@
+"""The unit of the plan: one model, built and run with one set of settings."""
+
+from dataclasses import dataclass
+
+from enginegate.plan.machine import NO_NEEDS, Needs
+from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Tier
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    id: str
+    suite: str
+    model: Model
+    shape: Shape
+    settings: Settings
+    tier: Tier = "smoke"
+    needs: Needs = NO_NEEDS
+    timeout: float = DEFAULT_TIMEOUT
+    quality_budget: float | None = None
+    seed: int = 0
+    reference: Model | None = None
+    """What the engine should equal, when that is not `model` itself."""
+    engine: str | None = None
+    """A folder with an engine already built."""
+    adapters: tuple[str, ...] = ()
+    """Folders with the user's own adapters."""
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.adapters or self.settings.lora)
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    id: str
+    reason: str

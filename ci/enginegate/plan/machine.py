@@ -1,0 +1,123 @@
+"""What hardware is here, read through NVML with no CUDA context, and what a case needs of it."""
+
+import importlib.metadata
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+from pydantic import NonNegativeFloat
+
+from enginegate.plan.records import Record
+from enginegate.plan.settings import Count
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    memory_gb: float
+    sm: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Gpu, ...] = ()
+    driver: str = ""
+    cuda: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def detect(cls) -> "Machine":
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError:
+            return cls()
+        try:
+            cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+            gpus = tuple(_describe(handle) for handle in _visible(os.environ.get("CUDA_VISIBLE_DEVICES")))
+            return cls(gpus, pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
+        finally:
+            pynvml.nvmlShutdown()
+
+
+def _visible(selection: str | None) -> list[Any]:
+    """Follow CUDA's rule: indices, UUID prefixes or MIG names, up to the first entry that matches nothing."""
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    if selection is None:
+        return handles
+    chosen = []
+    for entry in (part.strip() for part in selection.split(",")):
+        if entry.isdigit():
+            found = handles[int(entry) : int(entry) + 1]
+        elif entry.startswith("MIG-"):
+            try:
+                found = [pynvml.nvmlDeviceGetHandleByUUID(entry)]
+            except pynvml.NVMLError:
+                found = []
+        else:
+            found = [handle for handle in handles if entry and pynvml.nvmlDeviceGetUUID(handle).startswith(entry)]
+        if len(found) != 1:
+            break
+        chosen += found
+    return chosen
+
+
+def _describe(handle: Any) -> Gpu:
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if uuid.startswith("MIG-") else handle
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(whole)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    return Gpu(uuid, pynvml.nvmlDeviceGetName(handle), memory / 1e9, major * 10 + minor)
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+class Needs(Record):
+    gpus: Count = 0
+    gpu_memory_gb: NonNegativeFloat = 0
+    min_sm: Count = 0
+    max_sm: Count | None = None
+    packages: tuple[str, ...] = ()
+
+    def __or__(self, other: "Needs") -> "Needs":
+        """The needs of both together."""
+        if other == NO_NEEDS:
+            return self
+        return Needs(
+            gpus=max(self.gpus, other.gpus),
+            gpu_memory_gb=max(self.gpu_memory_gb, other.gpu_memory_gb),
+            min_sm=max(self.min_sm, other.min_sm),
+            max_sm=min((sm for sm in (self.max_sm, other.max_sm) if sm is not None), default=None),
+            packages=tuple(dict.fromkeys(self.packages + other.packages)),
+        )
+
+    @property
+    def gpu_count(self) -> int:
+        return self.gpus or int(bool(self.gpu_memory_gb or self.min_sm or self.max_sm))
+
+    def suitable(self, machine: Machine) -> tuple[Gpu, ...]:
+        return tuple(
+            gpu
+            for gpu in machine.gpus
+            if gpu.memory_gb >= self.gpu_memory_gb and self.min_sm <= gpu.sm <= (self.max_sm or gpu.sm)
+        )
+
+    def unmet(self, machine: Machine) -> str | None:
+        if missing := [package for package in self.packages if installed_version(package) is None]:
+            return f"needs the package {', '.join(missing)}"
+        found = len(self.suitable(machine))
+        if found >= self.gpu_count:
+            return None
+        wanted = f"{self.gpu_count} GPU{'s' * (self.gpu_count > 1)}"
+        wanted += f" of {self.gpu_memory_gb:g} GB" if self.gpu_memory_gb else ""
+        wanted += f", SM {self.min_sm} or later" if self.min_sm else ""
+        wanted += f", SM {self.max_sm} or earlier" if self.max_sm else ""
+        return f"needs {wanted}; this machine has {found or 'none'}"
+
+
+NO_NEEDS = Needs()

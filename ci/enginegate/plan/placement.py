@@ -1,0 +1,49 @@
+"""Where a case runs on a given machine."""
+
+from dataclasses import dataclass
+
+from enginegate.plan.case import Case
+from enginegate.plan.machine import Gpu, Machine, Needs
+from enginegate.plan.settings import DTYPE_BYTES, WEIGHT_BITS, Settings
+from enginegate.plan.shape import Shape
+
+# The first compute capability with kernels for each setting.
+MIN_SM = {"bfloat16": 80, "fp8": 89, "w4a8_awq": 89, "nvfp4": 100}
+WEIGHT_SHARE_OF_MEMORY = 0.6
+"""`tp: auto` leaves the rest of each GPU to the KV cache and activations."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpus: tuple[Gpu, ...] = ()
+    """One for each rank; none on the CPU."""
+    no_gpu: str | None = None
+    """Why the case is not on a GPU."""
+    skip: str | None = None
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+
+def place(case: Case, machine: Machine, *, runs_on_cpu: bool, share_gpu: bool = False) -> Placement:
+    """Needs that the user wrote are binding. Those that the settings imply only decide between GPU and CPU."""
+    if reason := case.needs.unmet(machine):
+        return Placement(no_gpu=reason, skip=reason)
+    settings = case.settings
+    min_sm = max(MIN_SM.get(settings.dtype, 0), MIN_SM.get(settings.quant or "", 0))
+    needs = case.needs | Needs(gpus=1 if share_gpu else settings.ranks, min_sm=min_sm)
+    if reason := needs.unmet(machine):
+        return Placement(no_gpu=reason, skip=None if runs_on_cpu and not case.needs.gpu_count else reason)
+    gpus = needs.suitable(machine)
+    return Placement(tuple(gpus[rank % len(gpus)] for rank in range(settings.ranks)))
+
+
+def smallest_tp(shape: Shape, settings: Settings, machine: Machine) -> int | None:
+    """The smallest legal split whose weights fit the machine's smallest GPU; without a GPU, just legal."""
+    size = WEIGHT_BITS[settings.quant] / 8 if settings.quant else DTYPE_BYTES[settings.dtype]
+    room = min((gpu.memory_gb for gpu in machine.gpus), default=float("inf")) * 1e9 * WEIGHT_SHARE_OF_MEMORY
+    for tp in range(1, shape.heads + 1):
+        if shape.parameters * size / (tp * settings.pp) <= room and not shape.impossible(settings.replace(tp=tp)):
+            return tp
+    return None

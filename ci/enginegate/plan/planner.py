@@ -1,0 +1,117 @@
+"""Expands suites into the cases of one tier, for one backend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from enginegate.errors import InputError, unknown
+from enginegate.plan.case import Case, LeftOut
+from enginegate.plan.machine import Machine, Needs
+from enginegate.plan.pairwise import cover_pairs
+from enginegate.plan.placement import smallest_tp
+from enginegate.plan.schema import Model, Tier
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
+from enginegate.plan.suite import AUTO, Cell, Suite, read_catalogue, suite_names
+
+
+@dataclass
+class Plan:
+    suites: dict[str, Path] = field(default_factory=dict)
+    cases: list[Case] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+
+    def shard(self, index: int, count: int) -> "Plan":
+        """Shard `index` of `count`, from 1: a run of neighbours, which tend to share builds."""
+        total = len(self.cases)
+        cases = self.cases[-(-total * (index - 1) // count) : -(-total * index // count)]
+        suites = {case.suite: self.suites[case.suite] for case in cases}
+        return Plan(suites, cases, self.left_out)
+
+
+class Planner:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        tier: Tier,
+        machine: Machine,
+        shape_of: Callable[[Model], Shape],
+        unsupported: Callable[[Shape, Settings], str | None],
+    ) -> None:
+        self._folder, self._tier, self._machine = folder, tier, machine
+        self._shape_of, self._unsupported = shape_of, unsupported
+        self._models = read_catalogue(folder)
+        self._shapes: dict[str, Shape] = {}
+
+    def plan(self, names: Sequence[str] = ()) -> Plan:
+        known = suite_names(self._folder)
+        if not known:
+            raise InputError(f"{self._folder} holds no suite. Add a folder with a suite.yaml and a test_*.py.")
+        plan = Plan()
+        for name in dict.fromkeys(names or known):
+            if name not in known:
+                raise InputError(unknown("suite", name, known))
+            suite = Suite(self._folder / name, self._models)
+            plan.suites[name] = suite.folder
+            self._add(suite, plan)
+        return plan
+
+    def _add(self, suite: Suite, plan: Plan) -> None:
+        cases: dict[str, Case] = {}
+        left_out: dict[str, LeftOut] = {}
+
+        def admitted(case: Case, impossible: str | None) -> bool:
+            if reason := impossible or self._unsupported(case.shape, case.settings):
+                left_out[case.id] = LeftOut(case.id, reason)
+            return reason is None
+
+        def keep(case: Case) -> None:
+            twin = cases.get(case.id)
+            cases[case.id] = replace(twin, needs=twin.needs | case.needs) if twin else case
+
+        for index, (cell, needs) in enumerate(suite.smoke()):
+            case, impossible = self._case(suite, cell, needs)
+            if impossible:
+                raise suite.file.error(("smoke", index), f"{case.id} is impossible: {impossible}.")
+            if admitted(case, None):
+                keep(case)
+        for matrix in suite.matrices() if self._tier != "smoke" else ():
+            legal: dict[tuple[object, ...], Case] = {}
+            for cell, needs in matrix:
+                case, impossible = self._case(suite, cell, needs)
+                if admitted(case, impossible):
+                    legal.setdefault(tuple(cell.values()), case)
+            rows = list(legal)
+            for index in cover_pairs(rows) if self._tier == "pr" else range(len(rows)):
+                keep(legal[rows[index]])
+        # In this order, neighbours share a model and so a loaded reference.
+        plan.cases += sorted(cases.values(), key=lambda case: case.id)
+        plan.left_out += left_out.values()
+
+    def _case(self, suite: Suite, cell: Cell, needs: Needs) -> tuple[Case, str | None]:
+        values = dict(cell)
+        name = values.pop("model")
+        model = self._models[name]
+        if name not in self._shapes:
+            self._shapes[name] = model.shape or self._shape_of(model)
+        shape, automatic = self._shapes[name], values["tp"] == AUTO
+        settings = Settings.model_construct(**(values | {"tp": 1} if automatic else values))
+        case_id = f"{suite.name}-{name}-{settings.label()}" + "-tp_auto" * automatic
+        impossible = None
+        if automatic:
+            tp = smallest_tp(shape, settings, self._machine)
+            settings = settings.replace(tp=tp or 1)
+            impossible = None if tp else "no legal TP makes the weights fit this machine's GPUs"
+        case = Case(
+            id=case_id,
+            suite=suite.name,
+            model=model,
+            shape=shape,
+            settings=settings,
+            tier=self._tier,
+            needs=needs | model.needs,
+            timeout=suite.spec.timeout,
+            quality_budget=suite.spec.quality_budget,
+        )
+        return case, impossible or shape.impossible(settings)

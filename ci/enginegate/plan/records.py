@@ -1,0 +1,78 @@
+"""The base of every record that users write, and the wording of its errors."""
+
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from enginegate.errors import InputError, unknown
+
+KeyPath = tuple[str | int, ...]
+R = TypeVar("R", bound="Record")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        spelled = {str(key).strip().lower().replace("-", "_"): value for key, value in data.items()}
+        if len(spelled) != len(data):
+            raise ValueError("two keys differ only in spelling; keep one")
+        for key in spelled:
+            if key not in cls.model_fields:
+                raise UnknownKey(key, unknown("key", key, cls.model_fields))
+        return spelled
+
+
+class UnknownKey(ValueError):
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def one_of(literal: Any, kind: str, aliases: Mapping[str, str | None]) -> Callable[[Any], Any]:
+    """A validator that accepts a Literal's values in any letter case, and their common other names."""
+    choices = typing.get_args(literal)
+
+    def normalise(value: Any) -> Any:
+        name = str(value).strip().lower().replace("-", "_")
+        if name in aliases:
+            return aliases[name]
+        if name not in choices:
+            raise ValueError(unknown(kind, value, choices))
+        return name
+
+    return normalise
+
+
+def problems(error: ValidationError) -> Iterator[tuple[KeyPath, str]]:
+    for item in error.errors():
+        cause = item.get("ctx", {}).get("error")
+        if isinstance(cause, UnknownKey):
+            yield (*item["loc"], cause.key), str(cause)
+        elif cause is not None:
+            yield item["loc"], str(cause)
+        elif item["type"] == "missing":
+            yield item["loc"], "this key is required"
+        else:
+            expected = item["msg"].replace("Input should be", "expected").replace("valid tuple", "list")
+            expected = expected.split(" or instance of")[0].replace("valid dictionary", "mapping")
+            yield item["loc"], f"{expected}, got {str(item['input'])[:60]!r}"
+
+
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+
+
+def parse(record: type[R], data: Any, where: Callable[[KeyPath], str] = dotted) -> R:
+    """Validate `data`, reporting every mistake at once with the place that `where` names."""
+    try:
+        return record.model_validate(data)
+    except ValidationError as error:
+        lines = [f"{where(path)}: {message}".lstrip(": ") for path, message in problems(error)]
+        raise InputError("\n".join(lines[:10])) from None

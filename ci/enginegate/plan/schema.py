@@ -1,0 +1,89 @@
+"""The formats of models.yaml and suite.yaml."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
+
+from enginegate.plan.machine import NO_NEEDS, Needs
+from enginegate.plan.records import Record
+from enginegate.plan.settings import AnyDtype
+from enginegate.plan.shape import Shape
+
+Tier = Literal["smoke", "pr", "nightly"]
+FORMAT_VERSION = 1
+DEFAULT_TIMEOUT = 1800.0
+
+
+def _supported(version: int) -> int:
+    if version != FORMAT_VERSION:
+        raise ValueError(f"this release reads format version {FORMAT_VERSION}, not {version}; upgrade enginegate")
+    return version
+
+
+def file_safe(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise ValueError(f"'{name}' goes into case ids: use up to 64 letters, digits, '_', '.' and '-'")
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Version = Annotated[int, AfterValidator(_supported)]
+Values = Annotated[tuple[Any, ...], BeforeValidator(_listed), Field(min_length=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Match = dict[str, Values]
+"""Matches a case whose every named axis has one of the listed values."""
+
+
+class Model(Record):
+    source: str | None = None
+    """A hub name, or a folder relative to models.yaml."""
+    miniature: str | None = None
+    revision: str | None = None
+    root_path: str | None = None
+    """Where the model lies under LLM_MODELS_ROOT."""
+    shape: Shape | None = None
+    """Lets the planner work without the model's config.json."""
+    needs: Needs = NO_NEEDS
+    lora_targets: Names = ()
+    reference_dtype: AnyDtype = "float32"
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "Model":
+        if (self.source is None) == (self.miniature is None):
+            raise ValueError("give either `source` (a hub name or a folder) or `miniature`")
+        return self
+
+
+class Catalogue(Record):
+    version: Version = FORMAT_VERSION
+    models: dict[Annotated[str, AfterValidator(file_safe)], Model]
+
+
+class Matrix(Record):
+    models: Annotated[Names, Field(min_length=1)]
+    axes: dict[str, Values] = Field(default_factory=dict)
+    exclude: tuple[Match, ...] = ()
+    needs: Needs = NO_NEEDS
+
+
+class Rule(Record):
+    when: Match
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Overwrites axes that make no difference here, which folds equivalent cases into one."""
+    needs: Needs = NO_NEEDS
+
+
+class SuiteFile(Record):
+    version: Version = FORMAT_VERSION
+    description: str = ""
+    timeout: PositiveFloat = DEFAULT_TIMEOUT
+    """Seconds allowed to each build, load or probe."""
+    quality_budget: PositiveFloat | None = None
+    """The most that quantization may cost, in nats of log-probability error."""
+    matrices: tuple[Matrix, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    smoke: tuple[dict[str, Any], ...] = ()

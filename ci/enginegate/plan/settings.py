@@ -1,0 +1,85 @@
+"""The settings of one engine. Each is an axis that a suite may vary."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from enginegate.plan.records import Record, one_of
+
+Dtype = Literal["float32", "float16", "bfloat16"]
+Quant = Literal["fp8", "int8_wo", "int8_sq", "int4_awq", "w4a8_awq", "nvfp4"]
+KvCache = Literal["fp8"]
+Attention = Literal["fused", "eager"]
+Embedding = Literal["auto", "whole", "vocab", "hidden"]
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+WEIGHT_BITS = {"fp8": 8, "int8_wo": 8, "int8_sq": 8, "int4_awq": 4, "w4a8_awq": 4, "nvfp4": 4}
+_OFF = {"none": None, "off": None, "false": None}
+_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+def _not_a_flag(value: Any) -> Any:
+    # YAML reads `yes` as True, which Python would count as 1.
+    if isinstance(value, bool):
+        raise ValueError(f"expected a whole number, got {str(value).lower()}")
+    return value
+
+
+AnyDtype = Annotated[Dtype, BeforeValidator(one_of(Dtype, "dtype", _DTYPE_ALIASES))]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Positive = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
+
+
+class Settings(Record):
+    dtype: AnyDtype = "float32"
+    quant: Annotated[Quant | None, BeforeValidator(one_of(Quant, "quantization", _OFF))] = None
+    kv_cache: Annotated[KvCache | None, BeforeValidator(one_of(KvCache, "KV cache format", _OFF))] = None
+    tp: Positive = 1
+    pp: Positive = 1
+    ep: Positive = 1
+    """Expert parallelism, within the `tp` ranks."""
+    embedding: Annotated[Embedding, BeforeValidator(one_of(Embedding, "embedding split", {}))] = "auto"
+    attention: Annotated[Attention, BeforeValidator(one_of(Attention, "attention kernel", {}))] = "fused"
+    beams: Positive = 1
+    lora: Count = 0
+    """How many synthetic adapters the case serves."""
+    adapter_slots: Positive = 2
+    """Adapters held on the device at once."""
+    max_batch_size: Positive = 16
+    max_seq_len: Annotated[int, Field(ge=128)] = 8192
+    prefill_chunk: Count = 0
+    """Prompts are prefilled this many tokens at a time; 0 for all at once."""
+    block_reuse: bool = True
+    calibration_samples: Positive = 16
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def quantized(self) -> bool:
+        return self.quant is not None or self.kv_cache is not None
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.kv_cache is not None or self.quant not in (None, "int8_wo", "int4_awq")
+
+    def replace(self, **changes: Any) -> "Settings":
+        return Settings.model_validate({**self.__dict__, **changes})
+
+    def label(self) -> str:
+        """Name only what differs from the defaults, so that a new setting never changes an old id."""
+        parts = [self.dtype, *([self.quant] if self.quant else [])]
+        for name, value in self.__dict__.items():
+            if name not in ("dtype", "quant") and value != _DEFAULTS[name]:
+                parts.append(_label(name, value))
+        return "-".join(parts)
+
+
+def _label(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return name if value else f"no_{name}"
+    return f"{name}{value}" if isinstance(value, int) else f"{name}_{value}"
+
+
+_DEFAULTS = Settings().__dict__

@@ -1,0 +1,137 @@
+"""Reads the suites folder into matrices whose every name and value has been checked."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from enginegate.errors import InputError, unknown
+from enginegate.plan.machine import NO_NEEDS, Needs
+from enginegate.plan.records import KeyPath, parse
+from enginegate.plan.schema import Catalogue, Match, Model, SuiteFile, file_safe
+from enginegate.plan.settings import Settings
+from enginegate.plan.yamlfile import YamlFile
+
+MAX_CELLS = 200_000
+AUTO = "auto"
+Cell = dict[str, Any]
+"""A model's name and a value for every setting."""
+_DEFAULTS = Settings().model_dump()
+
+
+def suites_folder(given: Path | None) -> Path:
+    if given is not None:
+        if not given.is_dir():
+            raise InputError(f"--suites {given}: no such folder. Name the folder that holds models.yaml.")
+        return given
+    package = Path(__file__).parents[1]
+    # The last is the checkout behind an editable install.
+    candidates = (Path("suites"), package / "suites", package.parents[1] / "suites")
+    return next((folder for folder in candidates if folder.is_dir()), candidates[0])
+
+
+def suite_names(folder: Path) -> list[str]:
+    return sorted(path.parent.name for path in folder.glob("*/suite.yaml"))
+
+
+def read_catalogue(folder: Path) -> dict[str, Model]:
+    models = YamlFile.read(folder / "models.yaml").parse(Catalogue).models
+    for name, model in models.items():
+        if model.source and (model.source.startswith(".") or (folder / model.source).is_dir()):
+            models[name] = model.model_copy(update={"source": str((folder / model.source).resolve())})
+    return models
+
+
+def _matches(cell: Cell, match: Match) -> bool:
+    return all(cell[axis] in values for axis, values in match.items())
+
+
+@dataclass(frozen=True)
+class _Grid:
+    axes: Match
+    exclude: list[Match]
+    needs: Needs
+
+
+class Suite:
+    def __init__(self, folder: Path, models: Mapping[str, Model]) -> None:
+        try:
+            self.name = file_safe(folder.name)
+        except ValueError as error:
+            raise InputError(f"{folder}: {error}") from None
+        self.folder = folder
+        self.file = YamlFile.read(folder / "suite.yaml")
+        self.spec = self.file.parse(SuiteFile)
+        self._models = {name.lower(): name for name in models}
+        self._rules = [
+            (self._match(rule.when, ("rules", n, "when")), self._cell(rule.set, ("rules", n, "set")), rule.needs)
+            for n, rule in enumerate(self.spec.rules)
+        ]
+        self._grids = [self._grid(n) for n in range(len(self.spec.matrices))]
+        self._smoke = [self._cell(cell, ("smoke", n)) for n, cell in enumerate(self.spec.smoke)]
+        for n, cell in enumerate(self._smoke):
+            if "model" not in cell:
+                raise self.file.error(("smoke", n), "name a `model`")
+        cells = sum(math.prod(map(len, grid.axes.values())) for grid in self._grids)
+        if cells > MAX_CELLS:
+            raise self.file.error(("matrices",), f"{cells} cases is past the limit of {MAX_CELLS} a suite")
+
+    def smoke(self) -> Iterator[tuple[Cell, Needs]]:
+        """A smoke case that is also in a matrix has that matrix's needs."""
+        for chosen in self._smoke:
+            cell, needs = _DEFAULTS | chosen, NO_NEEDS
+            for grid in self._grids:
+                if _matches(cell, {axis: (value,) for axis, value in _DEFAULTS.items()} | grid.axes):
+                    needs |= grid.needs
+            yield self._apply_rules(cell, needs)
+
+    def matrices(self) -> Iterator[Iterator[tuple[Cell, Needs]]]:
+        return (self._expand(grid) for grid in self._grids)
+
+    def _expand(self, grid: _Grid) -> Iterator[tuple[Cell, Needs]]:
+        for values in itertools.product(*grid.axes.values()):
+            cell = _DEFAULTS | dict(zip(grid.axes, values, strict=True))
+            folded, needs = self._apply_rules(cell, grid.needs)
+            if not any(_matches(cell, match) or _matches(folded, match) for match in grid.exclude):
+                yield folded, needs
+
+    def _apply_rules(self, cell: Cell, needs: Needs) -> tuple[Cell, Needs]:
+        for when, changes, extra in self._rules:
+            if _matches(cell, when):
+                cell, needs = cell | changes, needs | extra
+        return cell, needs
+
+    def _grid(self, index: int) -> _Grid:
+        matrix, keys = self.spec.matrices[index], ("matrices", index)
+        models = tuple(self._value("model", name, (*keys, "models", n)) for n, name in enumerate(matrix.models))
+        axes = self._match(matrix.axes, (*keys, "axes"))
+        if "model" in axes:
+            raise self.file.error((*keys, "axes", "model"), "list models under `models`, not `axes`")
+        exclude = [self._match(match, (*keys, "exclude", n)) for n, match in enumerate(matrix.exclude)]
+        return _Grid({"model": models} | axes, exclude, matrix.needs)
+
+    def _match(self, match: Match, keys: KeyPath) -> Match:
+        return {
+            _spelled(axis): tuple(self._value(_spelled(axis), value, (*keys, axis)) for value in values)
+            for axis, values in match.items()
+        }
+
+    def _cell(self, cell: Cell, keys: KeyPath) -> Cell:
+        return {axis: values[0] for axis, values in self._match({k: (v,) for k, v in cell.items()}, keys).items()}
+
+    def _value(self, axis: str, value: Any, keys: KeyPath) -> Any:
+        if axis == "model":
+            if str(value).lower() not in self._models:
+                raise self.file.error(keys, unknown("model", value, self._models.values()) + " See models.yaml.")
+            return self._models[str(value).lower()]
+        if axis not in _DEFAULTS:
+            raise self.file.error(keys, unknown("axis", axis, ["model", *_DEFAULTS]))
+        if axis == "tp" and str(value).lower() == AUTO:
+            return AUTO
+        return getattr(parse(Settings, {axis: value}, lambda _: self.file.where(keys)), axis)
+
+
+def _spelled(axis: str) -> str:
+    return axis.strip().lower().replace("-", "_")
