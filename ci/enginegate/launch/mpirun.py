@@ -12,16 +12,23 @@ from enginegate.errors import SetupError
 
 INSTALL_HINT = 'Install the torch extra (pip install ".[torch]" in a checkout), or run the suite through nox.'
 # What an outer mpirun or srun leaves behind would make our ranks join its job.
-_OUTER_JOB = ("OMPI_COMM_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "PMIX_", "PMI_", "SLURM_", "HYDRA_")
+_OUTER_JOB = (
+    "OMPI_COMM_",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_orte_",
+    "OMPI_MCA_pmix",
+    "PMIX_",
+    "PMI_",
+    "SLURM_",
+    "HYDRA_",
+)
 _KEPT = ("PMIX_MCA_", "PMIX_HOSTNAME")
 _OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    # All ranks are on this host: shared memory serves, and nothing need listen beyond loopback.
+    # All ranks are on this host: shared memory serves, and they need open no port.
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
 }
 
 

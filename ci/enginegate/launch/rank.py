@@ -1,6 +1,7 @@
 """The main program of one rank: joins the MPI job, then serves the controller's calls."""
 
 import faulthandler
+import gc
 import importlib
 import os
 import pkgutil
@@ -37,11 +38,15 @@ def main(address: str, log_prefix: str, expected: str, *preload: str) -> None:
         )
     controller.send(Hello(rank, os.getpid(), problem))
     threading.Thread(target=_exit_with, args=(controller.fileno(),), daemon=True).start()
+    # Imports make a million objects that live for ever. Sweeping them again at every unload costs seconds.
+    gc.disable()
     for module in preload:
         try:
             importlib.import_module(module)
         except Exception:  # only a head start: the first call meets the same error and reports it
             traceback.print_exc()
+    gc.freeze()
+    gc.enable()
 
     while (call := controller.recv()) is not None:
         try:

@@ -12,6 +12,7 @@ from enginegate.plan.shape import Shape
 class Case:
     id: str
     suite: str
+    model_name: str
     model: Model
     shape: Shape
     settings: Settings

@@ -1,0 +1,22 @@
+# Short names for nox calls. Pass arguments on with ARGS, as in: make fp8 ARGS="--tier pr"
+PYTHON ?= python3
+TOOLS := .tools
+NOX ?= $(TOOLS)/bin/nox
+SUITES := $(patsubst suites/%/suite.yaml,%,$(wildcard suites/*/suite.yaml))
+# Nothing is bootstrapped when NOX names your own, as in: make smoke NOX="nox --no-venv"
+READY := $(if $(filter $(TOOLS)/bin/nox,$(NOX)),$(TOOLS)/ready)
+
+.PHONY: smoke test lint report pins $(SUITES)
+
+smoke: $(READY)
+	$(NOX) --sessions $(SUITES) report -- $(ARGS)
+
+$(SUITES) lint report pins: $(READY)
+	$(NOX) --sessions $@ -- $(ARGS)
+
+test: $(READY)
+	$(NOX) --sessions tests -- $(ARGS)
+
+$(TOOLS)/ready: ci/bootstrap.py ci/constraints.txt
+	$(PYTHON) ci/bootstrap.py $(TOOLS)
+	touch $@

@@ -1,0 +1,84 @@
+"""The KV cache, in the model's precision or in FP8, and the prefixes kept for reuse."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers import DynamicCache
+
+from enginegate.contract import BLOCK_TOKENS, Tokens
+from enginegate.modeling import formats
+
+Scales = Mapping[int, tuple[torch.Tensor, torch.Tensor]]
+Pair = tuple[torch.Tensor, torch.Tensor]
+PREFIX_BLOCKS = 256
+
+
+class KvCache(DynamicCache):  # type: ignore[misc]
+    def __init__(self, first_layer: int, scales: Scales, stored: Sequence[Pair] = ()) -> None:
+        super().__init__()
+        # transformers sizes its masks from slot 0, which a later pipeline stage would leave empty.
+        self._first_layer, self._scales = first_layer, scales
+        for slot, (keys, values) in enumerate(stored):
+            super().update(keys, values, slot)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> Pair:
+        slot, dtype = layer - self._first_layer, keys.dtype
+        if not self._scales:
+            keys, values = super().update(keys, values, slot)
+            return keys, values
+        key_scale, value_scale = self._scales[layer]
+        keys, values = super().update(self.encode(keys, key_scale), self.encode(values, value_scale), slot)
+        return self.decode(keys, key_scale).to(dtype), self.decode(values, value_scale).to(dtype)
+
+    def encode(self, states: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        # Held as bytes, because torch cannot pad or index FP8 tensors on every device.
+        return formats.to_codes(states, scale, "fp8").view(torch.uint8)
+
+    def decode(self, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        return codes.view(formats.FP8).float() * scale
+
+    def stored(self) -> list[Pair]:
+        return [(layer.keys, layer.values) for layer in self.layers]
+
+
+def join(parts: Sequence[Sequence[Pair]], dim: int) -> list[Pair]:
+    """Join caches layer by layer: along positions (-2), or along the batch (0) with padding on the left."""
+
+    def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        if dim == 0:
+            longest = max(tensor.shape[-2] for tensor in tensors)
+            tensors = [functional.pad(tensor, (0, 0, longest - tensor.shape[-2], 0)) for tensor in tensors]
+        return torch.cat(list(tensors), dim)
+
+    layers = zip(*parts, strict=True)
+    return [
+        (joined([keys for keys, _ in layer]), joined([values for _, values in layer])) for layer in layers
+    ]
+
+
+class PrefixCache:
+    """Whole blocks of earlier prompts. A block is keyed by every token up to its end, and by its `variant`."""
+
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[tuple[object, Tokens], list[Pair]] = OrderedDict()
+
+    def find(self, variant: object, prompt: Tokens) -> list[Pair]:
+        found = []
+        # The last token always runs, because its logits are needed.
+        for end in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS):
+            if (key := (variant, prompt[:end])) not in self._blocks:
+                break
+            self._blocks.move_to_end(key)
+            found.append(self._blocks[key])
+        return join(found, dim=-2)
+
+    def keep(self, variant: object, prompt: Tokens, stored: Sequence[Pair]) -> None:
+        for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
+            if (key := (variant, prompt[:end])) not in self._blocks:
+                block = slice(end - BLOCK_TOKENS, end)
+                self._blocks[key] = [(k[:, :, block].clone(), v[:, :, block].clone()) for k, v in stored]
+        while len(self._blocks) > PREFIX_BLOCKS:
+            self._blocks.popitem(last=False)

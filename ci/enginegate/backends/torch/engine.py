@@ -1,0 +1,101 @@
+"""The engine contract over a Runner: checks requests, forms batches, and keeps all work on one thread."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from enginegate.backends.base import Engine
+from enginegate.backends.torch.report import report_rank
+from enginegate.backends.torch.runner import Runner
+from enginegate.backends.torch.sequence import Decoding
+from enginegate.contract import Completion, Iteration, Piece, RankReport, Request, Tokens
+from enginegate.modeling.loading import encode
+
+
+class TorchEngine(Engine):
+    def __init__(self, runner: Runner, end_tokens: Tokens, kernels: Counter[str]) -> None:
+        self.runner, self.end_tokens, self._kernels = runner, end_tokens, kernels
+        # Ranks must run their collectives in one order, so all calls queue for the same thread.
+        self._thread = ThreadPoolExecutor(1)
+        if runner.device.type == "cuda":
+            self._thread.submit(torch.cuda.set_device, runner.device)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        return self._thread.submit(self._generate, requests).result()
+
+    def submit(self, request: Request) -> Future[Completion]:
+        return self._thread.submit(lambda: self._generate([request])[0])
+
+    def stream(self, request: Request) -> Iterator[Piece]:
+        row = self.admit(request)
+        steps, sent = self.runner.run([row], []), ""
+        while row.finish_reason is None:
+            self._thread.submit(next, steps).result()
+            text = row.text
+            if row.finish_reason is None:
+                # Hold back half a character, and what could yet turn out to be a stop string.
+                text = text.rstrip("\ufffd")
+                text = text[: max(len(sent), len(text) - max(map(len, request.stop), default=0))]
+            yield Piece((row.tokens[-1],), text[len(sent) :])
+            sent = text
+
+    def iterations(self) -> list[Iteration]:
+        return [self.runner.iterations.popleft() for _ in range(len(self.runner.iterations))]
+
+    def report(self) -> RankReport:
+        return report_rank(self.runner, self._kernels)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        del self.runner
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def admit(self, request: Request) -> Decoding:
+        """Raises ValueError for a request that this engine cannot serve."""
+        settings, config = self.runner.settings, self.runner.model.config
+        prompt = encode(self.runner.tokenizer, request.prompt)
+        limit = min(settings.max_seq_len, getattr(config, "max_position_embeddings", settings.max_seq_len))
+        if not prompt or request.max_tokens < 1:
+            raise ValueError("a request needs a prompt and at least one token to generate")
+        if min(prompt) < 0 or max(prompt) >= config.vocab_size:
+            raise ValueError(f"the prompt has a token outside the vocabulary of {config.vocab_size}")
+        if len(prompt) + request.max_tokens > limit:
+            raise ValueError(f"{len(prompt)} + {request.max_tokens} tokens is past the limit of {limit}")
+        if request.beams > settings.beams:
+            raise ValueError(f"{request.beams} beams is past the limit of {settings.beams}")
+        if request.adapter and not request.adapter.path.is_dir():
+            raise ValueError(f"there is no adapter at {request.adapter.path}")
+        return Decoding(request, prompt, self.runner.tokenizer, self.end_tokens)
+
+    def _generate(self, requests: Sequence[Request]) -> list[Completion]:
+        completions: dict[int, Completion] = {}
+        batches: list[dict[int, Decoding]] = []
+        for index, request in enumerate(requests):
+            try:
+                row = self.admit(request)
+            except ValueError as error:
+                completions[index] = Completion(error=str(error))
+                continue
+            if not batches or not self._fits(row, list(batches[-1].values())):
+                batches.append({})
+            batches[-1][index] = row
+        for batch in batches:
+            done: list[Completion] = []
+            for _ in self.runner.run(list(batch.values()), done):
+                pass
+            completions |= zip(batch, done, strict=True)
+        return [completions[index] for index in range(len(requests))]
+
+    def _fits(self, row: Decoding, batch: list[Decoding]) -> bool:
+        runner, first = self.runner, batch[0]
+        adapters = {other.request.adapter for other in (row, *batch)} - {None}
+        return (
+            len(batch) < runner.settings.max_batch_size
+            and len(adapters) <= runner.settings.adapter_slots
+            and row.request.beams == first.request.beams
+            and runner.past_rope_limit(row.prompt) == runner.past_rope_limit(first.prompt)
+        )

@@ -1,0 +1,84 @@
+"""Joins the MPI ranks into a torch.distributed group, and has transformers split a model over it."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from enginegate.modeling.loading import require_device
+from enginegate.plan.settings import Settings
+
+_EMBEDDING_STYLES = {"vocab": "embedding_rowwise", "hidden": "embedding_colwise"}
+
+
+def join_ranks(settings: Settings, kind: str) -> torch.device:
+    """Returns this rank's device."""
+    device = require_device(kind)
+    if settings.ranks == 1:
+        return torch.device("cuda", 0) if kind == "cuda" else device
+    from mpi4py import MPI
+
+    rank = MPI.COMM_WORLD.Get_rank()
+    if kind == "cuda":
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    os.environ["LOCAL_RANK"] = str(device.index or 0)
+    if not dist.is_initialized():
+        if len(set(MPI.COMM_WORLD.allgather(socket.gethostname()))) == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        # Meeting through a file leaves no port to collide on. NCCL refuses two ranks on one GPU.
+        meeting = Path(os.environ["ENGINEGATE_SCRATCH"]) / "ranks"
+        backend = "nccl" if kind == "cuda" and not shares_gpu(settings) else "gloo"
+        dist.init_process_group(backend, init_method=meeting.as_uri(), rank=rank, world_size=settings.ranks)
+    return device
+
+
+def shares_gpu(settings: Settings) -> bool:
+    return 0 < torch.cuda.device_count() < settings.ranks
+
+
+@contextlib.contextmanager
+def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, Any]]:
+    """Yields the arguments that make `from_pretrained` load only this rank's share."""
+    if settings.ranks == 1:
+        yield {}
+        return
+    from transformers.distributed import DistributedConfig, mixin
+
+    split = mixin.apply_tensor_parallelism
+
+    def split_own_stage(model: Any, mesh: Any, plan: dict[str, str] | None = None) -> Any:
+        if plan is None:  # before 5.21 the model carried its own plan
+            return split(model, mesh)
+        # transformers lists the layers to split before it drops those of other stages, then fails to find them.
+        held = {name for name, module in model.named_modules() if list(module.parameters())}
+        held |= {name for name, _ in model.named_parameters()}
+        return split(
+            model,
+            mesh,
+            {name: style for name, style in _with_embedding(model, plan, settings).items() if name in held},
+        )
+
+    experts = {"ep_size": settings.ep} if settings.ep > 1 else {}
+    # transformers asks which accelerator torch was built for, not whether one is present.
+    with (
+        mock.patch.object(torch._C, "_get_accelerator", return_value=torch.device(device.type)),
+        mock.patch.object(mixin, "apply_tensor_parallelism", split_own_stage),
+    ):
+        yield {"distributed_config": DistributedConfig(tp_size=settings.tp, pp_size=settings.pp, **experts)}
+
+
+def _with_embedding(model: Any, plan: dict[str, str], settings: Settings) -> dict[str, str]:
+    if settings.embedding == "auto":
+        return plan
+    name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    plan = {key: style for key, style in plan.items() if key not in (name, f"{name}.weight")}
+    if style := _EMBEDDING_STYLES.get(settings.embedding):
+        plan |= {f"{name}.weight": style, name: style}
+    return plan

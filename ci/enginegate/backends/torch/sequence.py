@@ -1,0 +1,88 @@
+"""One request while it is being decoded: picks each token and decides when to stop."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import transformers
+
+from enginegate.contract import TOP_LOGPROBS, Output, Request, Scores, Tokens
+from enginegate.modeling.loading import decode
+
+_SCORED_AT_ONCE = 64
+
+
+def score(logits: torch.Tensor, following: Tokens) -> Scores:
+    ids, logprobs = [np.empty((0, TOP_LOGPROBS + 1), np.int64)], [np.empty((0, TOP_LOGPROBS + 1))]
+    # A few rows at a time, so that the vocabulary-sized temporaries stay small.
+    for start in range(0, len(following), _SCORED_AT_ONCE):
+        tokens = torch.tensor(following[start : start + _SCORED_AT_ONCE], device=logits.device)[:, None]
+        rows = logits[start : start + len(tokens)].float().log_softmax(dim=-1)
+        wanted = torch.cat((tokens, rows.topk(TOP_LOGPROBS).indices), dim=1)
+        ids.append(wanted.cpu().numpy())
+        logprobs.append(rows.gather(1, wanted).double().cpu().numpy())
+    return Scores(np.concatenate(ids), np.concatenate(logprobs))
+
+
+class Decoding:
+    def __init__(self, request: Request, prompt: Tokens, tokenizer: Any, end_tokens: Tokens) -> None:
+        self.request, self.prompt = request, prompt
+        self.tokens: list[int] = []
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self._tokenizer = tokenizer
+        self.stop_tokens = request.stop_tokens + (() if request.ignore_eos else end_tokens)
+        self._scores: list[Scores] = []
+        self._logits: list[torch.Tensor] = []
+        # Each request draws from its own generator, so its neighbours in a batch cannot change its tokens.
+        self._random = torch.Generator().manual_seed(request.sampling.seed)
+
+    def advance(self, logits: torch.Tensor) -> None:
+        logits = logits.float().cpu()
+        self.tokens.append(self.choose(logits.clone()))
+        self._scores.append(score(logits[None], (self.tokens[-1],)))
+        if self.request.return_logits:
+            self._logits.append(logits)
+        if self.tokens[-1] in self.stop_tokens or (self.request.stop and self._text()[1]):
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.request.max_tokens:
+            self.finish_reason = "length"
+
+    def choose(self, logits: torch.Tensor) -> int:
+        request, sampling = self.request, self.request.sampling
+        for token, bias in request.logit_bias:
+            logits[token] += bias
+        if request.processor:
+            request.processor(self.tokens, logits)
+        steps = []
+        if sampling.repetition_penalty != 1:
+            steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
+        if sampling.temperature:
+            steps.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
+            steps += [transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
+            steps += [transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
+        for step in steps:
+            logits = step(torch.tensor([[*self.prompt, *self.tokens]]), logits[None])[0]
+        if not sampling.temperature or logits.isnan().any():  # the gate reports a NaN from the scores
+            return int(logits.argmax())
+        return int(torch.multinomial(logits.softmax(dim=-1), 1, generator=self._random))
+
+    @property
+    def text(self) -> str:
+        return self._text()[0]
+
+    def _text(self) -> tuple[str, bool]:
+        """The text so far, and whether a stop string cut it."""
+        ended = bool(self.tokens) and self.tokens[-1] in self.stop_tokens
+        text = decode(self._tokenizer, tuple(self.tokens[:-1] if ended else self.tokens))
+        cuts = [text.index(stop) for stop in self.request.stop if stop in text]
+        return text[: min(cuts, default=len(text))], bool(cuts)
+
+    def output(self) -> Output:
+        assert self.finish_reason is not None
+        scores = Scores(
+            np.concatenate([step.ids for step in self._scores]),
+            np.concatenate([step.logprobs for step in self._scores]),
+        )
+        logits = torch.stack(self._logits).numpy() if self._logits else None
+        total = float(scores.logprobs[:, 0].sum())
+        return Output(tuple(self.tokens), self.text, self.finish_reason, scores, total, logits)

@@ -1,0 +1,33 @@
+"""The `enginegate` command."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from enginegate.cli.arguments import build_parser
+from enginegate.errors import ExitCode, GateError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    arguments = build_parser().parse_args(argv)
+    try:
+        # Each command imports only what it uses, which keeps `plan` quick.
+        return int(importlib.import_module(f"enginegate.cli.{arguments.command}").main(arguments))
+    except GateError as error:
+        print(f"enginegate: {error}", file=sys.stderr)
+        return int(error.exit_code)
+    except KeyboardInterrupt:
+        print("enginegate: interrupted", file=sys.stderr)
+        return int(ExitCode.NO_VERDICT)
+    except BrokenPipeError:
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or Python complains again as it exits
+        return 128 + signal.SIGPIPE
+    except Exception:
+        # Python's own exit code of 1 would say that a check had failed.
+        sys.excepthook(*sys.exc_info())
+        return int(ExitCode.NO_VERDICT)

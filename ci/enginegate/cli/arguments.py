@@ -1,0 +1,109 @@
+"""The command line."""
+
+import argparse
+import re
+from pathlib import Path
+
+import enginegate
+
+TIERS = ("smoke", "pr", "nightly")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="enginegate",
+        description="Build language-model engines, run them and judge them against a reference.",
+        epilog="Exit codes: 0 passed, 1 a check failed, 2 wrong usage or input, 3 no verdict.",
+    )
+    parser.add_argument("--version", action="version", version=enginegate.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    run = command("run", "Build, run and judge the cases of some suites.")
+    _selection(run)
+    run.add_argument("-k", dest="keyword", metavar="EXPR", help="only the checks that match, as in pytest")
+    _execution(run)
+
+    plan = command("plan", "List the cases that `run` would run, and those left out.")
+    _selection(plan)
+    plan.add_argument("--json", action="store_true", help="print the cases as JSON")
+
+    check = command("check", "Qualify one model, with no suite file.")
+    _check(check)
+    _backend(check)
+    _execution(check)
+
+    report = command("report", "Merge JUnit reports into one.")
+    report.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them"
+    )
+    _out(report)
+
+    doctor = command("doctor", "Say what this machine can run, and how to fix what it cannot.")
+    _suites(doctor)
+    return parser
+
+
+def _selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="SUITE", help="default: every suite")
+    parser.add_argument("--tier", choices=TIERS, default="smoke", help="default: smoke")
+    _backend(parser)
+    _suites(parser)
+    parser.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counting from 1")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("--reference", metavar="MODEL", help="what the engine should equal (default: MODEL)")
+    parser.add_argument("--dtype", metavar="D", help="float32 (default), float16 or bfloat16")
+    parser.add_argument("--quant", metavar="Q", help="fp8, int8_wo, int8_sq or int4_awq")
+    parser.add_argument("--kv-cache", metavar="Q", help="fp8")
+    parser.add_argument("--tp", type=int, metavar="N", help="tensor-parallel ranks")
+    parser.add_argument("--pp", type=int, metavar="N", help="pipeline stages")
+    parser.add_argument("--beams", type=int, default=4, metavar="N", help="beam width to probe (default: 4)")
+    parser.add_argument(
+        "--lora", type=Path, action="append", default=[], metavar="DIR", help="a peft adapter; repeatable"
+    )
+    parser.add_argument("--engine", type=Path, metavar="DIR", help="an engine already built")
+    parser.add_argument("--tier", choices=TIERS, default="pr", help="how long the probes are (default: pr)")
+    parser.add_argument(
+        "--quality-budget", type=_positive, metavar="NATS", help="the most that quantization may cost"
+    )
+    parser.add_argument("--timeout", type=_positive, metavar="SECONDS", help="for each build, load or probe")
+
+
+def _execution(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--require", choices=("gpu",), help="make a case that cannot have its GPUs an error")
+    parser.add_argument(
+        "--share-gpu", action="store_true", help="let ranks share GPUs when there are too few"
+    )
+    _out(parser)
+
+
+def _backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", metavar="NAME", help="default: torch")
+
+
+def _suites(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--suites", type=Path, metavar="DIR", help="default: ./suites, else the bundled suites"
+    )
+
+
+def _out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise argparse.ArgumentTypeError(f"'{text}' is not I/N with I from 1 to N, such as 1/4")
+    return int(found[1]), int(found[2])
+
+
+def _positive(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d)?", text) or not 0 < float(text) < 1e6:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number between 0 and 1,000,000")
+    return float(text)

@@ -1,0 +1,87 @@
+"""`enginegate check`"""
+
+import re
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from enginegate.backends import BackendSpec, choose_backend
+from enginegate.cli.execute import execute
+from enginegate.errors import ExitCode, InputError
+from enginegate.models.folder import adapter_config, exported_formats
+from enginegate.models.sources import locate, shape_of
+from enginegate.plan.case import Case
+from enginegate.plan.machine import Machine
+from enginegate.plan.planner import Plan
+from enginegate.plan.records import parse
+from enginegate.plan.schema import DEFAULT_TIMEOUT, Model
+from enginegate.plan.settings import Settings
+
+_SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
+_REPEATED = ("reference", *_SETTINGS, "engine", "tier", "quality_budget", "timeout")
+
+
+def main(arguments: Namespace) -> ExitCode:
+    backend = choose_backend(arguments.backend)
+    case = make_case(arguments, backend)
+    command = ["enginegate", "check", arguments.model, "--backend", backend.name]
+    for name in _REPEATED:
+        command += [_flag(name), str(value)] if (value := getattr(arguments, name)) is not None else []
+    command += [part for folder in arguments.lora for part in ("--lora", str(folder))]
+    command += ["--share-gpu"] * arguments.share_gpu
+    plan = Plan({case.suite: Path(__file__).parent / "qualify"}, [case])
+    return execute(plan, backend, Machine.detect(), arguments, lambda _: shlex.join(command), verbose=True)
+
+
+def make_case(arguments: Namespace, backend: BackendSpec) -> Case:
+    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    settings = parse(Settings, given, lambda keys: _flag(str(keys[0])))
+    for folder in arguments.lora:
+        adapter_config(folder)
+    model, reference = Model(source=arguments.model), Model(source=arguments.reference or arguments.model)
+    shape = shape_of(model)
+    if reason := shape.impossible(settings):
+        raise InputError(f"{arguments.model}: {reason}. Choose another layout.")
+
+    engine = _prebuilt(arguments, model)
+    if engine:
+        quant, kv_cache = exported_formats(engine)
+        if settings.quant not in (None, quant) or settings.kv_cache not in (None, kv_cache):
+            raise InputError(
+                f"{engine} is already built, with --quant {quant} and --kv-cache {kv_cache}. Drop the flags."
+            )
+        settings = settings.replace(quant=quant, kv_cache=kv_cache)
+    if any(exported_formats(locate(reference))):
+        raise InputError(
+            f"{reference.source} is quantized. Name the model that it was made from with --reference."
+        )
+    if reason := backend.unsupported(shape, settings.replace(lora=len(arguments.lora))):
+        raise InputError(f"{arguments.model}: {reason}.")
+
+    name = re.sub(r"[^\w.-]+", "_", Path(arguments.model).resolve().name, flags=re.ASCII)
+    return Case(
+        id=f"{name}-{settings.label()}",
+        suite="check",
+        model_name=name,
+        model=model,
+        shape=shape,
+        settings=settings,
+        tier=arguments.tier,
+        timeout=arguments.timeout or DEFAULT_TIMEOUT,
+        quality_budget=arguments.quality_budget,
+        reference=reference if reference != model else None,
+        engine=str(engine) if engine else None,
+        adapters=tuple(map(str, arguments.lora)),
+    )
+
+
+def _prebuilt(arguments: Namespace, model: Model) -> Path | None:
+    """A MODEL that ModelOpt has already quantized is its own engine."""
+    if arguments.engine:
+        return locate(Model(source=str(arguments.engine.absolute())))
+    folder = locate(model)
+    return folder if any(exported_formats(folder)) else None
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,221 @@
+"""The records that pass between the controller and its workers. They hold no tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from enginegate.plan.settings import Attention, Dtype
+
+TOP_LOGPROBS = 20
+"""How many likeliest tokens an engine reports at each position: the most that every server allows."""
+BLOCK_TOKENS = 32
+"""The size of a KV cache block, as in TensorRT-LLM."""
+
+Floats = NDArray[np.float64]
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """(role, content) turns, for the model's chat template."""
+
+    turns: tuple[tuple[str, str], ...]
+
+
+Prompt = Tokens | str | Chat
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    path: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Guide:
+    kind: Literal["json", "schema", "regex", "grammar"]
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    beams: int = 1
+    adapter: Adapter | None = None
+    ignore_eos: bool = True
+    """On by default, so that a probe gets the length that it asked for."""
+    stop: tuple[str, ...] = ()
+    stop_tokens: Tokens = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    processor: Callable[[Sequence[int], Any], None] | None = None
+    """Edits one step's logits in place, given the tokens generated so far. It must pickle."""
+    guide: Guide | None = None
+    score_prompt: bool = False
+    """Also score the prompt's own tokens. Such a request never reuses a cached prefix."""
+    return_logits: bool = False
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Raw log-probabilities, before any penalty or temperature; one row for each position.
+
+    Column 0 is the token that came next. The others are the likeliest tokens, best first.
+    """
+
+    ids: NDArray[np.int64]
+    logprobs: Floats
+
+
+@dataclass(frozen=True)
+class Output:
+    tokens: Tokens
+    """An end or stop token is the last of these, but is not in `text`."""
+    text: str
+    finish_reason: Literal["stop", "length"]
+    scores: Scores
+    cumulative_logprob: float
+    logits: NDArray[np.float32] | None = None
+    """Row j predicts generated token j."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt_tokens: Tokens = ()
+    outputs: tuple[Output, ...] = ()
+    """One for each beam, best first."""
+    prompt_scores: Scores | None = None
+    """Row i scores prompt token i + 1."""
+    context_logits: NDArray[np.float32] | None = None
+    """Row i predicts token i + 1, so the last row predicts the first generated token."""
+    reused_tokens: int = 0
+    error: str | None = None
+    """Why the engine refused this request alone."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one step of a stream added."""
+
+    tokens: Tokens
+    text: str
+
+
+@dataclass(frozen=True)
+class Iteration:
+    number: int
+    prefill_tokens: int
+    decoding_requests: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankReport:
+    """What one rank holds and has done, measured on the live engine."""
+
+    rank: int
+    device: str
+    layers: tuple[int, ...]
+    layer_bytes: int
+    """The size of the decoder layers' weight matrices."""
+    quantized_bytes: int
+    """The part of `layer_bytes` that is in a format of 8 bits or fewer."""
+    embedding_shape: tuple[int, ...]
+    experts: int
+    """Experts of each layer that this rank holds, whole or in part."""
+    kv_cache_dtype: str | None
+    kernels: Mapping[str, int]
+    """Calls to each low-precision matrix kernel."""
+    emulated: tuple[str, ...]
+    adapter_loads: int
+    adapters_held: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What the reference knows about a model, from which probes take their sizes."""
+
+    vocab: int
+    max_positions: int
+    window: int | None
+    rope_limit: int | None
+    """Where scaled rotary embeddings change regime."""
+    end_tokens: Tokens
+    added_tokens: tuple[str, ...]
+    has_chat_template: bool
+    start: Tokens
+    """What the tokenizer puts before any text."""
+    passages: tuple[Tokens, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    """One way to compute a model in the reference worker."""
+
+    folder: Path
+    dtype: Dtype = "float32"
+    attention: Attention = "fused"
+    export: Path | None = None
+    """A quantized checkpoint to simulate."""
+    round_to_nearest: bool = False
+    """Take only the formats from `export`, and round the model's own values with no calibration."""
+    weights_only: bool = False
+    control: bool = False
+    """Add the noise that another correct implementation could have."""
+    near_tie: float = 0.0
+    """Route a token the other way when its experts' scores are within this share of their spread."""
+
+
+@dataclass(frozen=True)
+class Query:
+    """Asks for the log-probabilities of `ids` at the last `len(ids)` positions of `tokens`."""
+
+    tokens: Tokens
+    ids: NDArray[np.int64]
+    adapter: Adapter | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    logprobs: Floats
+    normaliser: Floats
+    """Adding it to a row of `logprobs` gives logits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerAudit:
+    """One exported matrix, set against the weights that it was made from."""
+
+    name: str
+    scales_valid: bool
+    error: float
+    nearest_error: float
+    """The error of plain rounding at the same width."""
+    gain: float
+    """How much larger the exported weights are than their source; 1 is right."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RangeAudit:
+    """One calibrated activation or KV scale, set against the values that it meets."""
+
+    name: str
+    covered: float
+    seen: float
+    clipped: float
+    """The share of values beyond `covered`."""

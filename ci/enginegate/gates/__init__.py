@@ -1,0 +1,1 @@
+"""Probes, and pure functions from what they measured to verdicts."""

@@ -1,0 +1,119 @@
+"""What must hold exactly of every result: its tokens, lengths, text and finish reason."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from enginegate.contract import Output, Request, Scores, Tokens
+from enginegate.gates.run import Sample
+from enginegate.gates.verdict import Finding
+
+SCORE_TOLERANCE = 1e-3
+
+
+def judge_form(samples: Sequence[Sample]) -> Finding:
+    """Refused, empty, misaligned or non-finite results, which no other gate could read."""
+    problems = [f"{sample.name}: {problem}" for sample in samples for problem in _malformed(sample)]
+    return Finding.of(
+        "outputs", problems if samples else ["no request was sent"], f"{len(samples)} results are whole"
+    )
+
+
+def _malformed(sample: Sample) -> Iterator[str]:
+    request, completion = sample.request, sample.completion
+    if completion.error:
+        yield f"the engine refused it: {completion.error}"
+        return
+    if len(completion.outputs) != request.beams:
+        yield f"{len(completion.outputs)} outputs for {request.beams} beams"
+    if not completion.prompt_tokens or not all(output.tokens for output in completion.outputs):
+        yield "the output is empty"
+        return
+    for output in completion.outputs:
+        yield from _bad_scores(output.scores, output.tokens)
+    if request.score_prompt:
+        yield from _bad_scores(completion.prompt_scores, completion.prompt_tokens[1:])
+
+
+def _bad_scores(scores: Scores | None, tokens: Tokens) -> Iterator[str]:
+    if scores is None or scores.ids.shape != scores.logprobs.shape or tuple(scores.ids[:, 0]) != tokens:
+        yield "the log-probabilities do not line up with the tokens"
+    elif not np.isfinite(scores.logprobs).all():
+        yield "the log-probabilities hold NaN or infinity"
+
+
+def texts_needed(samples: Sequence[Sample]) -> list[Tokens]:
+    """The token sequences that `judge_stopping` needs the reference to decode."""
+    outputs = [output for sample in samples for output in sample.completion.outputs]
+    return list({tokens for output in outputs for tokens in (output.tokens, output.tokens[:-1])})
+
+
+def judge_prompts(samples: Sequence[Sample], expected: Sequence[Tokens]) -> Finding:
+    problems = []
+    for sample, tokens in zip(samples, expected, strict=True):
+        if (got := sample.completion.prompt_tokens) != tokens:
+            at = next(
+                (n for n, (a, b) in enumerate(zip(got, tokens, strict=False)) if a != b),
+                min(len(got), len(tokens)),
+            )
+            problems.append(
+                f"{sample.name}: from prompt token {at} the engine read {list(got[at : at + 5])} "
+                f"where the reference's tokenizer gives {list(tokens[at : at + 5])}"
+            )
+    return Finding.of("tokenizer", problems, "prompts became the reference's tokens")
+
+
+def judge_stopping(samples: Sequence[Sample], end_tokens: Tokens, texts: Mapping[Tokens, str]) -> Finding:
+    problems = [
+        f"{sample.name}: {problem}"
+        for sample in samples
+        for output in sample.completion.outputs
+        if (problem := _wrong_ending(sample.request, output, end_tokens, texts))
+    ]
+    return Finding.of("stopping", problems, "lengths, texts and finish reasons are as requested")
+
+
+def _wrong_ending(
+    request: Request, output: Output, end_tokens: Tokens, texts: Mapping[Tokens, str]
+) -> str | None:
+    tokens = output.tokens
+    stop_tokens = request.stop_tokens + (() if request.ignore_eos else end_tokens)
+    if len(tokens) > request.max_tokens:
+        return f"{len(tokens)} tokens where at most {request.max_tokens} were asked for"
+    if passed := [token for token in tokens[:-1] if token in stop_tokens]:
+        return f"generation went on after the end token {passed[0]}"
+    if passed_text := [stop for stop in request.stop if stop in texts[tokens[:-1]]]:
+        return f"generation went on after the stop string {passed_text[0]!r}"
+
+    ended = tokens[-1] in stop_tokens
+    text = texts[tokens[:-1] if ended else tokens]
+    cuts = [text.index(stop) for stop in request.stop if stop in text]
+    # A guide ends the output when its pattern is complete.
+    stopped = ended or bool(cuts) or (request.guide is not None and output.finish_reason == "stop")
+    if not stopped and len(tokens) < request.max_tokens:
+        return f"cut short at {len(tokens)} of {request.max_tokens} tokens"
+    if output.finish_reason != (reason := "stop" if stopped else "length"):
+        return f"the finish reason is '{output.finish_reason}', not '{reason}'"
+    if output.text != (text := text[: min(cuts, default=len(text))]):
+        return f"the text is {output.text[:60]!r}, but its tokens spell {text[:60]!r}"
+    return None
+
+
+def judge_beams(samples: Sequence[Sample]) -> Finding:
+    problems = []
+    for sample in samples:
+        outputs = sample.completion.outputs
+        totals = [output.cumulative_logprob for output in outputs]
+        if len({output.tokens for output in outputs}) < len(outputs):
+            problems.append(f"{sample.name}: two beams are the same")
+        if totals != sorted(totals, reverse=True):
+            problems.append(f"{sample.name}: the beams are not in order of score")
+        for beam, output in enumerate(outputs):
+            total = output.scores.logprobs[:, 0].sum()
+            if not abs(total - output.cumulative_logprob) <= SCORE_TOLERANCE * len(output.tokens):
+                problems.append(
+                    f"{sample.name}: beam {beam} scores {output.cumulative_logprob:.3f}, but its tokens add up to {total:.3f}"
+                )
+    return Finding.of(
+        "beams", problems, "beams are distinct, in order, and scored as the sum of their tokens"
+    )

@@ -1,0 +1,111 @@
+"""A probe, the bench on which it sends requests, and the record of what came back."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from enginegate.contract import Completion, ModelFacts, RankReport, Request, Tokens
+from enginegate.plan.schema import Tier
+from enginegate.plan.settings import Settings
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The longest prompt and the longest decode that a tier pays for."""
+
+    prompt: int
+    decode: int
+
+
+BUDGETS: dict[Tier, Budget] = {
+    "smoke": Budget(272, 48),
+    "pr": Budget(1040, 160),
+    "nightly": Budget(8208, 512),
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    probe: str
+    number: int
+    request: Request
+    completion: Completion
+    batch: int
+    """How many requests were sent together."""
+    shares_prefix: bool = False
+    """The engine has seen this prompt's start before, and should reuse it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.probe} #{self.number}"
+
+
+@dataclass
+class Run:
+    settings: Settings
+    weights_only: bool = False
+    samples: list[Sample] = field(default_factory=list)
+    unreached: list[str] = field(default_factory=list)
+    """Boundaries that lay beyond the engine's limits or the tier's budget."""
+    ranks: Sequence[RankReport] = ()
+
+
+class Bench:
+    def __init__(
+        self,
+        probe: str,
+        run: Run,
+        facts: ModelFacts,
+        budget: Budget,
+        seed: int,
+        generate: Callable[[Sequence[Request]], Sequence[Completion]],
+    ) -> None:
+        self.facts, self.settings, self.budget = facts, run.settings, budget
+        self.max_length = min(facts.max_positions, run.settings.max_seq_len)
+        self.random = random.Random(f"{probe} {seed}")
+        self._probe, self._run, self._generate = probe, run, generate
+        self._sent = 0
+
+    def text(self, length: int) -> Tokens:
+        """That many tokens of ordinary text."""
+        tokens = list(self.random.choice(self.facts.passages)[self.random.randrange(16) :])
+        while len(tokens) < length:
+            for passage in self.random.sample(self.facts.passages, len(self.facts.passages)):
+                tokens += passage
+        return tuple(tokens[:length])
+
+    def prompt(self, length: int) -> Tokens:
+        return (self.facts.start + self.text(length))[:length]
+
+    def request(self, length: int, max_tokens: int, **options: Any) -> Request:
+        return Request(self.prompt(min(length, self.max_length - min(max_tokens, 16))), max_tokens, **options)
+
+    def send(self, *requests: Request, shares_prefix: bool = False) -> Sequence[Completion]:
+        """Send the requests as one batch, and keep the results for the gates."""
+        fitted = [self._fit(request) for request in requests]
+        completions = self._generate(fitted)
+        missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
+        for request, completion in zip(fitted, [*completions, *missing], strict=False):
+            self._sent += 1
+            self._run.samples.append(
+                Sample(self._probe, self._sent, request, completion, len(fitted), shares_prefix)
+            )
+        return [*completions, *missing]
+
+    def unreached(self, boundary: str) -> None:
+        self._run.unreached.append(boundary)
+
+    def _fit(self, request: Request) -> Request:
+        if not isinstance(request.prompt, tuple):
+            return request
+        # A sequence that crosses LongRoPE's limit has no one right answer: its cached keys used the other table.
+        length, limit = len(request.prompt), self.facts.rope_limit
+        end = min(self.max_length, limit + 1) if limit and length <= limit else self.max_length
+        return replace(request, max_tokens=max(1, min(request.max_tokens, end - length)))
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    script: Callable[[Bench], object]

@@ -1,0 +1,43 @@
+"""The state of one case while its checks run."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from enginegate.contract import ModelFacts, RankReport
+from enginegate.errors import GateError, SetupError
+from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness.artifacts import Artifacts
+from enginegate.harness.session import Session
+from enginegate.launch.worker import WorkerLost
+from enginegate.plan.case import Case
+
+
+class CaseContext:
+    def __init__(self, session: Session, case: Case) -> None:
+        self.session, self.case = session, case
+        self.placement = session.place(case)
+        self.artifacts = Artifacts(session, case, self.placement)
+        self.verdicts: list[Verdict] = []
+        self.ranks: list[RankReport] = []
+        """The engine's latest report on itself."""
+        self.broken: GateError | None = None
+        """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
+
+    def conclude(self, findings: Iterable[Finding]) -> Verdict:
+        self.verdicts.append(Verdict(findings))
+        return self.verdicts[-1]
+
+    def ask_reference(self, function: str, *arguments: Any) -> Any:
+        worker = self.session.reference_worker(self.placement)
+        try:
+            return worker.call(
+                f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout
+            )[0]
+        except WorkerLost as error:
+            raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
+
+    @functools.cached_property
+    def facts(self) -> ModelFacts:
+        facts: ModelFacts = self.ask_reference("facts", self.artifacts.reference)
+        return facts

@@ -1,0 +1,115 @@
+"""The `engine` fixture: a handle on an engine that lives in a worker."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from enginegate.contract import Completion, RankReport, Request
+from enginegate.errors import CheckFailed, GateError
+from enginegate.gates import evidence
+from enginegate.gates.run import BUDGETS, Bench, Probe, Run
+from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness.context import CaseContext
+from enginegate.launch.worker import Worker, WorkerLost
+from enginegate.models.folder import layer_weight_count
+from enginegate.plan.settings import Settings
+
+
+class EngineHandle:
+    """Builds and loads on first use. The worker holds one engine, so using another handle unloads this one."""
+
+    def __init__(
+        self, context: CaseContext, settings: Settings | None = None, weights_only: bool = False
+    ) -> None:
+        self._context = context
+        self.settings = settings or context.case.settings
+        self._weights_only = weights_only
+
+    def run(self, *probes: Probe) -> Run:
+        """Send the probes' requests and collect the results, for `reference.judge`."""
+        context = self._context
+        self._worker()
+        run = Run(self.settings, self._weights_only)
+        for probe in probes:
+            probe.script(
+                Bench(
+                    probe.name,
+                    run,
+                    context.facts,
+                    BUDGETS[context.case.tier],
+                    context.case.seed,
+                    self.generate,
+                )
+            )
+        run.ranks = self.ranks()
+        return run
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        completions: list[Completion] = self.call("invoke", "generate", list(requests))[0]
+        return completions
+
+    def ranks(self) -> list[RankReport]:
+        """What each rank holds and has done."""
+        self._context.ranks = self.call("invoke", "report")
+        return self._context.ranks
+
+    def evidence(self) -> Verdict:
+        """Were the weights really split or quantized, and did the low-precision kernels run?"""
+        self.generate([Request(self._context.facts.passages[0][:8], 2)])
+        return self._context.conclude(
+            rank_evidence(self._context, Run(self.settings, self._weights_only, ranks=self.ranks()))
+        )
+
+    def weights_only(self) -> "EngineHandle":
+        """The same checkpoint with activations and cache left unquantized, where a far smaller defect shows."""
+        return EngineHandle(self._context, self.settings, weights_only=True)
+
+    def variant(self, **settings: Any) -> "EngineHandle":
+        """An engine of the same model on the same ranks, with some settings changed."""
+        return EngineHandle(self._context, self.settings.replace(**settings))
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Where the built engine lies."""
+        return self._context.artifacts.engine(self.settings)
+
+    def call(self, function: str, *arguments: Any) -> list[Any]:
+        """Call a function of `backends.host` on every rank."""
+        return self._call(self._worker(), function, *arguments)
+
+    def _worker(self) -> Worker:
+        context, session = self._context, self._context.session
+        if context.broken:
+            raise type(context.broken)(*context.broken.args)
+        try:
+            session.versions(("mpi4py", *session.backend.packages(self.settings)))
+            context.artifacts.source, context.artifacts.reference  # noqa: B018 - a wrong name fails before any launch
+            # Neither start is waited for, so both overlap the build.
+            worker = session.engine_worker(context.placement, self.settings.ranks)
+            session.reference_worker(context.placement)
+            identity = (worker, context, self.folder, self.settings, self._weights_only)
+            if session.loaded != identity:
+                request = (self.folder, self.settings, context.placement.device, self._weights_only)
+                self._call(worker, "load", session.backend.entry, session.backend.arguments, *request)
+                session.loaded = identity
+        except GateError as error:
+            context.broken = error
+            raise
+        return worker
+
+    def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:
+        try:
+            return worker.call(
+                f"enginegate.backends.host:{function}", *arguments, timeout=self._context.case.timeout
+            )
+        except WorkerLost as error:
+            self._context.broken = CheckFailed(f"the engine failed: {error}")
+            raise self._context.broken from None
+
+
+def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:
+    if run.settings.ranks == 1 and not run.settings.quantized:
+        return []
+    count = layer_weight_count(context.artifacts.engine(run.settings))
+    return list(evidence.judge_ranks(run.ranks, run.settings, context.case.shape, count, run.weights_only))

@@ -1,0 +1,117 @@
+"""The `reference` fixture: judges runs against the reference model and its control."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from enginegate.contract import Answer, Query, Scorer
+from enginegate.errors import Inconclusive
+from enginegate.gates import evidence, fidelity, outputs, quantization
+from enginegate.gates.fidelity import Trace
+from enginegate.gates.run import Run
+from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness.context import CaseContext
+from enginegate.harness.engine import rank_evidence
+from enginegate.harness.scoring import Scored, scored_outputs
+
+
+class ReferenceHandle:
+    def __init__(self, context: CaseContext) -> None:
+        self._context = context
+
+    def judge(self, run: Run) -> Verdict:
+        """Did the engine do what was asked, and compute what its checkpoint says?"""
+        return self._context.conclude(self._findings(run))
+
+    def judge_quality(self, run: Run) -> Verdict:
+        """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
+        if (form := outputs.judge_form(run.samples)).outcome != "passed":
+            return self._context.conclude([form])
+        nearest = replace(self._control(run), round_to_nearest=True, control=False)
+        traces, _ = self._traces(scored_outputs(run.samples), self._original(), nearest)
+        return self._context.conclude([quantization.judge_quality(traces, self._context.case.quality_budget)])
+
+    def judge_scales(self) -> Verdict:
+        """Do the exported matrices match their source, and the activation scales their values?"""
+        context = self._context
+        source = context.artifacts.reference if context.case.engine else context.artifacts.source
+        sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
+        simulation = self._exact(Run(context.case.settings))
+        audits = context.ask_reference(
+            "audit_export", simulation, context.placement.device, source, sequences
+        )
+        return context.conclude([quantization.judge_scales(*audits)])
+
+    def _findings(self, run: Run) -> Iterator[Finding]:
+        context, samples = self._context, run.samples
+        if (form := outputs.judge_form(samples)).outcome != "passed":
+            yield form
+            return
+        folder, needed = context.artifacts.reference, outputs.texts_needed(samples)
+        expected = context.ask_reference("encode", folder, [sample.request.prompt for sample in samples])
+        if (prompts := outputs.judge_prompts(samples, expected)).outcome != "passed":
+            yield prompts
+            return
+        texts = dict(zip(needed, context.ask_reference("decode", folder, needed), strict=True))
+
+        scored = scored_outputs(samples)
+        if any(max(item.query.tokens) >= context.facts.vocab for item in scored):
+            yield Finding(
+                "outputs", "failed", f"a generated token is outside the vocabulary of {context.facts.vocab}"
+            )
+            return
+        controls = [self._control(run)]
+        if context.case.shape.experts:
+            controls.append(replace(self._exact(run), near_tie=fidelity.NEAR_TIE[run.settings.dtype]))
+        traces, _ = self._traces(scored, self._exact(run), *controls)
+        noisy = run.settings.rounds_activations and not run.weights_only
+        yield fidelity.judge_fidelity(traces, fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND)
+        yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
+        if with_beams := [sample for sample in samples if sample.request.beams > 1]:
+            yield outputs.judge_beams(with_beams)
+        yield from self._adapter_effects(run, scored, traces)
+        yield from rank_evidence(context, run)
+
+    def _adapter_effects(
+        self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace]
+    ) -> Iterator[Finding]:
+        for name in dict.fromkeys(trace.adapter for trace in traces if trace.adapter):
+            own = [n for n, trace in enumerate(traces) if trace.adapter == name]
+            base = self._score(self._exact(run), [replace(scored[n].query, adapter=None) for n in own])
+            from_base = [scored[n].distance(answer) for n, answer in zip(own, base, strict=True)]
+            yield evidence.judge_adapter_effect(name, [traces[n] for n in own], from_base)
+
+    def _traces(
+        self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer
+    ) -> tuple[list[Trace], list[Answer]]:
+        queries = [item.query for item in scored]
+        answers = self._score(exact, queries)
+        if not all(np.isfinite(answer.logprobs).all() for answer in answers):
+            raise Inconclusive(
+                "the reference itself gives NaN or infinity. Check its weights and its reference_dtype."
+            )
+        rows = zip(scored, answers, *(self._score(control, queries) for control in controls), strict=True)
+        return [item.trace(answer, controlled) for item, answer, *controlled in rows], answers
+
+    def _score(self, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
+        answers: list[Answer] = self._context.ask_reference(
+            "score", scorer, self._context.placement.device, queries
+        )
+        return answers
+
+    def _original(self) -> Scorer:
+        case = self._context.case
+        return Scorer(
+            folder=self._context.artifacts.reference, dtype=(case.reference or case.model).reference_dtype
+        )
+
+    def _exact(self, run: Run) -> Scorer:
+        """The original model, or for a quantized engine the simulation of its checkpoint."""
+        export = self._context.artifacts.engine(run.settings) if run.settings.quantized else None
+        return replace(self._original(), export=export, weights_only=run.weights_only)
+
+    def _control(self, run: Run) -> Scorer:
+        return replace(
+            self._exact(run), dtype=run.settings.dtype, attention=run.settings.attention, control=True
+        )

@@ -1,0 +1,62 @@
+"""What all the cases of one run share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from enginegate.backends import BackendSpec
+from enginegate.errors import SetupError
+from enginegate.launch.mpirun import INSTALL_HINT
+from enginegate.launch.pool import Pool
+from enginegate.launch.worker import Worker
+from enginegate.plan.case import Case
+from enginegate.plan.machine import Machine, installed_version
+from enginegate.plan.placement import Placement, place
+from enginegate.store import Store
+
+
+@dataclass(kw_only=True)
+class Session:
+    backend: BackendSpec
+    logs: Path
+    machine: Machine = field(default_factory=Machine.detect)
+    store: Store = field(default_factory=Store)
+    require_gpu: bool = False
+    share_gpu: bool = False
+    loaded: object = None
+    """Identifies the engine that the engine worker holds."""
+
+    def __post_init__(self) -> None:
+        self.pool = Pool(self.logs)
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.pool.close()
+
+    def place(self, case: Case) -> Placement:
+        placement = place(case, self.machine, runs_on_cpu=self.backend.runs_on_cpu, share_gpu=self.share_gpu)
+        if self.require_gpu and placement.no_gpu:
+            raise SetupError(f"--require gpu was given, but this case {placement.no_gpu}.")
+        return placement
+
+    def versions(self, packages: tuple[str, ...]) -> dict[str, str | None]:
+        versions = {package: installed_version(package) for package in packages}
+        if missing := [package for package, version in versions.items() if version is None]:
+            raise SetupError(f"this case needs {', '.join(missing)}, which is not installed. {INSTALL_HINT}")
+        return versions
+
+    def engine_worker(self, placement: Placement, ranks: int) -> Worker:
+        return self._worker("engine", ranks, placement, self.backend.entry.partition(":")[0])
+
+    def build_worker(self, placement: Placement) -> Worker:
+        # ModelOpt patches the classes that it quantizes, so it stays out of the workers that judge and are judged.
+        return self._worker("build", 1, placement, self.backend.entry.partition(":")[0])
+
+    def reference_worker(self, placement: Placement) -> Worker:
+        return self._worker("reference", 1, placement, "enginegate.reference.host")
+
+    def _worker(self, role: str, ranks: int, placement: Placement, preload: str) -> Worker:
+        devices = ",".join(dict.fromkeys(gpu.uuid for gpu in placement.gpus[:ranks]))
+        return self.pool.get(role, ranks, {"CUDA_VISIBLE_DEVICES": devices}, [preload])

@@ -1,0 +1,85 @@
+"""Reads a checkpoint that ModelOpt exported."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from enginegate.modeling import formats
+from enginegate.modeling.loading import load_config, load_model
+from enginegate.models.folder import exported_formats, layer_of
+from enginegate.plan.settings import Attention, Dtype
+
+_FORMATS = {formats.FP8: "fp8", torch.int8: "int8", torch.uint8: "int4"}
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    codes: torch.Tensor
+    scale: torch.Tensor
+    """One for the matrix, for each row, or for each group within a row."""
+    input_scale: torch.Tensor | None
+    smoothing: torch.Tensor | None
+    """SmoothQuant's or AWQ's factor for each input channel."""
+
+    @property
+    def number_format(self) -> str:
+        return _FORMATS[self.codes.dtype]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0] * (2 if self.number_format == "int4" else 1), self.codes.shape[1]
+
+    def dequantized(self) -> torch.Tensor:
+        codes = formats.unpack_int4(self.codes) if self.number_format == "int4" else self.codes
+        return self._grouped(codes.float()).mul_(self.scale.reshape(-1, 1)).view(self.shape)
+
+    def nearest(self, weight: torch.Tensor) -> torch.Tensor:
+        """`weight` in this matrix's format and grouping, by plain rounding."""
+        groups = self._grouped(weight.float())
+        scale = formats.full_range_scale(groups.abs().amax(dim=1, keepdim=True), self.number_format)
+        return formats.rounded(groups, scale, self.number_format).view(weight.shape)
+
+    def _grouped(self, weight: torch.Tensor) -> torch.Tensor:
+        if self.scale.numel() == 1:
+            return weight.reshape(1, -1)
+        per_row = self.scale.numel() // self.shape[0]
+        return weight.reshape(-1, weight.shape[1] if per_row == 1 else self.shape[1] // per_row)
+
+
+class Export:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.others: dict[str, torch.Tensor] = {}
+        for file in sorted(folder.glob("*.safetensors")):
+            self.others |= load_file(file)
+        names = [key.removesuffix(".weight_scale") for key in self.others if key.endswith(".weight_scale")]
+        self.matrices = {
+            name: QuantizedMatrix(
+                self.others.pop(f"{name}.weight"),
+                self.others.pop(f"{name}.weight_scale"),
+                self.others.pop(f"{name}.input_scale", None),
+                self.others.pop(f"{name}.pre_quant_scale", None),
+            )
+            for name in names
+        }
+        self.kv_scales: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        for key in [key for key in self.others if key.endswith(".k_proj.k_scale")]:
+            value_key = key.replace("k_proj.k_scale", "v_proj.v_scale")
+            self.kv_scales[layer_of(key) or 0] = (self.others.pop(key), self.others.pop(value_key))
+        if exported_formats(folder)[1] and not self.kv_scales:
+            # An FP8 cache with no stored scales means 1.0, as in TensorRT-LLM.
+            one = torch.ones(())
+            self.kv_scales = dict.fromkeys(range(load_config(folder).num_hidden_layers), (one, one))
+
+    def skeleton(self, config_folder: Path, dtype: Dtype, attention: Attention, **options: Any) -> Any:
+        """The model with zeros where the quantized matrices go, ready for `replace_linears`."""
+        zero = torch.zeros((), dtype=getattr(torch, dtype))
+        transposed = load_config(config_folder).model_type == "gpt2"
+        blanks = {
+            f"{name}.weight": zero.expand(matrix.shape[::-1] if transposed else matrix.shape)
+            for name, matrix in self.matrices.items()
+        }
+        return load_model(config_folder, dtype, attention, weights=self.others | blanks, **options)

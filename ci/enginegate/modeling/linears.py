@@ -1,0 +1,75 @@
+"""Finds and replaces a model's linear layers by the names that its checkpoint gives them."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+# transformers 5 fuses all of a layer's experts into two tensors, but checkpoints still name each matrix.
+_EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)")
+_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
+
+MakeLinear = Callable[[str, torch.Tensor, torch.Tensor | None], nn.Module]
+"""Takes the checkpoint's name, the weight as (outputs, inputs), and the bias."""
+
+
+def is_router(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Router")
+
+
+def is_linear(module: nn.Module) -> bool:
+    return (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D") and not is_router(module)
+
+
+def matrix_of(module: Any) -> torch.Tensor:
+    weight: torch.Tensor = module.weight.detach()
+    return weight if isinstance(module, nn.Linear) else weight.T  # GPT-2's Conv1D stores it transposed
+
+
+class SeparateExperts(nn.Module):
+    """Stands in for fused experts, with one linear layer for each matrix."""
+
+    def __init__(self, fused: Any) -> None:
+        super().__init__()
+        self.activation, self.num_experts = fused.act_fn, fused.num_experts
+        self.matrices = nn.ModuleDict()
+
+    def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        total = torch.zeros_like(hidden)
+        for expert in chosen.unique().tolist():
+            gate, up, down = (self.matrices[f"{role}{expert}"] for role in ("gate", "up", "down"))
+            tokens, places = torch.where(chosen == expert)
+            output = down(self.activation(gate(hidden[tokens])) * up(hidden[tokens]))
+            total.index_add_(0, tokens, (output * weights[tokens, places, None]).to(total.dtype))
+        return total
+
+
+def find_linears(model: Any, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor | None]]:
+    """Each named layer that this model holds (a pipeline stage lacks some), with its weight and bias."""
+    modules = dict(model.named_modules())
+    for name in names:
+        if name in modules:
+            yield name, matrix_of(modules[name]), modules[name].bias
+        elif (expert := _EXPERT.fullmatch(name)) and (path := f"{expert['layer']}.mlp.experts") in modules:
+            index = int(expert["index"])
+            gate, up = modules[path].gate_up_proj[index].chunk(2)
+            matrices = {"gate": gate, "up": up, "down": modules[path].down_proj[index]}
+            yield name, matrices[_ROLES[expert["matrix"]]], None
+
+
+def replace_linears(model: Any, names: Iterable[str], make: MakeLinear) -> None:
+    modules = dict(model.named_modules())
+    separate: dict[str, SeparateExperts] = {}
+    for name, weight, bias in find_linears(model, names):
+        linear = make(name, weight, bias)
+        if name in modules:
+            model.set_submodule(name, linear)
+        elif expert := _EXPERT.fullmatch(name):
+            path = f"{expert['layer']}.mlp.experts"
+            if path not in separate:
+                separate[path] = SeparateExperts(modules[path])
+                model.set_submodule(path, separate[path])
+            separate[path].matrices[f"{_ROLES[expert['matrix']]}{expert['index']}"] = linear
+    model.eval()

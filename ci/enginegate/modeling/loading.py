@@ -1,0 +1,119 @@
+"""Loads transformers models and tokenizers, and refuses a checkpoint that lacks weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import transformers.modeling_layers  # most of the start-up time, paid while the worker is still idle
+from safetensors import SafetensorError
+
+from enginegate.contract import Chat, Prompt, Tokens
+from enginegate.errors import InputError, SetupError
+from enginegate.plan.settings import Attention, Dtype
+
+# TF32 would give a float32 model the noise of a float16 one.
+torch.backends.cuda.matmul.allow_tf32 = False
+torch.backends.cudnn.allow_tf32 = False
+transformers.utils.logging.disable_progress_bar()
+
+
+def require_device(kind: str) -> torch.device:
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise SetupError(
+            f"this machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build that suits "
+            'the driver, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        )
+    return torch.device(kind)
+
+
+def try_device(kind: str) -> float:
+    return float(torch.ones(2, device=require_device(kind)).sum())
+
+
+def load_config(folder: Path) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder}: transformers cannot read config.json: {_gist(error)}") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{folder}: {config.model_type} is not a causal language model.")
+    return config
+
+
+def load_model(
+    folder: Path,
+    dtype: Dtype,
+    attention: Attention = "fused",
+    *,
+    weights: Mapping[str, torch.Tensor] | None = None,
+    **options: Any,
+) -> Any:
+    """The model that `folder` configures, with that folder's weights unless others are given."""
+    config = load_config(folder)
+    if weights is not None:
+        config.__dict__.pop("quantization_config", None)
+    try:
+        model, loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            folder if weights is None else None,
+            config=config,
+            state_dict=weights,
+            dtype=getattr(torch, dtype),
+            attn_implementation="eager" if attention == "eager" else None,
+            output_loading_info=True,
+            **options,
+        )
+    except SafetensorError as error:
+        raise InputError(
+            f"{folder}: a weights file is damaged ({error}). Download or save it again."
+        ) from None
+    # transformers fills a missing weight with random values, and only logs it.
+    if missing := sorted(loaded["missing_keys"]):
+        raise InputError(f"{folder}: the checkpoint lacks {len(missing)} weights, such as {missing[0]}.")
+    return model.eval().requires_grad_(False)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each tokenizer format fails in its own way
+        raise InputError(
+            f"{folder}: cannot load the tokenizer: {_gist(error)} Save it beside the weights."
+        ) from None
+    if not tokenizer.encode("a word", add_special_tokens=False) or len(tokenizer) < 32:
+        raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
+    return tokenizer
+
+
+def encode(tokenizer: Any, prompt: Prompt) -> Tokens:
+    if isinstance(prompt, Chat):
+        turns = [{"role": role, "content": content} for role, content in prompt.turns]
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        return tuple(tokenizer.encode(text, add_special_tokens=False))
+    return tuple(tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
+
+
+def decode(tokenizer: Any, tokens: Tokens) -> str:
+    return str(tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def end_tokens(folder: Path, config: Any) -> Tokens:
+    has_own = (folder / "generation_config.json").is_file()
+    source = transformers.GenerationConfig.from_pretrained(folder) if has_own else config
+    ends = source.eos_token_id if source.eos_token_id is not None else getattr(config, "eos_token_id", None)
+    return () if ends is None else tuple(ends) if isinstance(ends, list) else (ends,)
+
+
+def rope_limit(config: Any) -> int | None:
+    """The length past which a scaled rotary embedding leaves the range that it was trained on."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return None
+    limit: int | None = rope.get("original_max_position_embeddings")
+    return limit or getattr(config, "original_max_position_embeddings", None)
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

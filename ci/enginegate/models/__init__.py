@@ -1,0 +1,1 @@
+"""Finding models and reading what they say about themselves, without loading them."""

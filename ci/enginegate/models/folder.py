@@ -1,0 +1,77 @@
+"""What the files of a model, an adapter or a quantized export say."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from enginegate.errors import InputError
+from enginegate.plan.settings import KvCache, Quant
+from enginegate.plan.textfile import read_text
+
+EXPORT_CONFIG = "hf_quant_config.json"
+_ALGORITHMS: dict[str | None, Quant | None] = {
+    None: None,
+    "FP8": "fp8",
+    "W8A16": "int8_wo",
+    "W8A8_SQ_PER_CHANNEL": "int8_sq",
+    "W4A16_AWQ": "int4_awq",
+    "W4A8_AWQ": "w4a8_awq",
+    "NVFP4": "nvfp4",
+}
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(read_text(path, 2**24))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}.") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path}: expected a JSON object.")
+    return data
+
+
+def model_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.is_file() and file.suffix in _MODEL_SUFFIXES)
+
+
+def layer_of(name: str) -> int | None:
+    """The decoder layer that a tensor or module belongs to."""
+    found = re.search(r"(?:^|\.)(\d+)\.", name)
+    return int(found[1]) if found else None
+
+
+def exported_formats(folder: Path) -> tuple[Quant | None, KvCache | None]:
+    """How ModelOpt quantized this checkpoint's weights and KV cache, if it did."""
+    if not (folder / EXPORT_CONFIG).is_file():
+        return None, None
+    formats = read_json(folder / EXPORT_CONFIG).get("quantization", {})
+    weights, cache = formats.get("quant_algo"), formats.get("kv_cache_quant_algo")
+    if weights not in _ALGORITHMS or cache not in (None, "FP8"):
+        raise InputError(
+            f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported."
+        )
+    return _ALGORITHMS[weights], "fp8" if cache else None
+
+
+def layer_weight_count(folder: Path) -> int:
+    """How many values the decoder layers' matrices hold, from the safetensors headers."""
+    count = 0
+    for file in folder.glob("*.safetensors"):
+        with file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        for name, tensor in header.items():
+            if name.endswith(".weight") and layer_of(name) is not None and len(tensor["shape"]) > 1:
+                count += math.prod(tensor["shape"]) * (2 if tensor["dtype"] == "U8" else 1)  # U8 packs INT4
+    return count
+
+
+def adapter_config(folder: Path) -> dict[str, Any]:
+    if not (folder / "adapter_config.json").is_file():
+        problem = "has no adapter_config.json" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {problem}. Give the folder that peft's save_pretrained wrote.")
+    if not any(folder.glob("adapter_model.*")):
+        raise InputError(f"{folder} has no adapter_model.safetensors.")
+    return read_json(folder / "adapter_config.json")

@@ -1,0 +1,87 @@
+"""What makes a control differ from the reference, beyond running at the case's precision.
+
+A correct engine sums in another order. Where that alone could move the output far, because a value sits on a
+rounding boundary or two experts nearly tie, the control must be able to move as far.
+"""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from enginegate.contract import Tokens
+from enginegate.modeling.linears import is_linear, is_router
+from enginegate.models.folder import layer_of
+from enginegate.plan.settings import Dtype
+from enginegate.reference.simulation import Rounding
+
+FLOAT32_JITTER = 2.0**-20
+"""Eight units in the last place. Without it a float32 control would be the reference itself."""
+ROUNDING_JITTER = 2.0**-11
+"""Applied before activations are quantized. Hopper's FP8 kernels sum with about 13 bits."""
+_ROUTING_JUMP = 0.1
+
+
+@contextlib.contextmanager
+def control_noise(model: Any, dtype: Dtype, rounding: Rounding, tokens: Tokens) -> Iterator[None]:
+    # Seeded by the sequence, so its score never depends on what was scored before.
+    generators: dict[torch.device, torch.Generator] = {}
+
+    def jitter(values: torch.Tensor, size: float) -> torch.Tensor:
+        if values.device not in generators:
+            generators[values.device] = torch.Generator(values.device).manual_seed(
+                zlib.crc32(str(tokens).encode())
+            )
+        spread = size * 3**0.5
+        return values * torch.empty_like(values).uniform_(
+            1 - spread, 1 + spread, generator=generators[values.device]
+        )
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if dtype == "float32" and is_linear(module) and layer_of(name) is not None:
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, out: jitter(out, FLOAT32_JITTER))
+                )
+        rounding.before = lambda _, values, __: jitter(values, ROUNDING_JITTER)
+        hooks.callback(setattr, rounding, "before", None)
+        yield
+
+
+@contextlib.contextmanager
+def flipped_ties(model: Any, near_tie: float) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for router in filter(is_router, model.modules()):
+            hooks.enter_context(router.register_forward_hook(functools.partial(_flip_ties, near_tie)))
+        yield
+
+
+def _flip_ties(near_tie: float, router: Any, inputs: tuple[torch.Tensor], output: Any) -> Any:
+    """Route each token the other way if a slight push between two of its best experts would."""
+    logits, weights, chosen = output
+    hidden = inputs[0].reshape(len(logits), -1)
+    rows = router.weight.float()
+    scores = hidden.float() @ rows.T
+    order = scores.argsort(dim=-1, descending=True)
+    push = near_tie * scores.std(dim=-1, keepdim=True)
+
+    def dense(weights: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(scores).scatter_(1, chosen, weights.float())
+
+    original = dense(weights, chosen)
+    for place in range(min(chosen.shape[1], len(rows) - 1)):
+        direction = rows[order[:, place + 1]] - rows[order[:, place]]
+        step = direction * push / direction.square().sum(dim=-1, keepdim=True)
+        for pushed in (hidden + step, hidden - step):
+            _, other_weights, other_chosen = router.forward(pushed.to(hidden.dtype))
+            other = dense(other_weights, other_chosen)
+            jumped = ((other - original).abs() > _ROUTING_JUMP) | ((other > 0) != (original > 0))
+            flip = jumped.any(dim=-1, keepdim=True)
+            weights, chosen = (
+                torch.where(flip, other_weights, weights),
+                torch.where(flip, other_chosen, chosen),
+            )
+    return logits, weights, chosen

@@ -1,0 +1,108 @@
+"""Quantized models, computed in ordinary floating point."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import DynamicCache
+
+from enginegate.contract import Scorer
+from enginegate.modeling import formats
+from enginegate.modeling.export import Export
+from enginegate.modeling.linears import replace_linears
+from enginegate.modeling.loading import load_config, load_model
+
+_DIMENSIONS = (
+    "model_type",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
+
+@dataclass
+class Rounding:
+    """How one model rounds its activations. Its layers share this, so it can change between passes."""
+
+    enabled: bool = True
+    calibrated: bool = True
+    """Otherwise each tensor is scaled by its own largest value."""
+    before: Callable[[str, torch.Tensor, float], torch.Tensor] | None = None
+    """Sees the name, the values and the range that the scale covers, and may change the values."""
+
+    def __call__(
+        self, name: str, values: torch.Tensor, scale: torch.Tensor, number_format: str
+    ) -> torch.Tensor:
+        if not self.calibrated:
+            scale = formats.full_range_scale(values.abs().amax(), number_format)
+        exact = values.float()
+        if self.before:
+            exact = self.before(name, exact, float(scale) * formats.LARGEST[number_format])
+        if not self.enabled:
+            return values
+        return formats.rounded(exact, scale.to(values.device), number_format).to(values.dtype)
+
+
+class SimulatedLinear(nn.Linear):
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, prepare: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        if bias is not None:
+            self.bias = nn.Parameter(bias, requires_grad=False)
+        self._prepare = prepare
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return super().forward(self._prepare(inputs))
+
+
+class RoundingCache(DynamicCache):  # type: ignore[misc]
+    """Stores nothing. The cache is simply where every architecture hands over its keys and values."""
+
+    def __init__(self, scales: dict[int, tuple[torch.Tensor, torch.Tensor]], rounding: Rounding) -> None:
+        super().__init__()
+        self._scales, self._rounding = scales, rounding
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> Any:
+        key_scale, value_scale = self._scales[layer]
+        return (
+            self._rounding(f"layer {layer} keys", keys, key_scale, "fp8"),
+            self._rounding(f"layer {layer} values", values, value_scale, "fp8"),
+        )
+
+
+def simulate(scorer: Scorer, export: Export, rounding: Rounding) -> Any:
+    if scorer.round_to_nearest:
+        rounding.calibrated = False
+        model = load_model(scorer.folder, scorer.dtype, scorer.attention)
+    else:
+        # The reference's configuration wins where the weights fit it, so a wrong one in the export shows.
+        ours, theirs = load_config(scorer.folder), load_config(export.folder)
+        fits = all(getattr(ours, name, None) == getattr(theirs, name, None) for name in _DIMENSIONS)
+        model = export.skeleton(scorer.folder if fits else export.folder, scorer.dtype, scorer.attention)
+
+    def make(name: str, original: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
+        matrix = export.matrices[name]
+        weight = matrix.nearest(original) if scorer.round_to_nearest else matrix.dequantized()
+        smoothing = None if scorer.round_to_nearest else matrix.smoothing
+        input_scale, number_format = matrix.input_scale, matrix.number_format
+
+        def prepare(inputs: torch.Tensor) -> torch.Tensor:
+            if smoothing is not None:
+                inputs = inputs * smoothing.to(inputs)
+            return (
+                inputs
+                if input_scale is None
+                else rounding(f"{name} input", inputs, input_scale, number_format)
+            )
+
+        return SimulatedLinear(weight.to(original.dtype), bias, prepare)
+
+    replace_linears(model, export.matrices, make)
+    return model

@@ -1,0 +1,1 @@
+"""One model of results, read from JUnit and written as JUnit, JSON, Markdown and a terminal table."""

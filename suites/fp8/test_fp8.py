@@ -1,0 +1,42 @@
+import pytest
+
+from enginegate.contract import Request
+from enginegate.gates import probes
+
+
+def test_engine_computes_what_the_checkpoint_says(engine, reference):
+    reference.judge(engine.run(probes.ragged_batch())).require()
+
+
+def test_recipe_is_no_worse_than_plain_rounding(engine, reference):
+    reference.judge_quality(engine.run(probes.ragged_batch())).require()
+
+
+def test_exported_scales_are_sound(reference):
+    reference.judge_scales().require()
+
+
+@pytest.mark.in_worker
+@pytest.mark.cases(where=lambda case: case.settings.quant == "fp8")
+def test_fp8_kernels_run_or_are_labelled_emulated(engine):
+    """The profiler is a witness that does not depend on the engine's own count."""
+    from torch.profiler import ProfilerActivity, profile
+
+    request = Request(tuple(range(10, 50)), max_tokens=2)
+    if engine.report().device == "CPU":
+        engine.generate([request])
+        assert "FP8 arithmetic" in engine.report().emulated
+        return
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        engine.generate([request])
+    # cuBLAS and CUTLASS name a kernel after its operands: e4m3, or q in the nvjet family.
+    kernels = {event.name for event in trace.events()}
+    products = {name for name in kernels if "nvjet" in name or "gemm" in name}
+    fp8 = sorted(name for name in products if "e4m3" in name or "_qq" in name)
+    print("FP8 kernels:", *fp8, sep="\n  ")
+    assert fp8, f"no FP8 kernel among {sorted(products)}"
+    assert not engine.report().emulated
+
+
+def test_weights_only_twin_matches_closely(engine, reference):
+    reference.judge(engine.weights_only().run(probes.ragged_batch())).require()

@@ -1,0 +1,30 @@
+version: 1
+description: Tensor, pipeline and expert parallelism across MPI ranks
+
+smoke:
+  - {model: pythia-14m, dtype: float32, tp: 2}
+  - {model: smollm2-135m, dtype: float32, pp: 2}
+  - {model: mini-llama, dtype: float16, tp: 2, beams: 2}
+  - {model: mini-llama, dtype: bfloat16, pp: 2, beams: 2}
+
+matrices:
+  - models: [mini-llama, mini-phi3, mini-mixtral, mini-glm]
+    axes:
+      dtype: [float32, float16, bfloat16]
+      tp: [1, 2]
+      pp: [1, 2]
+      beams: [1, 4]
+    exclude:
+      - {tp: 1, pp: 1}
+  # transformers' pipeline stages are wrong for Pythia and Phi, and the gate fails them: see docs/backends.md.
+  - models: [pythia-14m, pythia-70m, mini-phi, mini-phimoe]
+    axes: {tp: 2, beams: [1, 4]}
+  - models: [smollm2-135m]
+    axes:
+      tp: [1, 2, 3]
+      pp: [1, 2]
+    exclude:
+      - {tp: 1, pp: 1}
+      - {tp: [2, 3], pp: 2}
+  - models: [mini-mixtral, mini-phimoe]
+    axes: {tp: 2, ep: 2, dtype: [float32, float16]}

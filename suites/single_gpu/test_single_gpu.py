@@ -1,0 +1,12 @@
+import pytest
+
+from enginegate.gates import probes
+
+
+def test_generation_matches_reference(engine, reference):
+    reference.judge(engine.run(probes.ragged_batch())).require()
+
+
+@pytest.mark.cases(where=lambda case: case.settings.beams > 1)
+def test_beams_match_reference(engine, reference):
+    reference.judge(engine.run(probes.beams())).require()
