@@ -39,9 +39,7 @@ def enginegate(session: nox.Session, *arguments: str) -> None:
             filter(None, (str(Path("ci").resolve()), os.environ.get("PYTHONPATH")))
         )
     # On Ctrl-C, give enginegate time to end its workers and write its report.
-    session.run(
-        python, "-m", "enginegate", *arguments, env=environment, interrupt_timeout=20, terminate_timeout=10
-    )
+    session.run(python, "-m", "enginegate", *arguments, env=environment, interrupt_timeout=20, terminate_timeout=10)
 
 
 def define_suite(name: str) -> None:
@@ -102,6 +100,4 @@ def pins(session: nox.Session) -> None:
         "--custom-compile-command=make pins",
     )
     groups = [f"--group={group}" for group in GROUPS]
-    session.run(
-        "uv", "pip", "compile", "pyproject.toml", *groups, *options, f"--output-file={PINS}", *session.posargs
-    )
+    session.run("uv", "pip", "compile", "pyproject.toml", *groups, *options, f"--output-file={PINS}", *session.posargs)

@@ -137,7 +137,7 @@ class RankReport:
     embedding_shape: tuple[int, ...]
     experts: int
     """Experts of each layer that this rank holds, whole or in part."""
-    kv_cache_dtype: str | None
+    kv_cache_dtype: str
     kernels: Mapping[str, int]
     """Calls to each low-precision matrix kernel."""
     emulated: tuple[str, ...]

@@ -27,9 +27,7 @@ MARKERS = (
 
 
 class GatePlugin:
-    def __init__(
-        self, session: Session, plan: Plan, terminal: Terminal, repeat: Callable[[Case], str]
-    ) -> None:
+    def __init__(self, session: Session, plan: Plan, terminal: Terminal, repeat: Callable[[Case], str]) -> None:
         self._session, self._plan, self._terminal, self._repeat = session, plan, terminal, repeat
         self._context: CaseContext | None = None
         self._pending: dict[str, Result] = {}
@@ -74,9 +72,7 @@ class GatePlugin:
         if "case" in metafunc.fixturenames:
             suite = self._suite_of(metafunc.definition.path)
             filters = [marker.kwargs["where"] for marker in metafunc.definition.iter_markers("cases")]
-            cases = [
-                case for case in self._plan.cases if case.suite == suite and all(f(case) for f in filters)
-            ]
+            cases = [case for case in self._plan.cases if case.suite == suite and all(f(case) for f in filters)]
             self.checked.update(case.id for case in cases)
             metafunc.parametrize("case", cases, ids=[case.id for case in cases], indirect=True)
 
@@ -95,9 +91,7 @@ class GatePlugin:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            suite = next(
-                (name for name in self._plan.suites if name in Path(report.fspath).parts), "collection"
-            )
+            suite = next((name for name in self._plan.suites if name in Path(report.fspath).parts), "collection")
             self.results.append(problem(suite, report.nodeid, report.longreprtext))
             self.bad_input = True
 
@@ -110,9 +104,7 @@ class GatePlugin:
             return None
         names = set(inspect.signature(pyfuncitem.function).parameters)
         if "engine" not in names or "reference" in names or pyfuncitem.cls:
-            raise InputError(
-                "an in_worker test is a plain function that takes `engine`, and cannot take `reference`"
-            )
+            raise InputError("an in_worker test is a plain function that takes `engine`, and cannot take `reference`")
         fixtures = {name: pyfuncitem.funcargs[name] for name in names - {"engine"}}
         engine = EngineHandle(self._current())
         answers = engine.call("run_test", pyfuncitem.path, pyfuncitem.originalname, fixtures)
@@ -131,9 +123,7 @@ class GatePlugin:
                 verdict.require()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
         result = self._pending[item.nodeid]
         result = replace(result, seconds=result.seconds + report.duration)
@@ -186,9 +176,7 @@ class GatePlugin:
         return replace(result, output="\n".join(filter(None, lines)), facts=facts)
 
     def _suite_of(self, path: Path) -> str:
-        return next(
-            name for name, folder in self._plan.suites.items() if path.is_relative_to(folder.resolve())
-        )
+        return next(name for name, folder in self._plan.suites.items() if path.is_relative_to(folder.resolve()))
 
     def _current(self) -> CaseContext:
         assert self._context is not None

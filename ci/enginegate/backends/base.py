@@ -38,9 +38,7 @@ class Engine(ABC):
 
 class Backend(ABC):
     @abstractmethod
-    def build(
-        self, source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path
-    ) -> None:
+    def build(self, source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
         """Turn a Hugging Face folder into all that `load` needs, the tokenizer included. Runs on one rank."""
 
     @abstractmethod

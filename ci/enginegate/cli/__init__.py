@@ -23,9 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("enginegate: interrupted", file=sys.stderr)
         return int(ExitCode.NO_VERDICT)
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or Python complains again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         return 128 + signal.SIGPIPE
     except Exception:
         # Python's own exit code of 1 would say that a check had failed.

@@ -36,9 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     _execution(check)
 
     report = command("report", "Merge JUnit reports into one.")
-    report.add_argument(
-        "paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them"
-    )
+    report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them")
     _out(report)
 
     doctor = command("doctor", "Say what this machine can run, and how to fix what it cannot.")
@@ -68,17 +66,13 @@ def _check(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--engine", type=Path, metavar="DIR", help="an engine already built")
     parser.add_argument("--tier", choices=TIERS, default="pr", help="how long the probes are (default: pr)")
-    parser.add_argument(
-        "--quality-budget", type=_positive, metavar="NATS", help="the most that quantization may cost"
-    )
+    parser.add_argument("--quality-budget", type=_positive, metavar="NATS", help="the most that quantization may cost")
     parser.add_argument("--timeout", type=_positive, metavar="SECONDS", help="for each build, load or probe")
 
 
 def _execution(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--require", choices=("gpu",), help="make a case that cannot have its GPUs an error")
-    parser.add_argument(
-        "--share-gpu", action="store_true", help="let ranks share GPUs when there are too few"
-    )
+    parser.add_argument("--share-gpu", action="store_true", help="let ranks share GPUs when there are too few")
     _out(parser)
 
 
@@ -87,9 +81,7 @@ def _backend(parser: argparse.ArgumentParser) -> None:
 
 
 def _suites(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--suites", type=Path, metavar="DIR", help="default: ./suites, else the bundled suites"
-    )
+    parser.add_argument("--suites", type=Path, metavar="DIR", help="default: ./suites, else the bundled suites")
 
 
 def _out(parser: argparse.ArgumentParser) -> None:

@@ -52,9 +52,7 @@ def make_case(arguments: Namespace, backend: BackendSpec) -> Case:
             )
         settings = settings.replace(quant=quant, kv_cache=kv_cache)
     if any(exported_formats(locate(reference))):
-        raise InputError(
-            f"{reference.source} is quantized. Name the model that it was made from with --reference."
-        )
+        raise InputError(f"{reference.source} is quantized. Name the model that it was made from with --reference.")
     if reason := backend.unsupported(shape, settings.replace(lora=len(arguments.lora))):
         raise InputError(f"{arguments.model}: {reason}.")
 

@@ -92,9 +92,7 @@ def _store() -> Iterator[Row]:
 
 def _suites(arguments: Namespace, machine: Machine) -> Iterator[Row]:
     try:
-        plan = make_plan(
-            Namespace(suites=arguments.suites, names=(), tier="smoke", shard=None), TORCH, machine
-        )
+        plan = make_plan(Namespace(suites=arguments.suites, names=(), tier="smoke", shard=None), TORCH, machine)
         absent = sorted({str(case.model.source) for case in plan.cases if not is_local(case.model)})
     except GateError as error:
         yield "suites", BROKEN, str(error)

@@ -42,9 +42,7 @@ def execute(
     out, terminal = arguments.out, Terminal(verbose)
     prepare_folder(out)
     gpus = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU"
-    terminal.say(
-        f"{len(plan.cases)} case{'s' * (len(plan.cases) != 1)} on the {backend.name} backend; {gpus}", "bold"
-    )
+    terminal.say(f"{len(plan.cases)} case{'s' * (len(plan.cases) != 1)} on the {backend.name} backend; {gpus}", "bold")
     if plan.left_out:
         terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")
     options = {"require_gpu": arguments.require == "gpu", "share_gpu": arguments.share_gpu}
@@ -81,9 +79,7 @@ def _run_pytest(plan: Plan, plugin: GatePlugin, keyword: str | None) -> list[Res
         code = pytest.main([*options, *folders], plugins=[plugin])
     if code == pytest.ExitCode.USAGE_ERROR:
         raise InputError(said.getvalue().rpartition("ERROR: ")[2].strip())
-    if code == pytest.ExitCode.INTERNAL_ERROR or (
-        code == pytest.ExitCode.INTERRUPTED and not plugin.unfinished()
-    ):
+    if code == pytest.ExitCode.INTERNAL_ERROR or (code == pytest.ExitCode.INTERRUPTED and not plugin.unfinished()):
         return [problem("enginegate", "(run)", f"the run stopped early:\n{said.getvalue()[-4000:]}")]
     return []
 
@@ -101,11 +97,7 @@ def _terminate_as_interrupt() -> Iterator[None]:
 def _untested(plan: Plan, plugin: GatePlugin, results: list[Result], keyword: str | None) -> list[Result]:
     """Green means tested: a suite or a case on which nothing ran is an error."""
     if keyword and not results:
-        return [
-            problem(
-                "enginegate", "(run)", f"-k {keyword!r} matches no check. `enginegate plan` lists the cases."
-            )
-        ]
+        return [problem("enginegate", "(run)", f"-k {keyword!r} matches no check. `enginegate plan` lists the cases.")]
     found = []
     for suite in plan.suites:
         own = [result for result in results if result.suite == suite]
@@ -115,8 +107,6 @@ def _untested(plan: Plan, plugin: GatePlugin, results: list[Result], keyword: st
         elif not cases and not own and not keyword:
             found.append(problem(suite, "(suite)", "no case is planned in this tier. See `enginegate plan`."))
         elif not plugin.bad_input:
-            message = (
-                f"no test in {plan.suites[suite]} applies to this case. Add a test_*.py that takes `engine`."
-            )
+            message = f"no test in {plan.suites[suite]} applies to this case. Add a test_*.py that takes `engine`."
             found += [problem(suite, case.id, message) for case in cases if case.id not in plugin.checked]
     return found

@@ -46,9 +46,7 @@ def main(arguments: Namespace) -> ExitCode:
     else:
         width = max((len(case.id) for case in plan.cases), default=0)
         for case, placement in placed:
-            print(
-                f"{case.id:{width}}  {f'skipped here: {placement.skip}' if placement.skip else placement.device}"
-            )
+            print(f"{case.id:{width}}  {f'skipped here: {placement.skip}' if placement.skip else placement.device}")
     notes = [f"left out: {case.id}: {case.reason}" for case in plan.left_out]
     notes.append(
         f"{len(plan.cases)} cases in the {arguments.tier} tier on the {backend.name} backend; {len(notes)} left out"

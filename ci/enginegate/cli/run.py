@@ -30,6 +30,4 @@ def main(arguments: Namespace) -> ExitCode:
         command += ["--suites", str(arguments.suites)] if arguments.suites else []
         return shlex.join(command + ["--share-gpu"] * arguments.share_gpu)
 
-    return execute(
-        make_plan(arguments, backend, machine), backend, machine, arguments, repeat, arguments.keyword
-    )
+    return execute(make_plan(arguments, backend, machine), backend, machine, arguments, repeat, arguments.keyword)

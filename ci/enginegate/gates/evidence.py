@@ -19,9 +19,7 @@ def judge_ranks(
     ranks: Sequence[RankReport], settings: Settings, shape: Shape, weight_count: int, weights_only: bool
 ) -> Iterator[Finding]:
     """`weight_count` is the number of values in the checkpoint's decoder-layer matrices."""
-    whole = weight_count * (
-        WEIGHT_BITS[settings.quant] / 8 if settings.quant else DTYPE_BYTES[settings.dtype]
-    )
+    whole = weight_count * (WEIGHT_BITS[settings.quant] / 8 if settings.quant else DTYPE_BYTES[settings.dtype])
     if settings.ranks > 1:
         yield _shards(ranks, settings, shape, whole)
     if settings.quant:
@@ -29,45 +27,28 @@ def judge_ranks(
     if settings.quant == "fp8" and not weights_only:
         yield _fp8_kernels(ranks)
     if settings.kv_cache and not weights_only:
-        wrong = [
-            f"rank {r.rank} caches in {r.kv_cache_dtype}"
-            for r in ranks
-            if r.kv_cache_dtype != settings.kv_cache
-        ]
+        wrong = [f"rank {r.rank} caches in {r.kv_cache_dtype}" for r in ranks if r.kv_cache_dtype != settings.kv_cache]
         yield Finding.of("KV cache", wrong, f"held in {settings.kv_cache}")
 
 
 def _shards(ranks: Sequence[RankReport], settings: Settings, shape: Shape, whole: float) -> Finding:
     problems = [] if len(ranks) == settings.ranks else [f"{len(ranks)} ranks answered, not {settings.ranks}"]
-    if sorted(layer for rank in ranks for layer in rank.layers) != sorted(
-        [*range(shape.layers)] * settings.tp
-    ):
-        problems.append(
-            f"each layer should be on {settings.tp} ranks, which hold {[r.layers for r in ranks]}"
-        )
+    if sorted(layer for rank in ranks for layer in rank.layers) != sorted([*range(shape.layers)] * settings.tp):
+        problems.append(f"each layer should be on {settings.tp} ranks, which hold {[r.layers for r in ranks]}")
     for rank in ranks:
         share, fair = rank.layer_bytes / whole, len(rank.layers) / shape.layers / settings.tp
         if len(rank.layers) > shape.layers // settings.pp + shape.layers % settings.pp or not rank.layers:
             problems.append(f"rank {rank.rank} holds {len(rank.layers)} of {shape.layers} layers")
         elif not fair * 0.99 <= share <= fair * UNSPLIT_ALLOWANCE:
-            problems.append(
-                f"rank {rank.rank} holds {share:.0%} of the layers' weights; its share is {fair:.0%}"
-            )
+            problems.append(f"rank {rank.rank} holds {share:.0%} of the layers' weights; its share is {fair:.0%}")
         if shape.experts and rank.experts != shape.experts // settings.ep:
-            problems.append(
-                f"rank {rank.rank} holds {rank.experts} of {shape.experts} experts at EP {settings.ep}"
-            )
+            problems.append(f"rank {rank.rank} holds {rank.experts} of {shape.experts} experts at EP {settings.ep}")
         if rank.embedding_shape and settings.embedding != "auto":
             rows = math.ceil(shape.vocab / settings.tp) if settings.embedding == "vocab" else shape.vocab
             columns = shape.hidden // settings.tp if settings.embedding == "hidden" else shape.hidden
             if not rows - settings.tp < rank.embedding_shape[0] <= rows or rank.embedding_shape[1] != columns:
-                problems.append(
-                    f"rank {rank.rank}'s embedding is {rank.embedding_shape}, not {(rows, columns)}"
-                )
-    held = ", ".join(
-        f"rank {rank.rank} {rank.layer_bytes / whole:.0%} (layers {min(rank.layers, default=0)} to {max(rank.layers, default=0)})"
-        for rank in ranks
-    )
+                problems.append(f"rank {rank.rank}'s embedding is {rank.embedding_shape}, not {(rows, columns)}")
+    held = ", ".join(f"rank {r.rank} {r.layer_bytes / whole:.0%} (in {len(r.layers)} layers)" for r in ranks)
     return Finding.of("shards", problems, f"share of the layers' weights: {held}")
 
 
@@ -83,9 +64,7 @@ def _storage(ranks: Sequence[RankReport], settings: Settings, whole: float) -> F
 def _fp8_kernels(ranks: Sequence[RankReport]) -> Finding:
     kind = "emulated fp8" if ranks[0].device == "CPU" else "fp8"
     idle = [
-        f"rank {rank.rank} ran no {kind} matrix kernel on {rank.device}"
-        for rank in ranks
-        if not rank.kernels.get(kind)
+        f"rank {rank.rank} ran no {kind} matrix kernel on {rank.device}" for rank in ranks if not rank.kernels.get(kind)
     ]
     calls = sum(rank.kernels.get(kind, 0) for rank in ranks)
     return Finding.of("FP8 kernels", idle, f"{calls} {kind} matrix products on {ranks[0].device}")
@@ -94,7 +73,9 @@ def _fp8_kernels(ranks: Sequence[RankReport]) -> Finding:
 def judge_adapter_effect(name: str, traces: Sequence[Trace], from_base: Sequence[Floats]) -> Finding:
     """The adapter was on if its sequences would have failed the fidelity gate as the base model's."""
     moved = overall([replace(trace, engine=errors) for trace, errors in zip(traces, from_base, strict=True)])
-    summary = f"{name} moved the output by {moved.engine:.2g} nats, where noise explains {moved.limit * moved.control:.2g}"
+    summary = (
+        f"{name} moved the output by {moved.engine:.2g} nats, where noise explains {moved.limit * moved.control:.2g}"
+    )
     if moved.excess > 1:
         return Finding("adapter", "passed", summary, {"effect": moved.engine})
     hint = "the engine ignored it, its weights are zero, or its keys name no module of this model"

@@ -135,7 +135,9 @@ def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND) -> Finding:
     if not all(np.isfinite(trace.engine).all() for trace in traces):
         return Finding("fidelity", "failed", "the engine's distance from the reference is not a number")
     if not all(np.isfinite(trace.control).all() for trace in traces):
-        message = "the control overflows at this precision, so there is no limit to hold the engine to. Try a wider dtype."
+        message = (
+            "the control overflows at this precision, so there is no limit to hold the engine to. Try a wider dtype."
+        )
         return Finding("fidelity", "inconclusive", message)
 
     measured = slices(traces)
@@ -157,7 +159,7 @@ def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND) -> Finding:
     if sensitivity > blind:
         message = (
             f"the control itself is {whole.control:.2g} nats from the reference, so an error of {sensitivity:.2g} "
-            f"would pass (the most allowed is {blind:g}). This precision hides defects in this model; try a wider dtype."
+            f"would pass (the most allowed is {blind:g}). This precision hides defects here; try a wider one."
         )
         return Finding("fidelity", "inconclusive", message, figures)
     summary = (

@@ -14,9 +14,7 @@ SCORE_TOLERANCE = 1e-3
 def judge_form(samples: Sequence[Sample]) -> Finding:
     """Refused, empty, misaligned or non-finite results, which no other gate could read."""
     problems = [f"{sample.name}: {problem}" for sample in samples for problem in _malformed(sample)]
-    return Finding.of(
-        "outputs", problems if samples else ["no request was sent"], f"{len(samples)} results are whole"
-    )
+    return Finding.of("outputs", problems if samples else ["no request was sent"], f"{len(samples)} results are whole")
 
 
 def _malformed(sample: Sample) -> Iterator[str]:
@@ -73,9 +71,7 @@ def judge_stopping(samples: Sequence[Sample], end_tokens: Tokens, texts: Mapping
     return Finding.of("stopping", problems, "lengths, texts and finish reasons are as requested")
 
 
-def _wrong_ending(
-    request: Request, output: Output, end_tokens: Tokens, texts: Mapping[Tokens, str]
-) -> str | None:
+def _wrong_ending(request: Request, output: Output, end_tokens: Tokens, texts: Mapping[Tokens, str]) -> str | None:
     tokens = output.tokens
     stop_tokens = request.stop_tokens + (() if request.ignore_eos else end_tokens)
     if len(tokens) > request.max_tokens:
@@ -112,8 +108,6 @@ def judge_beams(samples: Sequence[Sample]) -> Finding:
             total = output.scores.logprobs[:, 0].sum()
             if not abs(total - output.cumulative_logprob) <= SCORE_TOLERANCE * len(output.tokens):
                 problems.append(
-                    f"{sample.name}: beam {beam} scores {output.cumulative_logprob:.3f}, but its tokens add up to {total:.3f}"
+                    f"{sample.name}: beam {beam} scores {output.cumulative_logprob:.3f}; its tokens sum to {total:.3f}"
                 )
-    return Finding.of(
-        "beams", problems, "beams are distinct, in order, and scored as the sum of their tokens"
-    )
+    return Finding.of("beams", problems, "beams are distinct, in order, and scored as the sum of their tokens")

@@ -36,10 +36,7 @@ def mixed_adapters(adapters: Sequence[Adapter]) -> Probe:
     def script(bench: Bench) -> None:
         served = [None, *adapters[: bench.settings.adapter_slots]]
         rows = [served[row % len(served)] for row in range(max(6, len(served)))]
-        first = [
-            bench.request(12 + 5 * n, 12, adapter=adapter, score_prompt=True)
-            for n, adapter in enumerate(rows)
-        ]
+        first = [bench.request(12 + 5 * n, 12, adapter=adapter, score_prompt=True) for n, adapter in enumerate(rows)]
         bench.send(*first)
         # The same size and the same prompts, so that anything remembered by either shows.
         rotated = rows[1:] + rows[:1]

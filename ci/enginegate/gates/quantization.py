@@ -22,9 +22,7 @@ def judge_quality(traces: Sequence[Trace], budget: float | None) -> Finding:
     if not traces or not all(np.isfinite(trace.engine).all() for trace in traces):
         return Finding("quality", "failed", "the engine returned nothing finite to judge")
     if not all(np.isfinite(trace.control).all() for trace in traces):
-        return Finding(
-            "quality", "inconclusive", "plain rounding overflows at this precision. Try a wider dtype."
-        )
+        return Finding("quality", "inconclusive", "plain rounding overflows at this precision. Try a wider dtype.")
     cost = overall(traces, QUALITY_SPREAD)
     figures = {"cost": cost.engine, "control": cost.control, "ratio": cost.ratio, "limit": cost.limit}
     summary = (
@@ -38,9 +36,7 @@ def judge_quality(traces: Sequence[Trace], budget: float | None) -> Finding:
 
 def judge_scales(layers: Sequence[LayerAudit], ranges: Sequence[RangeAudit]) -> Finding:
     if not layers and not ranges:
-        return Finding(
-            "scales", "inconclusive", "no exported matrix has the name and shape of one in the source model"
-        )
+        return Finding("scales", "inconclusive", "no exported matrix has the name and shape of one in the source model")
     problems = []
     for layer in layers:
         if not layer.scales_valid:

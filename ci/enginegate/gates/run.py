@@ -88,9 +88,7 @@ class Bench:
         missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
         for request, completion in zip(fitted, [*completions, *missing], strict=False):
             self._sent += 1
-            self._run.samples.append(
-                Sample(self._probe, self._sent, request, completion, len(fitted), shares_prefix)
-            )
+            self._run.samples.append(Sample(self._probe, self._sent, request, completion, len(fitted), shares_prefix))
         return [*completions, *missing]
 
     def unreached(self, boundary: str) -> None:

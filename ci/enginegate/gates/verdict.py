@@ -53,8 +53,4 @@ class Verdict:
         """Fail the test, or make it an error when the gate could not see."""
         if (outcome := self.outcome) != "passed":
             message = "\n".join(str(finding) for finding in self.findings if finding.outcome == outcome)
-            raise (
-                CheckFailed(message)
-                if outcome == "failed"
-                else Inconclusive(message or "nothing was measured")
-            )
+            raise (CheckFailed(message) if outcome == "failed" else Inconclusive(message or "nothing was measured"))

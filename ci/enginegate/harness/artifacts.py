@@ -70,9 +70,7 @@ class Artifacts:
                 "targets": targets,
                 "count": count,
             } | self._maker()
-            made = self._get(
-                "adapters", inputs, f"{_SYNTHETIC}:make_adapters", self.reference, targets, count
-            )
+            made = self._get("adapters", inputs, f"{_SYNTHETIC}:make_adapters", self.reference, targets, count)
             folders += sorted(made.iterdir())
         names = [folder.name for folder in folders]
         return [
@@ -106,9 +104,7 @@ class Artifacts:
     def _get(self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any) -> Path:
         def build(out: Path) -> None:
             try:
-                self._session.build_worker(self._placement).call(
-                    function, *arguments, out, timeout=self._case.timeout
-                )
+                self._session.build_worker(self._placement).call(function, *arguments, out, timeout=self._case.timeout)
             except WorkerLost as error:
                 raise CheckFailed(f"the build failed: {error}") from None
 

@@ -25,18 +25,14 @@ def _probing(probe: Callable[[], Probe]) -> Judge:
     return lambda engine, reference, _: reference.judge(engine.run(probe()))
 
 
-def _weights_only_twin(
-    engine: EngineHandle, reference: ReferenceHandle, adapters: Sequence[Adapter]
-) -> Verdict:
+def _weights_only_twin(engine: EngineHandle, reference: ReferenceHandle, adapters: Sequence[Adapter]) -> Verdict:
     extra = [probes.mixed_adapters(adapters)] if adapters else []
     return reference.judge(engine.weights_only().run(probes.ragged_batch(), *extra))
 
 
 def _unquantized_source(engine: EngineHandle, reference: ReferenceHandle, _: Sequence[Adapter]) -> Verdict:
     """The simulation is made from the model under test, so it would share a defect in that model's weights."""
-    return reference.judge(
-        engine.variant(quant=None, kv_cache=None, dtype="float32").run(probes.ragged_batch())
-    )
+    return reference.judge(engine.variant(quant=None, kv_cache=None, dtype="float32").run(probes.ragged_batch()))
 
 
 # Those that load another engine come last, so that the case's own is loaded once.

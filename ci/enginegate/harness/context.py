@@ -31,9 +31,7 @@ class CaseContext:
     def ask_reference(self, function: str, *arguments: Any) -> Any:
         worker = self.session.reference_worker(self.placement)
         try:
-            return worker.call(
-                f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout
-            )[0]
+            return worker.call(f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout)[0]
         except WorkerLost as error:
             raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
 

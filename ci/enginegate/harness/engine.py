@@ -19,9 +19,7 @@ from enginegate.plan.settings import Settings
 class EngineHandle:
     """Builds and loads on first use. The worker holds one engine, so using another handle unloads this one."""
 
-    def __init__(
-        self, context: CaseContext, settings: Settings | None = None, weights_only: bool = False
-    ) -> None:
+    def __init__(self, context: CaseContext, settings: Settings | None = None, weights_only: bool = False) -> None:
         self._context = context
         self.settings = settings or context.case.settings
         self._weights_only = weights_only
@@ -100,9 +98,7 @@ class EngineHandle:
 
     def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:
         try:
-            return worker.call(
-                f"enginegate.backends.host:{function}", *arguments, timeout=self._context.case.timeout
-            )
+            return worker.call(f"enginegate.backends.host:{function}", *arguments, timeout=self._context.case.timeout)
         except WorkerLost as error:
             self._context.broken = CheckFailed(f"the engine failed: {error}")
             raise self._context.broken from None

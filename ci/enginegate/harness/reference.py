@@ -38,9 +38,7 @@ class ReferenceHandle:
         source = context.artifacts.reference if context.case.engine else context.artifacts.source
         sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
         simulation = self._exact(Run(context.case.settings))
-        audits = context.ask_reference(
-            "audit_export", simulation, context.placement.device, source, sequences
-        )
+        audits = context.ask_reference("audit_export", simulation, context.placement.device, source, sequences)
         return context.conclude([quantization.judge_scales(*audits)])
 
     def _findings(self, run: Run) -> Iterator[Finding]:
@@ -57,9 +55,7 @@ class ReferenceHandle:
 
         scored = scored_outputs(samples)
         if any(max(item.query.tokens) >= context.facts.vocab for item in scored):
-            yield Finding(
-                "outputs", "failed", f"a generated token is outside the vocabulary of {context.facts.vocab}"
-            )
+            yield Finding("outputs", "failed", f"a generated token is outside the vocabulary of {context.facts.vocab}")
             return
         controls = [self._control(run)]
         if context.case.shape.experts:
@@ -73,38 +69,28 @@ class ReferenceHandle:
         yield from self._adapter_effects(run, scored, traces)
         yield from rank_evidence(context, run)
 
-    def _adapter_effects(
-        self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace]
-    ) -> Iterator[Finding]:
+    def _adapter_effects(self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace]) -> Iterator[Finding]:
         for name in dict.fromkeys(trace.adapter for trace in traces if trace.adapter):
             own = [n for n, trace in enumerate(traces) if trace.adapter == name]
             base = self._score(self._exact(run), [replace(scored[n].query, adapter=None) for n in own])
             from_base = [scored[n].distance(answer) for n, answer in zip(own, base, strict=True)]
             yield evidence.judge_adapter_effect(name, [traces[n] for n in own], from_base)
 
-    def _traces(
-        self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer
-    ) -> tuple[list[Trace], list[Answer]]:
+    def _traces(self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer) -> tuple[list[Trace], list[Answer]]:
         queries = [item.query for item in scored]
         answers = self._score(exact, queries)
         if not all(np.isfinite(answer.logprobs).all() for answer in answers):
-            raise Inconclusive(
-                "the reference itself gives NaN or infinity. Check its weights and its reference_dtype."
-            )
+            raise Inconclusive("the reference itself gives NaN or infinity. Check its weights and its reference_dtype.")
         rows = zip(scored, answers, *(self._score(control, queries) for control in controls), strict=True)
         return [item.trace(answer, controlled) for item, answer, *controlled in rows], answers
 
     def _score(self, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
-        answers: list[Answer] = self._context.ask_reference(
-            "score", scorer, self._context.placement.device, queries
-        )
+        answers: list[Answer] = self._context.ask_reference("score", scorer, self._context.placement.device, queries)
         return answers
 
     def _original(self) -> Scorer:
         case = self._context.case
-        return Scorer(
-            folder=self._context.artifacts.reference, dtype=(case.reference or case.model).reference_dtype
-        )
+        return Scorer(folder=self._context.artifacts.reference, dtype=(case.reference or case.model).reference_dtype)
 
     def _exact(self, run: Run) -> Scorer:
         """The original model, or for a quantized engine the simulation of its checkpoint."""
@@ -112,6 +98,4 @@ class ReferenceHandle:
         return replace(self._original(), export=export, weights_only=run.weights_only)
 
     def _control(self, run: Run) -> Scorer:
-        return replace(
-            self._exact(run), dtype=run.settings.dtype, attention=run.settings.attention, control=True
-        )
+        return replace(self._exact(run), dtype=run.settings.dtype, attention=run.settings.attention, control=True)

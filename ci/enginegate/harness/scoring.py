@@ -49,7 +49,5 @@ def scored_outputs(samples: Sequence[Sample]) -> list[Scored]:
             parts.append(output.scores)
             ids = np.concatenate([part.ids for part in parts])
             query = Query(completion.prompt_tokens + output.tokens[:-1], ids, sample.request.adapter)
-            scored.append(
-                Scored(sample, beam, output, query, np.concatenate([part.logprobs for part in parts]))
-            )
+            scored.append(Scored(sample, beam, output, query, np.concatenate([part.logprobs for part in parts])))
     return scored

@@ -13,9 +13,7 @@ class Pool:
         self._workers: dict[str, tuple[object, Worker]] = {}
         self._launches = 0
 
-    def get(
-        self, role: str, ranks: int, environment: Mapping[str, str], preload: Sequence[str] = ()
-    ) -> Worker:
+    def get(self, role: str, ranks: int, environment: Mapping[str, str], preload: Sequence[str] = ()) -> Worker:
         """The role's worker, replaced if it has failed or was started for another layout."""
         layout = (ranks, dict(environment))
         known, worker = self._workers.get(role, (None, None))

@@ -118,9 +118,7 @@ class Worker:
             elif self._tree.root.poll() is not None:
                 raise SetupError(f"mpirun could not start the worker. {INSTALL_HINT}\n{self._excerpt(None)}")
             elif time.monotonic() > deadline:
-                raise SetupError(
-                    f"the worker did not start within {START_SECONDS:g} s.\n{self._excerpt(None)}"
-                )
+                raise SetupError(f"the worker did not start within {START_SECONDS:g} s.\n{self._excerpt(None)}")
 
     def _collect(self, timeout: float) -> list[Any]:
         deadline = time.monotonic() + timeout

@@ -65,9 +65,7 @@ def load_model(
             **options,
         )
     except SafetensorError as error:
-        raise InputError(
-            f"{folder}: a weights file is damaged ({error}). Download or save it again."
-        ) from None
+        raise InputError(f"{folder}: a weights file is damaged ({error}). Download or save it again.") from None
     # transformers fills a missing weight with random values, and only logs it.
     if missing := sorted(loaded["missing_keys"]):
         raise InputError(f"{folder}: the checkpoint lacks {len(missing)} weights, such as {missing[0]}.")
@@ -78,9 +76,7 @@ def load_tokenizer(folder: Path) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each tokenizer format fails in its own way
-        raise InputError(
-            f"{folder}: cannot load the tokenizer: {_gist(error)} Save it beside the weights."
-        ) from None
+        raise InputError(f"{folder}: cannot load the tokenizer: {_gist(error)} Save it beside the weights.") from None
     if not tokenizer.encode("a word", add_special_tokens=False) or len(tokenizer) < 32:
         raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
     return tokenizer

@@ -29,9 +29,7 @@ ADAPTER_STRENGTH = 0.15
 
 
 def make_miniature(config: dict[str, Any], out: Path) -> None:
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**copy.deepcopy(config))
-    )
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     random = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)
@@ -79,9 +77,7 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, out: Path) -
     """Write `count` LoRA adapters in peft's format. With no targets they cover every linear layer."""
     model = load_model(source, "bfloat16")
     linears = {
-        name: module
-        for name, module in model.named_modules()
-        if is_linear(module) and layer_of(name) is not None
+        name: module for name, module in model.named_modules() if is_linear(module) and layer_of(name) is not None
     }
     known = {name.rpartition(".")[2] for name in linears}
     for target in set(targets) - known:

@@ -50,9 +50,7 @@ def exported_formats(folder: Path) -> tuple[Quant | None, KvCache | None]:
     formats = read_json(folder / EXPORT_CONFIG).get("quantization", {})
     weights, cache = formats.get("quant_algo"), formats.get("kv_cache_quant_algo")
     if weights not in _ALGORITHMS or cache not in (None, "FP8"):
-        raise InputError(
-            f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported."
-        )
+        raise InputError(f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported.")
     return _ALGORITHMS[weights], "fp8" if cache else None
 
 

@@ -40,9 +40,7 @@ def _local(model: Model) -> Path | None:
     folder = next((path for path in _candidates(model) if path.is_dir()), None)
     if folder is None:
         if not _HUB_NAME.fullmatch(source):
-            raise InputError(
-                f"{source}: no such folder. Give a model's folder, or a hub name such as org/model."
-            )
+            raise InputError(f"{source}: no such folder. Give a model's folder, or a hub name such as org/model.")
         return None
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
@@ -90,9 +88,7 @@ def _download(model: Model, patterns: list[str]) -> Path:
             if ((cached := snapshot(offline=True)) / "config.json").is_file():
                 return cached
         answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(answer, "status_code", None) in (401, 403, 404) or isinstance(
-            error, errors.HFValidationError
-        ):
+        if getattr(answer, "status_code", None) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             raise InputError(
                 f"{source} is neither a folder here nor a model that the hub serves. "
                 "Check the spelling; for a private model, set HF_TOKEN."
@@ -112,6 +108,4 @@ def is_local(model: Model) -> bool:
 
     if model.miniature or _local(model):
         return True
-    return isinstance(
-        hub.try_to_load_from_cache(str(model.source), "config.json", revision=model.revision), str
-    )
+    return isinstance(hub.try_to_load_from_cache(str(model.source), "config.json", revision=model.revision), str)

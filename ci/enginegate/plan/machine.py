@@ -55,9 +55,7 @@ def _visible(selection: str | None) -> list[Any]:
             except pynvml.NVMLError:
                 found = []
         else:
-            found = [
-                handle for handle in handles if entry and pynvml.nvmlDeviceGetUUID(handle).startswith(entry)
-            ]
+            found = [handle for handle in handles if entry and pynvml.nvmlDeviceGetUUID(handle).startswith(entry)]
         if len(found) != 1:
             break
         chosen += found

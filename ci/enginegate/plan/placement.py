@@ -44,8 +44,6 @@ def smallest_tp(shape: Shape, settings: Settings, machine: Machine) -> int | Non
     size = WEIGHT_BITS[settings.quant] / 8 if settings.quant else DTYPE_BYTES[settings.dtype]
     room = min((gpu.memory_gb for gpu in machine.gpus), default=float("inf")) * 1e9 * WEIGHT_SHARE_OF_MEMORY
     for tp in range(1, shape.heads + 1):
-        if shape.parameters * size / (tp * settings.pp) <= room and not shape.impossible(
-            settings.replace(tp=tp)
-        ):
+        if shape.parameters * size / (tp * settings.pp) <= room and not shape.impossible(settings.replace(tp=tp)):
             return tp
     return None

@@ -47,9 +47,7 @@ class Planner:
     def plan(self, names: Sequence[str] = ()) -> Plan:
         known = suite_names(self._folder)
         if not known:
-            raise InputError(
-                f"{self._folder} holds no suite. Add a folder with a suite.yaml and a test_*.py."
-            )
+            raise InputError(f"{self._folder} holds no suite. Add a folder with a suite.yaml and a test_*.py.")
         plan = Plan()
         for name in dict.fromkeys(names or known):
             if name not in known:

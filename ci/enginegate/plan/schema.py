@@ -17,9 +17,7 @@ DEFAULT_TIMEOUT = 1800.0
 
 def _supported(version: int) -> int:
     if version != FORMAT_VERSION:
-        raise ValueError(
-            f"this release reads format version {FORMAT_VERSION}, not {version}; upgrade enginegate"
-        )
+        raise ValueError(f"this release reads format version {FORMAT_VERSION}, not {version}; upgrade enginegate")
     return version
 
 

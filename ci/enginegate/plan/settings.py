@@ -69,7 +69,7 @@ class Settings(Record):
 
     def label(self) -> str:
         """Name only what differs from the defaults, so that a new setting never changes an old id."""
-        parts = [self.dtype, *([self.quant] if self.quant else [])]
+        parts: list[str] = [self.dtype, *([self.quant] if self.quant else [])]
         for name, value in self.__dict__.items():
             if name not in ("dtype", "quant") and value != _DEFAULTS[name]:
                 parts.append(_label(name, value))

@@ -24,9 +24,7 @@ class Shape(Record):
         def first(*names: str, default: int | None = None) -> int:
             value = next((config[name] for name in names if config.get(name)), default)
             if not isinstance(value, int):
-                raise InputError(
-                    f"config.json has no whole number '{names[0]}'. Is this a causal language model?"
-                )
+                raise InputError(f"config.json has no whole number '{names[0]}'. Is this a causal language model?")
             return value
 
         heads, hidden = first("num_attention_heads", "n_head"), first("hidden_size", "n_embd")

@@ -109,9 +109,7 @@ class Suite:
 
     def _grid(self, index: int) -> _Grid:
         matrix, keys = self.spec.matrices[index], ("matrices", index)
-        models = tuple(
-            self._value("model", name, (*keys, "models", n)) for n, name in enumerate(matrix.models)
-        )
+        models = tuple(self._value("model", name, (*keys, "models", n)) for n, name in enumerate(matrix.models))
         axes = self._match(matrix.axes, (*keys, "axes"))
         if "model" in axes:
             raise self.file.error((*keys, "axes", "model"), "list models under `models`, not `axes`")
@@ -125,16 +123,12 @@ class Suite:
         }
 
     def _cell(self, cell: Cell, keys: KeyPath) -> Cell:
-        return {
-            axis: values[0] for axis, values in self._match({k: (v,) for k, v in cell.items()}, keys).items()
-        }
+        return {axis: values[0] for axis, values in self._match({k: (v,) for k, v in cell.items()}, keys).items()}
 
     def _value(self, axis: str, value: Any, keys: KeyPath) -> Any:
         if axis == "model":
             if str(value).lower() not in self._models:
-                raise self.file.error(
-                    keys, unknown("model", value, self._models.values()) + " See models.yaml."
-                )
+                raise self.file.error(keys, unknown("model", value, self._models.values()) + " See models.yaml.")
             return self._models[str(value).lower()]
         if axis not in _DEFAULTS:
             raise self.file.error(keys, unknown("axis", axis, ["model", *_DEFAULTS]))

@@ -64,8 +64,6 @@ def _index(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]
         for key, value in node.value:
             child, line = (*keys, str(key.value).lower()), key.start_mark.line + 1
             if child in lines:
-                raise InputError(
-                    f"{path}:{line}: duplicate key '{key.value}' (first on line {lines[child]})."
-                )
+                raise InputError(f"{path}:{line}: duplicate key '{key.value}' (first on line {lines[child]}).")
             lines[child] = line
             _index(path, value, child, lines)

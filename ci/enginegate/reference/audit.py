@@ -43,9 +43,7 @@ def audit_ranges(simulation: ReferenceModel, sequences: Sequence[Tokens]) -> lis
 
     def observe(name: str, values: torch.Tensor, covered: float) -> torch.Tensor:
         sizes = values.abs()
-        seen.setdefault(name, []).append(
-            (covered, float(sizes.max()), int((sizes > covered).sum()), sizes.numel())
-        )
+        seen.setdefault(name, []).append((covered, float(sizes.max()), int((sizes > covered).sum()), sizes.numel()))
         return values
 
     simulation.rounding.enabled, simulation.rounding.before = False, observe
@@ -57,7 +55,5 @@ def audit_ranges(simulation: ReferenceModel, sequences: Sequence[Tokens]) -> lis
     audits = []
     for name, passes in seen.items():
         covered, largest, beyond, count = zip(*passes, strict=True)
-        audits.append(
-            RangeAudit(name=name, covered=covered[0], seen=max(largest), clipped=sum(beyond) / sum(count))
-        )
+        audits.append(RangeAudit(name=name, covered=covered[0], seen=max(largest), clipped=sum(beyond) / sum(count)))
     return audits

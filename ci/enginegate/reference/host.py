@@ -29,14 +29,10 @@ def facts(folder: Path) -> ModelFacts:
         window=getattr(config, "sliding_window", None) if windowed else None,
         rope_limit=loading.rope_limit(config),
         end_tokens=loading.end_tokens(folder, config),
-        added_tokens=tuple(
-            token for token, index in tokenizer.get_added_vocab().items() if index < config.vocab_size
-        ),
+        added_tokens=tuple(token for token, index in tokenizer.get_added_vocab().items() if index < config.vocab_size),
         has_chat_template=bool(tokenizer.chat_template),
         start=tuple(marked[: marked.index(plain[0])]),
-        passages=tuple(
-            tuple(tokenizer.encode(f"{text}\n\n", add_special_tokens=False)) for text in data.passages()
-        ),
+        passages=tuple(tuple(tokenizer.encode(f"{text}\n\n", add_special_tokens=False)) for text in data.passages()),
     )
 
 
@@ -57,9 +53,7 @@ def audit_export(
     scorer: Scorer, device: str, source: Path, sequences: Sequence[Tokens]
 ) -> tuple[list[LayerAudit], list[RangeAudit]]:
     assert scorer.export is not None
-    weights = audit.audit_weights(
-        loading.load_model(source, scorer.dtype), Export(scorer.export), torch.device(device)
-    )
+    weights = audit.audit_weights(loading.load_model(source, scorer.dtype), Export(scorer.export), torch.device(device))
     return weights, audit.audit_ranges(_model(scorer, device), sequences)
 
 

@@ -47,9 +47,7 @@ class ReferenceModel:
             if scorer.near_tie:
                 noise.enter_context(flipped_ties(self.model, scorer.near_tie))
             logits = self.logits(query.tokens, len(query.ids), query.adapter)
-        normaliser = torch.cat(
-            [rows.float().logsumexp(dim=-1) for rows in logits.split(_ROWS_AT_ONCE)]
-        ).double()
+        normaliser = torch.cat([rows.float().logsumexp(dim=-1) for rows in logits.split(_ROWS_AT_ONCE)]).double()
         # An engine with a wider vocabulary may name a token that this model cannot produce.
         ids, width = torch.from_numpy(query.ids).to(logits.device), logits.shape[1]
         picked = logits.gather(1, ids.clamp(0, width - 1)).double().masked_fill(ids >= width, -1e4)

@@ -32,20 +32,14 @@ def control_noise(model: Any, dtype: Dtype, rounding: Rounding, tokens: Tokens) 
 
     def jitter(values: torch.Tensor, size: float) -> torch.Tensor:
         if values.device not in generators:
-            generators[values.device] = torch.Generator(values.device).manual_seed(
-                zlib.crc32(str(tokens).encode())
-            )
+            generators[values.device] = torch.Generator(values.device).manual_seed(zlib.crc32(str(tokens).encode()))
         spread = size * 3**0.5
-        return values * torch.empty_like(values).uniform_(
-            1 - spread, 1 + spread, generator=generators[values.device]
-        )
+        return values * torch.empty_like(values).uniform_(1 - spread, 1 + spread, generator=generators[values.device])
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             if dtype == "float32" and is_linear(module) and layer_of(name) is not None:
-                hooks.enter_context(
-                    module.register_forward_hook(lambda _, __, out: jitter(out, FLOAT32_JITTER))
-                )
+                hooks.enter_context(module.register_forward_hook(lambda _, __, out: jitter(out, FLOAT32_JITTER)))
         rounding.before = lambda _, values, __: jitter(values, ROUNDING_JITTER)
         hooks.callback(setattr, rounding, "before", None)
         yield

@@ -35,9 +35,7 @@ class Rounding:
     before: Callable[[str, torch.Tensor, float], torch.Tensor] | None = None
     """Sees the name, the values and the range that the scale covers, and may change the values."""
 
-    def __call__(
-        self, name: str, values: torch.Tensor, scale: torch.Tensor, number_format: str
-    ) -> torch.Tensor:
+    def __call__(self, name: str, values: torch.Tensor, scale: torch.Tensor, number_format: str) -> torch.Tensor:
         if not self.calibrated:
             scale = formats.full_range_scale(values.abs().amax(), number_format)
         exact = values.float()
@@ -96,11 +94,7 @@ def simulate(scorer: Scorer, export: Export, rounding: Rounding) -> Any:
         def prepare(inputs: torch.Tensor) -> torch.Tensor:
             if smoothing is not None:
                 inputs = inputs * smoothing.to(inputs)
-            return (
-                inputs
-                if input_scale is None
-                else rounding(f"{name} input", inputs, input_scale, number_format)
-            )
+            return inputs if input_scale is None else rounding(f"{name} input", inputs, input_scale, number_format)
 
         return SimulatedLinear(weight.to(original.dtype), bias, prepare)
 

@@ -29,9 +29,7 @@ def read_junit(path: Path) -> list[Result]:
     try:
         root = junitparser.JUnitXml.fromfile(str(path))
     except Exception as error:  # ElementTree, lxml and junitparser each raise their own
-        return [
-            problem(path.parent.name or path.stem, path.name, f"{path} is not a whole JUnit report: {error}")
-        ]
+        return [problem(path.parent.name or path.stem, path.name, f"{path} is not a whole JUnit report: {error}")]
     results = [result for suite in root for result in _read_suite(suite, path)]
     return results + _errors_outside_cases(root, path.stem)
 
@@ -43,9 +41,7 @@ def _read_suite(suite: Any, path: Path) -> Iterator[Result]:
     results += _errors_outside_cases(suite, name)
     claimed = sum(_number(_attribute(suite, key)) for key in ("failures", "errors"))
     if claimed and not results:
-        results.append(
-            problem(name, "(suite)", f"{path} claims {claimed:g} failures or errors, but lists no case")
-        )
+        results.append(problem(name, "(suite)", f"{path} claims {claimed:g} failures or errors, but lists no case"))
     yield from results
 
 

@@ -20,8 +20,6 @@ def gather(paths: Sequence[Path], out: Path) -> list[Result]:
             # An earlier merge into this folder would count every case twice.
             found = [file for file in found if file.resolve() != merged]
         if not found and len(paths) > 1:
-            results.append(
-                problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started.")
-            )
+            results.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
         files |= {file.resolve(): file for file in found}
     return results + [result for file in files.values() for result in read_junit(file)]

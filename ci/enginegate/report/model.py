@@ -50,9 +50,7 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def ran_on(results: Sequence[Result]) -> str:
     """The backends and devices behind these results, and what was emulated."""
-    places = dict.fromkeys(
-        f"{r.facts['backend']} on {r.facts['device']}" for r in results if r.facts.get("device")
-    )
+    places = dict.fromkeys(f"{r.facts['backend']} on {r.facts['device']}" for r in results if r.facts.get("device"))
     emulated = dict.fromkeys(what for result in results for what in result.facts.get("emulated", ()))
     return ", ".join(places) + (f" (emulated: {'; '.join(emulated)})" if emulated else "")
 

@@ -77,11 +77,7 @@ class Terminal:
     def finished(self, result: Result) -> None:
         self._progress.advance(self._task)
         note = f": {result.message}" if result.outcome == "skipped" else f"  {result.seconds:.1f} s"
-        self.say(
-            Text.assemble(
-                (f"{result.outcome:8}", _STYLES[result.outcome]), printable(result.name), (note, "dim")
-            )
-        )
+        self.say(Text.assemble((f"{result.outcome:8}", _STYLES[result.outcome]), printable(result.name), (note, "dim")))
         for finding in result.facts.get("findings", ()) if self._verbose else ():
             if finding["outcome"] == "passed" and finding["figures"]:
                 self.say(f"{'':10}{finding['gate']}: {finding['summary']}", "dim")
@@ -111,9 +107,5 @@ class Terminal:
         ]
         if rows:
             self.table(("suite", *OUTCOMES, "time", "ran on"), rows)
-        tally = (
-            ", ".join(f"{counts(results)[outcome]} {outcome}" for outcome in OUTCOMES)
-            if results
-            else "nothing ran"
-        )
+        tally = ", ".join(f"{counts(results)[outcome]} {outcome}" for outcome in OUTCOMES) if results else "nothing ran"
         self.say(f"{verdict(results).upper()}: {tally}. The report is in {out}", _STYLES[verdict(results)])

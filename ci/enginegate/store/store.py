@@ -34,9 +34,7 @@ def key_of(inputs: object) -> str:
 class Store:
     def __init__(self, root: Path | None = None) -> None:
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.root = (
-            root or Path(os.environ.get("ENGINEGATE_CACHE") or cache_home / "enginegate")
-        ).expanduser()
+        self.root = (root or Path(os.environ.get("ENGINEGATE_CACHE") or cache_home / "enginegate")).expanduser()
         self.root = self.root.absolute()
 
     def folder(self, kind: str) -> Path:
@@ -96,9 +94,7 @@ class Store:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {
-        str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()
-    }
+    return {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
 
 
 def _intact(entry: Path) -> bool:

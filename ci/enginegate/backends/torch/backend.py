@@ -20,9 +20,7 @@ from enginegate.plan.settings import Settings
 
 
 class TorchBackend(Backend):
-    def build(
-        self, source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path
-    ) -> None:
+    def build(self, source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
         build(source, settings, device, calibration, out)
 
     def load(self, folder: Path, settings: Settings, device: str, weights_only: bool) -> TorchEngine:
@@ -36,9 +34,7 @@ class TorchBackend(Backend):
                 replace_linears(
                     model,
                     export.matrices,
-                    lambda name, like, bias: QuantizedLinear(
-                        export.matrices[name], like, bias, weights_only, kernels
-                    ),
+                    lambda name, like, bias: QuantizedLinear(export.matrices[name], like, bias, weights_only, kernels),
                 )
                 scales = {} if weights_only else export.kv_scales
             else:

@@ -54,9 +54,7 @@ def join(parts: Sequence[Sequence[Pair]], dim: int) -> list[Pair]:
         return torch.cat(list(tensors), dim)
 
     layers = zip(*parts, strict=True)
-    return [
-        (joined([keys for keys, _ in layer]), joined([values for _, values in layer])) for layer in layers
-    ]
+    return [(joined([keys for keys, _ in layer]), joined([values for _, values in layer])) for layer in layers]
 
 
 class PrefixCache:

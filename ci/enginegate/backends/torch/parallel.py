@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from enginegate.modeling.loading import require_device
+from enginegate.models.folder import layer_of
 from enginegate.plan.settings import Settings
 
 _EMBEDDING_STYLES = {"vocab": "embedding_rowwise", "hidden": "embedding_colwise"}
@@ -59,11 +60,11 @@ def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, An
         # transformers lists the layers to split before it drops those of other stages, then fails to find them.
         held = {name for name, module in model.named_modules() if list(module.parameters())}
         held |= {name for name, _ in model.named_parameters()}
-        return split(
-            model,
-            mesh,
-            {name: style for name, style in _with_embedding(model, plan, settings).items() if name in held},
-        )
+        if shares_gpu(settings):
+            # Splitting the embedding and the head takes a collective that crashes in gloo on CUDA tensors.
+            plan = {name: style for name, style in plan.items() if layer_of(name) is not None}
+        plan = _with_embedding(model, plan, settings)
+        return split(model, mesh, {name: style for name, style in plan.items() if name in held})
 
     experts = {"ep_size": settings.ep} if settings.ep > 1 else {}
     # transformers asks which accelerator torch was built for, not whether one is present.

@@ -21,9 +21,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 def report_rank(runner: Runner, kernels: Counter[str]) -> RankReport:
     model, device = runner.model, runner.device
-    tensors = dict(model.named_parameters()) | {
-        n: b for n, b in model.named_buffers() if n.endswith(".codes")
-    }
+    tensors = dict(model.named_parameters()) | {n: b for n, b in model.named_buffers() if n.endswith(".codes")}
     matrices = {
         name: local(tensor)
         for name, tensor in tensors.items()
@@ -32,9 +30,7 @@ def report_rank(runner: Runner, kernels: Counter[str]) -> RankReport:
     fused_experts = [len(matrix) for matrix in matrices.values() if matrix.ndim == 3]
     embedding = getattr(model.get_input_embeddings(), "weight", None)
 
-    emulated = [
-        f"{name.removeprefix('emulated ').upper()} arithmetic" for name in kernels if "emulated" in name
-    ]
+    emulated = [f"{name.removeprefix('emulated ').upper()} arithmetic" for name in kernels if "emulated" in name]
     if runner.settings.ranks > 1 and device.type == "cpu":
         emulated.append("GPUs, by CPU ranks")
     elif shares_gpu(runner.settings):
@@ -48,9 +44,7 @@ def report_rank(runner: Runner, kernels: Counter[str]) -> RankReport:
         quantized_bytes=sum(matrix.nbytes for matrix in matrices.values() if matrix.element_size() == 1),
         embedding_shape=() if embedding is None else tuple(local(embedding).shape),
         experts=fused_experts[0] if fused_experts else getattr(model.config, "num_local_experts", 0),
-        kv_cache_dtype="fp8"
-        if runner.cache_dtype == torch.uint8
-        else runner.cache_dtype and str(runner.cache_dtype),
+        kv_cache_dtype="fp8" if runner.cache_dtype == torch.uint8 else str(runner.cache_dtype).removeprefix("torch."),
         kernels=dict(kernels),
         emulated=tuple(emulated),
         adapter_loads=runner.adapters.loads,

@@ -18,9 +18,7 @@ from enginegate.plan.settings import Settings
 
 
 class Runner:
-    def __init__(
-        self, model: Any, tokenizer: Any, settings: Settings, device: torch.device, scales: Scales
-    ) -> None:
+    def __init__(self, model: Any, tokenizer: Any, settings: Settings, device: torch.device, scales: Scales) -> None:
         self.model, self.tokenizer, self.settings, self.device = model, tokenizer, settings, device
         self.layers = sorted({n for name, _ in model.named_parameters() if (n := layer_of(name)) is not None})
         self.scales = {layer: (k.to(device), v.to(device)) for layer, (k, v) in scales.items()}
@@ -94,9 +92,7 @@ class Runner:
                 [row.request.adapter for row in rows],
                 input_ids=torch.tensor([row.tokens[-1:] for row in rows], device=self.device),
                 position_ids=positions,
-                attention_mask=(
-                    torch.arange(cache.get_seq_length() + 1, device=self.device) >= padding
-                ).long(),
+                attention_mask=(torch.arange(cache.get_seq_length() + 1, device=self.device) >= padding).long(),
                 past_key_values=cache,
             )
             self._count(decoding_requests=len(rows))
@@ -127,12 +123,8 @@ class Runner:
                 tokens, config, attention_mask=torch.ones_like(tokens), past_key_values=self.new_cache()
             )
         outputs = []
-        for beam, parents, total in zip(
-            found.sequences, found.beam_indices, found.sequences_scores, strict=True
-        ):
-            logits = torch.stack(
-                [found.logits[step][parent] for step, parent in enumerate(parents) if parent >= 0]
-            )
+        for beam, parents, total in zip(found.sequences, found.beam_indices, found.sequences_scores, strict=True):
+            logits = torch.stack([found.logits[step][parent] for step, parent in enumerate(parents) if parent >= 0])
             generated = tuple(beam[len(row.prompt) :][: len(logits)].tolist())
             ended = generated[-1] in row.stop_tokens
             text = decode(self.tokenizer, generated[:-1] if ended else generated)

@@ -22,9 +22,7 @@ def unsupported(shape: Shape, settings: Settings) -> str | None:
         return "peft does not load adapters into pipeline stages; use TP"
     if settings.kv_cache and shape.family == "gptj":
         return "ModelOpt exports no KV cache scales for gptj models"
-    if settings.quant == "int4_awq" and (
-        shape.hidden % INT4_GROUPS[-1] or shape.intermediate % INT4_GROUPS[-1]
-    ):
+    if settings.quant == "int4_awq" and (shape.hidden % INT4_GROUPS[-1] or shape.intermediate % INT4_GROUPS[-1]):
         return f"INT4 needs layer widths that are multiples of {INT4_GROUPS[-1]}"
     return None
 
