@@ -1,12 +1,14 @@
 """The checks with which `enginegate check` qualifies one model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from enginegate.contract import Adapter
+from enginegate.errors import CheckFailed
 from enginegate.gates import probes
 from enginegate.gates.run import Probe
-from enginegate.gates.verdict import Verdict
+from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.plan.case import Case
@@ -61,3 +63,14 @@ CHECKS = (
         lambda case: case.settings.quantized and case.reference is not None and case.engine is None,
     ),
 )
+
+
+def run_checks(context: CaseContext) -> Iterator[tuple[str, Verdict]]:
+    """Every check that applies, without pytest. An engine that dies fails the check that it died in."""
+    for check in CHECKS:
+        if check.applies(context.case):
+            try:
+                verdict = check.judge(EngineHandle(context), ReferenceHandle(context), context.artifacts.adapters)
+            except CheckFailed as error:
+                verdict = Verdict([Finding("engine", "failed", str(error))])
+            yield check.name, verdict

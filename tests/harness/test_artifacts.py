@@ -1,0 +1,22 @@
+from enginegate.plan.settings import Settings
+
+
+def test_builds_are_shared_by_content_and_only_by_content(open_case, llama, edited):
+    def built(folder, **settings):
+        return open_case(folder).artifacts.engine(Settings(**settings))
+
+    assert built(edited(llama), tp=2, beams=4) == built(llama)
+    others = [
+        built(llama, dtype="float16"),
+        built(llama, quant="fp8"),
+        built(llama, quant="fp8", calibration_samples=2),
+        built(edited(llama, rms_norm_eps=0.01)),
+        built(edited(llama, lambda weights: weights["model.norm.weight"].add_(1e-3))),
+    ]
+    assert len({built(llama), *others}) == 6
+
+
+def test_a_new_library_version_is_a_new_build(open_case, llama, monkeypatch):
+    before = open_case(llama).artifacts.engine(Settings())
+    monkeypatch.setattr("enginegate.harness.session.installed_version", lambda package: "99")
+    assert open_case(llama).artifacts.engine(Settings()) != before

@@ -1,0 +1,111 @@
+"""Real engines in real workers, judged by the real reference."""
+
+import pytest
+
+from enginegate.gates import probes
+from enginegate.harness.engine import EngineHandle
+from enginegate.harness.reference import ReferenceHandle
+from enginegate.models.miniatures import CONFIGS
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def judge(context, probe=None):
+    return ReferenceHandle(context).judge(EngineHandle(context).run(probe or probes.ragged_batch()))
+
+
+def failures(verdict):
+    return {finding.gate: finding.summary for finding in verdict.findings if finding.outcome == "failed"}
+
+
+def halve_rope(edited, llama):
+    return edited(llama, rope_parameters={"rope_type": "default", "rope_theta": 5000.0})
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_each_miniature_passes_and_a_small_defect_in_it_fails(open_case, edited, family):
+    def weaken(weights):
+        last_matrix = sorted(name for name, tensor in weights.items() if ".1." in name and tensor.ndim == 2)[-1]
+        weights[last_matrix] *= 0.98
+
+    context = open_case(family)
+    judge(context).require()
+    assert "fidelity" in failures(judge(open_case(edited(context.artifacts.source, weaken), reference=family)))
+
+
+@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quant": "int4_awq"}], ids=str)
+def test_a_halved_rope_base_shows_through_low_precision(open_case, edited, llama, settings):
+    assert "worst slice" in failures(judge(open_case(halve_rope(edited, llama), llama, **settings)))["fidelity"]
+
+
+def test_a_control_too_noisy_to_see_is_inconclusive(open_case):
+    assert judge(open_case("EleutherAI/pythia-14m", dtype="bfloat16")).outcome == "inconclusive"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["keys that match nothing", "all zeros"])
+def test_an_adapter_that_does_nothing_fails(open_case, edited, llama, how):
+    def spoil(weights):
+        for name in list(weights):
+            if how == "all zeros":
+                weights[name].zero_()
+            else:
+                weights[name.replace("base_model.model.", "base_model.model.wrapper.")] = weights.pop(name)
+
+    good = open_case("llama", lora=1).artifacts.adapters[0].path
+    context = open_case("llama", adapters=(str(edited(good, spoil)),))
+    assert list(failures(judge(context, probes.mixed_adapters(context.artifacts.adapters)))) == ["adapter"]
+
+
+def test_an_engine_that_drops_adapters_fails(open_case, monkeypatch):
+    from dataclasses import replace
+
+    generate = EngineHandle.generate
+    monkeypatch.setattr(
+        EngineHandle, "generate", lambda self, rs: generate(self, [replace(r, adapter=None) for r in rs])
+    )
+    context = open_case("llama", lora=2)
+    assert set(failures(judge(context, probes.mixed_adapters(context.artifacts.adapters)))) == {"adapter", "fidelity"}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "factor", "message"),
+    [
+        (f"{DOWN}.weight_scale", 1.1, "1.10 times as large"),
+        (f"{DOWN}.weight_scale", -1, "not a positive number"),
+        (f"{DOWN}.input_scale", 0.02, "clips"),
+        ("model.layers.2.self_attn.k_proj.k_scale", 1000, "values reach only"),
+    ],
+)
+def test_a_wrong_exported_scale_fails(open_case, edited, tensor, factor, message):
+    settings = {"quant": "fp8", "kv_cache": "fp8"}
+    export = edited(EngineHandle(open_case("llama", **settings)).folder, lambda weights: weights[tensor].mul_(factor))
+    assert (
+        message
+        in failures(ReferenceHandle(open_case("llama", engine=str(export), **settings)).judge_scales())["scales"]
+    )
+
+
+def test_bad_calibration_fails_quality_although_execution_is_right(open_case, edited):
+    def shrink(weights):
+        for name in weights:
+            if name.endswith("input_scale"):
+                weights[name] /= 8
+
+    context = open_case(
+        "llama", quant="fp8", engine=str(edited(EngineHandle(open_case("llama", quant="fp8")).folder, shrink))
+    )
+    run, reference = EngineHandle(context).run(probes.ragged_batch()), ReferenceHandle(context)
+    assert (reference.judge(run).outcome, reference.judge_quality(run).outcome) == ("passed", "failed")
+
+
+def test_the_users_quality_budget_binds(open_case):
+    context = open_case("llama", quant="fp8", quality_budget=0.01)
+    assert "quality" in failures(
+        ReferenceHandle(context).judge_quality(EngineHandle(context).run(probes.ragged_batch()))
+    )
+
+
+def test_transformers_wrong_pipeline_stages_for_pythia_come_out_red(open_case):
+    """When this fails, transformers has been fixed: add Pythia to the PP matrix and update docs/backends.md."""
+    assert "fidelity" in failures(judge(open_case("EleutherAI/pythia-70m", pp=2)))

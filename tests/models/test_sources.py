@@ -1,0 +1,33 @@
+import pytest
+
+from enginegate.errors import InputError
+from enginegate.models.sources import locate, shape_of
+from enginegate.plan.schema import Model
+from enginegate.plan.suite import read_catalogue, suites_folder
+
+
+def test_the_models_root_comes_before_the_hub(tmp_path, monkeypatch):
+    folder = tmp_path / "nested" / "tiny"
+    folder.mkdir(parents=True)
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).touch()
+    monkeypatch.setenv("LLM_MODELS_ROOT", str(tmp_path))
+    assert locate(Model(source="org/name", root_path="nested/tiny")) == folder
+    monkeypatch.setenv("LLM_MODELS_ROOT", str(tmp_path / "typo"))
+    with pytest.raises(InputError, match="LLM_MODELS_ROOT"):
+        locate(Model(source="org/name"))
+
+
+def test_no_network_gets_one_message(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
+    done = command("check", "EleutherAI/pythia-14m")
+    assert done.returncode == 3
+    assert "the hub could not be reached" in done.stderr
+    assert done.stderr.count("\n") == 1
+
+
+def test_the_shapes_in_the_catalogue_are_the_models_own():
+    declared = [model for model in read_catalogue(suites_folder(None)).values() if model.shape]
+    assert declared
+    assert [model.shape for model in declared] == [shape_of(model) for model in declared]

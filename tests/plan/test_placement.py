@@ -1,0 +1,46 @@
+import pytest
+
+from enginegate.plan.case import Case
+from enginegate.plan.machine import Gpu, Machine, Needs
+from enginegate.plan.placement import place, smallest_tp
+from enginegate.plan.schema import Model
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
+
+LLAMA_70B = Shape(family="llama", layers=80, heads=64, kv_heads=8, hidden=8192, intermediate=28672, vocab=128256)
+
+
+def machine(count, sm=90, memory=85):
+    return Machine(tuple(Gpu(f"GPU-{index}", "test", memory, sm) for index in range(count)))
+
+
+def case(needs=None, **settings):
+    fields = {"id": "case", "suite": "suite", "model_name": "model", "model": Model(source="org/model")}
+    return Case(**fields, shape=LLAMA_70B, settings=Settings(**settings), needs=needs or Needs())
+
+
+def test_each_rank_gets_its_own_gpu():
+    assert [gpu.uuid for gpu in place(case(tp=2), machine(4), runs_on_cpu=True).gpus] == ["GPU-0", "GPU-1"]
+
+
+def test_too_few_gpus_mean_the_cpu_unless_they_may_be_shared():
+    placement = place(case(tp=2), machine(1), runs_on_cpu=True)
+    assert (placement.device, placement.skip, placement.no_gpu) == ("cpu", None, "needs 2 GPUs; this machine has 1")
+    assert len(place(case(tp=2), machine(1), runs_on_cpu=True, share_gpu=True).gpus) == 2
+    assert place(case(tp=2), machine(1), runs_on_cpu=False).skip
+
+
+def test_fp8_needs_sm_89():
+    assert place(case(quant="fp8"), machine(1, sm=80), runs_on_cpu=True).device == "cpu"
+    assert place(case(quant="fp8"), machine(1, sm=89), runs_on_cpu=True).device == "cuda"
+
+
+@pytest.mark.parametrize("needs", [Needs(gpu_memory_gb=95), Needs(max_sm=89), Needs(packages=("no-such-package",))])
+def test_written_needs_never_fall_back_to_the_cpu(needs):
+    assert place(case(needs), machine(1), runs_on_cpu=True).skip
+
+
+def test_automatic_tp_is_the_smallest_legal_split_that_fits():
+    assert smallest_tp(LLAMA_70B, Settings(dtype="bfloat16"), machine(8)) == 4  # 3 would fit, but 64 heads do not split
+    assert smallest_tp(LLAMA_70B, Settings(quant="int4_awq"), machine(8)) == 1
+    assert smallest_tp(LLAMA_70B, Settings(), machine(8, memory=1)) is None
