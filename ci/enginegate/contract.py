@@ -143,7 +143,6 @@ class RankReport:
     emulated: tuple[str, ...]
     adapter_loads: int
     adapters_held: int
-    memory_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +174,8 @@ class Scorer:
     round_to_nearest: bool = False
     """Take only the formats from `export`, and round the model's own values with no calibration."""
     weights_only: bool = False
+    default_kv_scales: bool = False
+    """Use 1.0 in place of the export's KV cache scales."""
     control: bool = False
     """Add the noise that another correct implementation could have."""
     near_tie: float = 0.0
@@ -219,3 +220,22 @@ class RangeAudit:
     seen: float
     clipped: float
     """The share of values beyond `covered`."""
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where the reference computes."""
+
+    device: str
+    memory_bytes: int | None = None
+    """The most GPU memory that it may take."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The reference's own greedy output."""
+
+    tokens: Tokens
+    text: str
+    likeliest: tuple[Tokens, ...]
+    """The five likeliest tokens at each step."""

@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from enum import IntEnum
 
+INSTALL_HINT = 'Install the torch extra (pip install ".[torch]" in a checkout), or run the suite through nox.'
+
 
 class ExitCode(IntEnum):
     PASSED = 0
@@ -24,8 +26,16 @@ class InputError(GateError):
     exit_code = ExitCode.BAD_INPUT
 
 
+class NotApplicable(InputError):
+    """The model lacks what a defect of the drill would change."""
+
+
 class SetupError(GateError):
     """This machine cannot do what was asked, so nothing is known about the engine."""
+
+
+class GpuFull(SetupError):
+    """The reference does not fit beside what the GPU already holds."""
 
 
 class Inconclusive(GateError):

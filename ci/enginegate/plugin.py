@@ -8,7 +8,8 @@ from typing import Any
 
 import pytest
 
-from enginegate.contract import Adapter
+from enginegate.contract import Adapter, Prompt
+from enginegate.data.records import read_prompts
 from enginegate.errors import CheckFailed, GateError, InputError
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
@@ -64,6 +65,11 @@ class GatePlugin:
     def adapters(self, case: Case) -> list[Adapter]:
         return self._current().artifacts.adapters
 
+    @pytest.fixture
+    def prompts(self, case: Case) -> tuple[Prompt, ...]:
+        """The suite's own prompts, if it names a file of them."""
+        return read_prompts(Path(case.prompts)) if case.prompts else ()
+
     def pytest_configure(self, config: pytest.Config) -> None:
         for marker in MARKERS:
             config.addinivalue_line("markers", marker)
@@ -75,6 +81,11 @@ class GatePlugin:
             cases = [case for case in self._plan.cases if case.suite == suite and all(f(case) for f in filters)]
             self.checked.update(case.id for case in cases)
             metafunc.parametrize("case", cases, ids=[case.id for case in cases], indirect=True)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        # -k matches substrings. In brackets, an id selects its own case and not the longer ids that contain it.
+        if case := _case_of(item):
+            item.extra_keyword_matches.add(f"[{case.id}]")
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:

@@ -6,6 +6,9 @@ smoke:
   - {model: mini-llama, dtype: bfloat16, quant: fp8, kv_cache: fp8}
   - {model: mini-phi3, dtype: float16, quant: fp8}
 
+tasks:
+  - {kind: exact_match, models: [smollm2-135m], tier: pr}
+
 matrices:
   - models: [smollm2-135m, mini-llama, mini-phi, mini-phi3, mini-phimoe, mini-mixtral, mini-gpt2, mini-gptj, mini-glm]
     axes:

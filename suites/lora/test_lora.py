@@ -7,6 +7,10 @@ def test_adapters_match_reference(engine, reference, adapters):
     reference.judge(engine.run(probes.mixed_adapters(adapters))).require()
 
 
+def test_evicted_adapters_come_back_right(engine, reference, adapters):
+    reference.judge(engine.run(probes.evicted_adapters(adapters))).require()
+
+
 def test_base_model_is_unchanged_beside_loaded_adapters(engine, reference, adapters):
     engine.run(probes.mixed_adapters(adapters))
     reference.judge(engine.run(probes.ragged_batch())).require()

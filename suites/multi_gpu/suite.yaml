@@ -4,10 +4,16 @@ description: Tensor, pipeline and expert parallelism across MPI ranks
 smoke:
   - {model: pythia-14m, dtype: float32, tp: 2}
   - {model: smollm2-135m, dtype: float32, pp: 2}
-  - {model: mini-llama, dtype: float16, tp: 2, beams: 2}
+  - {model: mini-llama, dtype: float32, tp: 2}
   - {model: mini-llama, dtype: bfloat16, pp: 2, beams: 2}
+  - {model: mini-mixtral, dtype: float32, tp: 2, ep: 2}
 
 matrices:
+  # The layouts of test_runtime.py. With so few axes, the pr tier takes them all.
+  - models: [mini-llama]
+    axes: {tp: [1, 2], pp: [1, 2]}
+    exclude:
+      - {tp: 1, pp: 1}
   - models: [mini-llama, mini-phi3, mini-mixtral, mini-glm]
     axes:
       dtype: [float32, float16, bfloat16]

@@ -14,3 +14,9 @@ def test_generation_matches_reference(engine, reference):
 @pytest.mark.cases(where=lambda case: case.settings.beams > 1)
 def test_beams_match_reference(engine, reference):
     reference.judge(engine.run(probes.beams())).require()
+
+
+@pytest.mark.cases(where=lambda case: case.tier != "smoke")
+@pytest.mark.parametrize("probe", probes.TRIGGERS, ids=lambda probe: probe.__name__)
+def test_trigger(engine, reference, probe):
+    reference.judge(engine.run(probe())).require()

@@ -7,6 +7,9 @@ smoke:
   - {model: mini-llama, dtype: bfloat16, quant: int4_awq}
   - {model: mini-phi, dtype: float16, quant: int8_sq}
 
+tasks:
+  - {kind: exact_match, models: [smollm2-135m], tier: pr}
+
 matrices:
   - models: [smollm2-135m, mini-llama, mini-phi, mini-phi3, mini-gpt2, mini-gptj, mini-glm]
     axes:

@@ -5,8 +5,12 @@ smoke:
   - {model: smollm2-135m, dtype: float32}
   - {model: pythia-14m, dtype: float32, beams: 2}
   - {model: mini-llama, dtype: bfloat16, beams: 4}
-  - {model: mini-phi3, dtype: float16, attention: eager}
+  - {model: mini-phi3, dtype: float16, attention: eager, prefill_chunk: 64}
   - {model: mini-mixtral, dtype: float16}
+
+tasks:
+  - {kind: summarization, models: [smollm2-135m], tier: pr}
+  - {kind: exact_match, models: [smollm2-135m], tier: pr}
 
 matrices:
   - models: [smollm2-135m, mini-llama, mini-phi, mini-phi3, mini-phimoe, mini-mixtral, mini-gpt2, mini-gptj, mini-glm]

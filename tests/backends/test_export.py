@@ -3,7 +3,7 @@ import torch
 
 from enginegate import data
 from enginegate.backends.torch.build import quantize
-from enginegate.contract import Scorer
+from enginegate.contract import Scorer, Venue
 from enginegate.modeling.loading import load_model, load_tokenizer
 from enginegate.plan.settings import Settings
 from enginegate.reference.model import ReferenceModel
@@ -35,8 +35,6 @@ def test_our_reading_of_an_export_is_modelopts_own_simulation(open_case, tmp_pat
     with torch.inference_mode():
         export_hf_checkpoint(model, export_dir=tmp_path)
 
-    ours = ReferenceModel(Scorer(folder=source, export=tmp_path), torch.device("cpu")).logits(
-        tuple(tokens[0].tolist()), 24
-    )
+    ours = ReferenceModel(Scorer(folder=source, export=tmp_path), Venue("cpu")).logits(tuple(tokens[0].tolist()), 24)
     # The first positions come before any value can have fallen on the other side of a rounding boundary.
     assert (ours - simulated)[:4].abs().median() < 0.02 * (original - simulated)[:4].abs().median()

@@ -22,7 +22,6 @@ WHOLE = RankReport(
     emulated=(),
     adapter_loads=0,
     adapters_held=0,
-    memory_bytes=0,
 )
 HALF = replace(WHOLE, layer_bytes=2000)
 FP8 = replace(WHOLE, layer_bytes=1000, quantized_bytes=1000, kernels={"fp8": 9})

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from enginegate.errors import CheckFailed, Inconclusive
-from enginegate.gates.fidelity import Trace, judge_fidelity
+from enginegate.gates.fidelity import judge_fidelity
+from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 
 

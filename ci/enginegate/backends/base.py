@@ -32,6 +32,14 @@ class Engine(ABC):
     def report(self) -> RankReport: ...
 
     @abstractmethod
+    def memory_bytes(self) -> int:
+        """The memory that this rank's tensors take now."""
+
+    @abstractmethod
+    def save(self, out: Path) -> None:
+        """Write a checkpoint with one file for each rank and its layout recorded, which `Backend.load` accepts."""
+
+    @abstractmethod
     def close(self) -> None:
         """Release the weights and the cache."""
 

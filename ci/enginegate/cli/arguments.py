@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 import enginegate
-
-TIERS = ("smoke", "pr", "nightly")
+from enginegate.plan.schema import TIERS
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -39,6 +38,21 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them")
     _out(report)
 
+    drill = command("drill", "Test the tests: plant defects, run the ordinary gates, and see which are caught.")
+    drill.add_argument("model", nargs="?", metavar="MODEL", help="plant checkpoint defects in this model instead")
+    drill.add_argument("--dtype", metavar="D", help="with MODEL; default: float32")
+    drill.add_argument("--quant", metavar="Q", help="with MODEL")
+    drill.add_argument("--quick", action="store_true", help="use miniatures, with no download and no comparison")
+    drill.add_argument("--healthy", type=int, metavar="N", help="plant nothing: count false alarms in N healthy runs")
+    drill.add_argument("--seed", type=int, default=0, metavar="N", help="for the probes and the mix (default: 0)")
+    drill.add_argument("-k", dest="keyword", metavar="REGEX", help="only the runs whose id matches")
+    drill.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counting from 1")
+    drill.add_argument(
+        "--merge", type=Path, nargs="+", metavar="FILE", help="run nothing: sum up these drill.json files"
+    )
+    _backend(drill)
+    _execution(drill)
+
     doctor = command("doctor", "Say what this machine can run, and how to fix what it cannot.")
     _suites(doctor)
     return parser
@@ -66,6 +80,12 @@ def _check(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--engine", type=Path, metavar="DIR", help="an engine already built")
     parser.add_argument("--tier", choices=TIERS, default="pr", help="how long the probes are (default: pr)")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="your own prompts, as text or JSON Lines")
+    parser.add_argument("--task", metavar="KIND", help="also measure accuracy: summarization or exact_match")
+    parser.add_argument(
+        "--data", metavar="DATA", help="the task's examples: bundled (default), cnn_dailymail or a path"
+    )
+    parser.add_argument("--floor", type=_positive, metavar="SCORE", help="the least that the task may score, of 100")
     parser.add_argument("--quality-budget", type=_positive, metavar="NATS", help="the most that quantization may cost")
     parser.add_argument("--timeout", type=_positive, metavar="SECONDS", help="for each build, load or probe")
 
@@ -73,6 +93,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
 def _execution(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--require", choices=("gpu",), help="make a case that cannot have its GPUs an error")
     parser.add_argument("--share-gpu", action="store_true", help="let ranks share GPUs when there are too few")
+    parser.add_argument("--reference-memory", type=_positive, metavar="GB", help="cap the reference's GPU memory")
     _out(parser)
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.cli.execute import execute
+from enginegate.data.records import read_prompts
+from enginegate.data.tasks import examples_of
 from enginegate.errors import ExitCode, InputError
 from enginegate.models.folder import adapter_config, exported_formats
 from enginegate.models.sources import locate, shape_of
@@ -14,11 +16,23 @@ from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.plan.records import parse
-from enginegate.plan.schema import DEFAULT_TIMEOUT, Model
+from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task
 from enginegate.plan.settings import Settings
 
 _SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
-_REPEATED = ("reference", *_SETTINGS, "engine", "tier", "quality_budget", "timeout")
+_REPEATED = (
+    "reference",
+    *_SETTINGS,
+    "engine",
+    "tier",
+    "prompts",
+    "task",
+    "data",
+    "floor",
+    "quality_budget",
+    "timeout",
+    "reference_memory",
+)
 
 
 def main(arguments: Namespace) -> ExitCode:
@@ -38,6 +52,9 @@ def make_case(arguments: Namespace, backend: BackendSpec) -> Case:
     settings = parse(Settings, given, lambda keys: _flag(str(keys[0])))
     for folder in arguments.lora:
         adapter_config(folder)
+    if arguments.prompts:
+        read_prompts(arguments.prompts)
+    tasks = _tasks(arguments)
     model, reference = Model(source=arguments.model), Model(source=arguments.reference or arguments.model)
     shape = shape_of(model)
     if reason := shape.impossible(settings):
@@ -70,7 +87,20 @@ def make_case(arguments: Namespace, backend: BackendSpec) -> Case:
         reference=reference if reference != model else None,
         engine=str(engine) if engine else None,
         adapters=tuple(map(str, arguments.lora)),
+        prompts=str(arguments.prompts) if arguments.prompts else None,
+        tasks=tasks,
     )
+
+
+def _tasks(arguments: Namespace) -> tuple[Task, ...]:
+    if not arguments.task:
+        if arguments.data or arguments.floor:
+            raise InputError("--data and --floor describe a task. Add --task summarization or --task exact_match.")
+        return ()
+    fields = {"kind": arguments.task, "data": arguments.data or "bundled", "floor": arguments.floor}
+    task = parse(Task, fields, lambda keys: "--task" if keys[0] == "kind" else _flag(str(keys[0])))
+    examples_of(task)  # so that a bad file fails before any build
+    return (task,)
 
 
 def _prebuilt(arguments: Namespace, model: Model) -> Path | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from enginegate.backends import TORCH
 from enginegate.cli.plan import make_plan
-from enginegate.errors import ExitCode, GateError
-from enginegate.launch.mpirun import INSTALL_HINT, find_mpirun
+from enginegate.errors import INSTALL_HINT, ExitCode, GateError
+from enginegate.launch.mpirun import find_mpirun
 from enginegate.launch.worker import Worker
 from enginegate.models.sources import is_local
 from enginegate.plan.machine import Machine, installed_version

@@ -30,6 +30,17 @@ _PYTEST_OPTIONS = (
 )
 
 
+def open_session(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Session:
+    return Session(
+        backend=backend,
+        machine=machine,
+        logs=arguments.out / "logs",
+        require_gpu=arguments.require == "gpu",
+        share_gpu=arguments.share_gpu,
+        reference_memory_gb=arguments.reference_memory,
+    )
+
+
 def execute(
     plan: Plan,
     backend: BackendSpec,
@@ -45,8 +56,7 @@ def execute(
     terminal.say(f"{len(plan.cases)} case{'s' * (len(plan.cases) != 1)} on the {backend.name} backend; {gpus}", "bold")
     if plan.left_out:
         terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")
-    options = {"require_gpu": arguments.require == "gpu", "share_gpu": arguments.share_gpu}
-    with Session(backend=backend, machine=machine, logs=out / "logs", **options) as session:
+    with open_session(arguments, backend, machine) as session:
         plugin = GatePlugin(session, plan, terminal, repeat)
         try:
             broken = _run_pytest(plan, plugin, keyword) if plan.suites else []

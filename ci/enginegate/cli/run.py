@@ -15,7 +15,6 @@ def main(arguments: Namespace) -> ExitCode:
     backend, machine = choose_backend(arguments.backend), Machine.detect()
 
     def repeat(case: Case) -> str:
-        # The closing bracket keeps the id from matching longer ids that start with it.
         command = [
             "enginegate",
             "run",
@@ -25,7 +24,7 @@ def main(arguments: Namespace) -> ExitCode:
             "--backend",
             backend.name,
             "-k",
-            f"{case.id}]",
+            f"[{case.id}]",
         ]
         command += ["--suites", str(arguments.suites)] if arguments.suites else []
         return shlex.join(command + ["--share-gpu"] * arguments.share_gpu)

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from enginegate.contract import Floats, RankReport
-from enginegate.gates.fidelity import Trace, overall
+from enginegate.gates.fidelity import overall
+from enginegate.gates.run import Sample
+from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding
 from enginegate.plan.settings import DTYPE_BYTES, WEIGHT_BITS, Settings
 from enginegate.plan.shape import Shape
@@ -80,3 +82,9 @@ def judge_adapter_effect(name: str, traces: Sequence[Trace], from_base: Sequence
         return Finding("adapter", "passed", summary, {"effect": moved.engine})
     hint = "the engine ignored it, its weights are zero, or its keys name no module of this model"
     return Finding("adapter", "failed", f"{summary}: {hint}", {"effect": moved.engine})
+
+
+def judge_reuse(samples: Sequence[Sample]) -> Finding:
+    reused = sum(sample.completion.reused_tokens for sample in samples)
+    problems = [] if reused else ["block reuse is on, but no token of a repeated prompt came from the cache"]
+    return Finding.of("prefix reuse", problems, f"{reused} prompt tokens came from the cache")

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from enginegate.contract import Floats
+from enginegate.gates.traces import FLOOR, Mask, Trace
+from enginegate.gates.trigger import name_trigger
 from enginegate.gates.verdict import Finding, Z
 
 MARGIN = 1.5
 """How much noisier than the control a correct engine's arithmetic may be."""
-FLOOR = 1e-4
-"""Added to every distance, in nats. Two float32 softmaxes over a large vocabulary differ by about 1e-5."""
 SEQUENCE_SPREAD = 0.12
 """How far a healthy sequence's log ratio strays however long it is, because its tokens share errors."""
+ROUTED_SPREAD = 0.45
+"""The same for a mixture of experts in half precision, where one token routed otherwise colours all that follow."""
 NEAR_TIE = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 2e-2}
 """Two experts whose scores are within this share of the scores' spread may come out in either order."""
 TOKEN_SPREAD = 0.35
@@ -28,32 +28,6 @@ BLIND = 0.5
 BLIND_WHEN_ROUNDING = 2.0
 """Rounded activations drown small defects in any engine. The weights-only twin is what must see those."""
 POSITION_EDGES = (0, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 2**31)
-
-Mask = NDArray[np.bool_]
-
-
-def distance(logprobs: Floats, reference: Floats) -> Floats:
-    """At each position, the root mean square of the error in the reported log-probabilities."""
-    result: Floats = np.sqrt(np.mean(np.square(logprobs - reference), axis=1))
-    return result
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trace:
-    """One sequence's distances from the reference, position by position."""
-
-    name: str
-    probe: str
-    batch: int = 1
-    adapter: str | None = None
-    reused: bool = False
-    beams: bool = False
-    positions: NDArray[np.int64]
-    """How many tokens came before the one predicted."""
-    decoding: Mask
-    """False for the prompt's positions and the first generated token, which the prefill computes."""
-    engine: Floats
-    control: Floats
 
 
 @dataclass(frozen=True)
@@ -96,13 +70,17 @@ def overall(traces: Sequence[Trace], spread: float = SEQUENCE_SPREAD) -> Slice:
     return measure("overall", [(trace, np.ones_like(trace.decoding)) for trace in traces], spread)
 
 
-def slices(traces: Sequence[Trace]) -> list[Slice]:
+def slices(traces: Sequence[Trace], spread: float) -> list[Slice]:
     groups: dict[str, list[tuple[Trace, Mask]]] = {}
     for trace in traces:
         for name, mask in _memberships(trace):
             if mask.any():
                 groups.setdefault(name, []).append((trace, mask))
-    return [overall(traces), *(measure(name, parts) for name, parts in groups.items()), _worst_token(traces)]
+    return [
+        overall(traces, spread),
+        *(measure(name, parts, spread) for name, parts in groups.items()),
+        _worst_token(traces),
+    ]
 
 
 def _memberships(trace: Trace) -> Iterator[tuple[str, Mask]]:
@@ -129,7 +107,7 @@ def _worst_token(traces: Sequence[Trace]) -> Slice:
     return Slice(name, engine / control, WORST_TOKEN, engine, control, 1)
 
 
-def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND) -> Finding:
+def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND, spread: float = SEQUENCE_SPREAD) -> Finding:
     if not traces:
         return Finding("fidelity", "failed", "the engine returned nothing to judge")
     if not all(np.isfinite(trace.engine).all() for trace in traces):
@@ -140,7 +118,7 @@ def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND) -> Finding:
         )
         return Finding("fidelity", "inconclusive", message)
 
-    measured = slices(traces)
+    measured = slices(traces, spread)
     whole, worst = measured[0], max(measured, key=lambda part: part.excess)
     sensitivity = whole.limit * whole.control
     figures = {
@@ -155,6 +133,7 @@ def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND) -> Finding:
         over = sum(part.excess > 1 for part in measured)
         lines = [f"{over} of {len(measured)} slices are over their limits.", f"  worst slice: {worst}"]
         lines += [f"  {whole}"] if worst is not whole else []
+        lines += [f"  trigger: {trigger}"] if (trigger := name_trigger(traces)) else []
         return Finding("fidelity", "failed", "\n".join(lines), figures)
     if sensitivity > blind:
         message = (

@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from enginegate.contract import BLOCK_TOKENS, Adapter, Request
+from enginegate.contract import BLOCK_TOKENS, Adapter, Chat, Prompt, Request, Sampling
 from enginegate.gates.run import Bench, Probe
+
+FORCED = 100.0
+"""A logit bias that leaves the engine no choice."""
+_LONGEST_SCORED_PROMPT = 2048
+_AWKWARD_TEXT = (
+    "  Two spaces,\ta tab and\n\nblank lines; it's 3.14159 or 1,000,000. ",
+    "Crème brûlée, 東京, مرحبا, 👩\u200d🔬 and e\u0301",
+)
 
 
 def ragged_batch() -> Probe:
@@ -20,14 +28,157 @@ def ragged_batch() -> Probe:
     return Probe("ragged batch", script)
 
 
-def beams() -> Probe:
-    """Beam search at the engine's full width."""
+def large_batch() -> Probe:
+    """One request more than the engine takes at once."""
 
     def script(bench: Bench) -> None:
-        width = bench.settings.beams
-        bench.send(bench.request(9, 12, beams=width), bench.request(BLOCK_TOKENS - 4, 10, beams=width))
+        size = min(bench.settings.max_batch_size + 1, bench.budget.batch)
+        if size <= bench.settings.max_batch_size:
+            bench.unreached(f"the batch limit of {bench.settings.max_batch_size}")
+        bench.send(*(bench.request(4 + row % 5, 8) for row in range(size)))
+
+    return Probe("large batch", script)
+
+
+def long_prompts() -> Probe:
+    """Both sides of the attention window, the prefill chunk and the RoPE limit; then the longest affordable."""
+
+    def script(bench: Bench) -> None:
+        def request(length: int) -> Request:
+            return bench.request(length, 12, score_prompt=length <= _LONGEST_SCORED_PROMPT)
+
+        longest = min(bench.budget.prompt, bench.max_length - 12)
+        boundaries = {
+            "the attention window": bench.facts.window,
+            "the prefill chunk": bench.settings.prefill_chunk,
+            "the RoPE limit": bench.facts.rope_limit,
+        }
+        for name, edge in boundaries.items():
+            if edge and edge + 8 <= longest:
+                # The first crosses the edge while decoding, the second while prefilling.
+                bench.send(request(max(2, edge - 6)), request(edge + 8))
+            elif edge and edge < bench.facts.max_positions:
+                bench.unreached(f"{name} at {edge}")
+        if longest + 12 < bench.facts.max_positions:
+            bench.unreached(f"positions from {longest + 12} to {bench.facts.max_positions}")
+        bench.send(request(longest), request(5))
+
+    return Probe("long prompts", script)
+
+
+def long_decode() -> Probe:
+    """Many steps from a short prompt, and from one that reaches position 256 halfway. Sampling keeps it from looping."""
+
+    def script(bench: Bench) -> None:
+        steps, limit = bench.budget.decode, bench.facts.rope_limit or 0
+        length = max(16, 256 - steps // 2)
+        length = limit + 1 if length <= limit < length + steps else length
+        sampling = Sampling(temperature=1.0, top_k=8, seed=bench.random.randrange(2**31))
+        bench.send(bench.request(6, steps, sampling=sampling), bench.request(length, steps, sampling=sampling))
+
+    return Probe("long decode", script)
+
+
+def shared_prefixes() -> Probe:
+    """A prompt; then the same again, in a batch with one that shares a single block and one that shares nothing."""
+
+    def script(bench: Bench) -> None:
+        first = bench.prompt(2 * BLOCK_TOKENS + 6)
+        # An unrelated prompt in between is what a cache that mixes up its blocks would hand back.
+        bench.send(Request(first, 2), Request(bench.prompt(BLOCK_TOKENS + 2), 2))
+        partly = first[: BLOCK_TOKENS + 9] + bench.text(7)
+        bench.send(Request(first, 14), Request(partly, 14), bench.request(10, 14), shares_prefix=True)
+
+    return Probe("shared prefixes", script)
+
+
+def beams() -> Probe:
+    """Beam search at the engine's full width; then again with a stop token that ends some beams early."""
+
+    def script(bench: Bench) -> None:
+        request = bench.request(9, 10, beams=bench.settings.beams)
+        (found,) = bench.send(request)
+        if found.outputs:
+            bench.send(replace(request, max_tokens=7, stop_tokens=found.outputs[0].tokens[2:3]))
 
     return Probe("beams", script)
+
+
+def sampling_settings() -> Probe:
+    """Temperatures, top-k, top-p and penalties mixed in one batch; then a small batch twice, for its seeds."""
+
+    def script(bench: Bench) -> None:
+        def seeded(sampling: Sampling) -> Sampling:
+            return replace(sampling, seed=bench.random.randrange(2**31))
+
+        cold, hot = Sampling(temperature=0.3, top_k=16), Sampling(temperature=3.0, top_k=16)
+        mixed = [
+            *[cold, hot] * 4,
+            Sampling(temperature=2.0, top_k=3),
+            *[Sampling(temperature=1.0, top_p=0.4)] * 2,
+            Sampling(repetition_penalty=1.8),
+            Sampling(repetition_penalty=0.5),
+            Sampling(),
+        ]
+        bench.send(*(bench.request(24 if s.repetition_penalty != 1 else 5, 24, sampling=seeded(s)) for s in mixed))
+        prompt = bench.prompt(5)
+        twins = [Request(prompt, 10, seeded(hot)) for _ in range(2)]
+        bench.send(*twins)
+        bench.send(*twins)
+
+    return Probe("sampling", script)
+
+
+def stopping() -> Probe:
+    """Each of the model's end tokens, a stop token and a stop string, beside requests that run to their length."""
+
+    def script(bench: Bench) -> None:
+        # Sampled hot, so that its words differ and a stop string cannot match too early.
+        plain = bench.request(6, 10, sampling=Sampling(temperature=2.0, top_k=16, seed=bench.random.randrange(2**31)))
+        (first,) = bench.send(plain)
+        requests = [replace(plain, max_tokens=1)]
+        for output in first.outputs:
+            middle = output.text[len(output.text) // 3 :].replace("\ufffd", " ").strip()[:4]
+            requests.append(replace(plain, stop_tokens=output.tokens[3:4]))
+            requests.append(replace(plain, stop=(middle or "the", "never said")))
+        for token in bench.facts.end_tokens:
+            ending = bench.request(4, 3, logit_bias=((token, FORCED),))
+            requests += [ending, replace(ending, ignore_eos=False)]
+        bench.send(*requests)
+
+    return Probe("stopping", script)
+
+
+def text_inputs() -> Probe:
+    """Text in place of token ids: awkward characters, the tokenizer's added tokens and the chat template."""
+
+    def script(bench: Bench) -> None:
+        added = bench.facts.added_tokens
+        prompts: list[Prompt] = [*_AWKWARD_TEXT, "Marks: " + " and ".join(dict.fromkeys(added[:4] + added[-4:]))]
+        if bench.facts.has_chat_template:
+            prompts.append(Chat((("user", "Name a river."), ("assistant", "The Nile."), ("user", "And a lake?"))))
+        bench.send(*(Request(prompt, 6, score_prompt=True) for prompt in prompts))
+
+    return Probe("text inputs", script)
+
+
+def user_prompts(prompts: Sequence[Prompt]) -> Probe:
+    """The user's own prompts, generated until the model ends them or the tier's budget does."""
+
+    def script(bench: Bench) -> None:
+        requests = []
+        for number, (prompt, tokens) in enumerate(zip(prompts, bench.encode(prompts), strict=True), start=1):
+            if len(tokens) >= bench.max_length:
+                bench.unreached(f"prompt {number} past its first {bench.max_length - 16} of {len(tokens)} tokens")
+                prompt = tokens = tokens[: bench.max_length - 16]
+            steps = bench.room(len(tokens), bench.budget.decode)
+            requests.append(
+                Request(prompt, steps, ignore_eos=False, score_prompt=len(tokens) <= _LONGEST_SCORED_PROMPT)
+            )
+        for start in range(0, len(requests), bench.settings.max_batch_size):
+            bench.send(*requests[start : start + bench.settings.max_batch_size])
+
+    return Probe("user prompts", script)
 
 
 def mixed_adapters(adapters: Sequence[Adapter]) -> Probe:
@@ -36,12 +187,26 @@ def mixed_adapters(adapters: Sequence[Adapter]) -> Probe:
     def script(bench: Bench) -> None:
         served = [None, *adapters[: bench.settings.adapter_slots]]
         rows = [served[row % len(served)] for row in range(max(6, len(served)))]
-        first = [bench.request(12 + 5 * n, 12, adapter=adapter, score_prompt=True) for n, adapter in enumerate(rows)]
+        first = [bench.request(8 + 6 * n, 10, adapter=adapter, score_prompt=True) for n, adapter in enumerate(rows)]
         bench.send(*first)
         # The same size and the same prompts, so that anything remembered by either shows.
         rotated = rows[1:] + rows[:1]
-        bench.send(*(Request(old.prompt, 12, adapter=new) for old, new in zip(first, rotated, strict=True)))
-        for adapter in adapters:
-            bench.send(bench.request(24, 6, adapter=adapter, score_prompt=True))
+        bench.send(*(Request(old.prompt, 10, adapter=new) for old, new in zip(first, rotated, strict=True)))
 
     return Probe("mixed adapters", script)
+
+
+def evicted_adapters(adapters: Sequence[Adapter]) -> Probe:
+    """Each adapter alone in turn, then the first again, which too few slots will have evicted."""
+
+    def script(bench: Bench) -> None:
+        if len(adapters) <= bench.settings.adapter_slots:
+            bench.unreached(f"eviction from {bench.settings.adapter_slots} adapter slots")
+        for adapter in [*adapters, *adapters[:1]]:
+            bench.send(bench.request(24, 5, adapter=adapter, score_prompt=True))
+
+    return Probe("evicted adapters", script)
+
+
+TRIGGERS = (stopping, text_inputs, shared_prefixes, large_batch, long_prompts, sampling_settings, long_decode)
+"""The probes, after `ragged_batch`, that apply to any engine. Cheapest first."""

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from enginegate.contract import LayerAudit, RangeAudit
-from enginegate.gates.fidelity import Trace, overall
+from enginegate.gates.fidelity import MARGIN, overall
+from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding
 
 QUALITY_SPREAD = 0.2
 """Two recipes differ from sequence to sequence more than two runs of one do."""
+KV_SPREAD = 0.03
+"""Both distances are the same engine's on the same tokens, so a sequence's own errors cancel."""
 SHARED_SCALE_ALLOWANCE = 3.0
 """Fused projections share one scale, which makes each a little coarser than rounding it alone."""
 GAIN_TOLERANCE = 0.03
@@ -32,6 +35,20 @@ def judge_quality(traces: Sequence[Trace], budget: float | None) -> Finding:
     summary += f", and the budget {budget:g} nats" if budget else ""
     failed = cost.excess > 1 or (budget is not None and cost.engine > budget)
     return Finding("quality", "failed" if failed else "passed", summary, figures)
+
+
+def judge_kv_scales(traces: Sequence[Trace]) -> Finding:
+    """Each trace's `control` is the engine's distance from a simulation that ignores the calibrated KV scales.
+
+    Another scale rounds no worse, so fidelity cannot see it. But it rounds differently, and the engine's errors
+    then follow the wrong simulation.
+    """
+    nearer = overall(traces, KV_SPREAD)
+    limit = nearer.limit / MARGIN
+    summary = f"the engine is {nearer.ratio:.2f} times as far from the calibrated scales as from 1.0; the limit is {limit:.2f}"
+    return Finding(
+        "KV scales", "failed" if nearer.ratio > limit else "passed", summary, {"ratio": nearer.ratio, "limit": limit}
+    )
 
 
 def judge_scales(layers: Sequence[LayerAudit], ranges: Sequence[RangeAudit]) -> Finding:

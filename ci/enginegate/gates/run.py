@@ -5,23 +5,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from enginegate.contract import Completion, ModelFacts, RankReport, Request, Tokens
+from enginegate.contract import Completion, ModelFacts, Prompt, RankReport, Request, Tokens
 from enginegate.plan.schema import Tier
 from enginegate.plan.settings import Settings
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The longest prompt and the longest decode that a tier pays for."""
+    """The longest prompt, the longest decode and the largest batch that a tier pays for."""
 
     prompt: int
     decode: int
+    batch: int
 
 
 BUDGETS: dict[Tier, Budget] = {
-    "smoke": Budget(272, 48),
-    "pr": Budget(1040, 160),
-    "nightly": Budget(8208, 512),
+    "smoke": Budget(272, 48, 17),
+    "pr": Budget(1040, 160, 33),
+    "nightly": Budget(8208, 512, 257),
 }
 
 
@@ -34,7 +35,7 @@ class Sample:
     batch: int
     """How many requests were sent together."""
     shares_prefix: bool = False
-    """The engine has seen this prompt's start before, and should reuse it."""
+    """The engine has seen the start of a prompt in this batch before, and should reuse it."""
 
     @property
     def name(self) -> str:
@@ -60,7 +61,10 @@ class Bench:
         budget: Budget,
         seed: int,
         generate: Callable[[Sequence[Request]], Sequence[Completion]],
+        encode: Callable[[Sequence[Prompt]], Sequence[Tokens]],
     ) -> None:
+        self.encode = encode
+        """The reference's tokenizer."""
         self.facts, self.settings, self.budget = facts, run.settings, budget
         self.max_length = min(facts.max_positions, run.settings.max_seq_len)
         self.random = random.Random(f"{probe} {seed}")
@@ -94,13 +98,17 @@ class Bench:
     def unreached(self, boundary: str) -> None:
         self._run.unreached.append(boundary)
 
+    def room(self, length: int, max_tokens: int) -> int:
+        """How many of `max_tokens` may follow a prompt of this length."""
+        # A sequence that crosses LongRoPE's limit has no one right answer: its cached keys used the other table.
+        limit = self.facts.rope_limit
+        end = min(self.max_length, limit + 1) if limit and length <= limit else self.max_length
+        return max(1, min(max_tokens, end - length))
+
     def _fit(self, request: Request) -> Request:
         if not isinstance(request.prompt, tuple):
             return request
-        # A sequence that crosses LongRoPE's limit has no one right answer: its cached keys used the other table.
-        length, limit = len(request.prompt), self.facts.rope_limit
-        end = min(self.max_length, limit + 1) if limit and length <= limit else self.max_length
-        return replace(request, max_tokens=max(1, min(request.max_tokens, end - length)))
+        return replace(request, max_tokens=self.room(len(request.prompt), request.max_tokens))
 
 
 @dataclass(frozen=True)

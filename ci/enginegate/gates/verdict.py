@@ -10,9 +10,11 @@ from enginegate.errors import CheckFailed, Inconclusive
 Outcome = Literal["passed", "failed", "inconclusive"]
 
 CASE_FALSE_ALARMS = 1e-4
-TESTS_PER_CASE = 1000
-ALPHA = CASE_FALSE_ALARMS / TESTS_PER_CASE
-"""The level of every statistical test. It is fixed, so no verdict depends on what else ran."""
+ACCURACY_ALPHA = 1e-5
+"""The level of a task's test, which has few examples and so gets more of the allowance. Two tasks fit."""
+TESTS_PER_CASE = 800
+ALPHA = (CASE_FALSE_ALARMS - 2 * ACCURACY_ALPHA) / TESTS_PER_CASE
+"""The level of every other statistical test. It is fixed, so no verdict depends on what else ran."""
 Z = NormalDist().inv_cdf(1 - ALPHA)
 
 

@@ -62,21 +62,34 @@ class Artifacts:
 
     @functools.cached_property
     def adapters(self) -> list[Adapter]:
-        folders = [Path(folder) for folder in self._case.adapters]
-        if count := self._case.settings.lora:
-            targets = self._case.model.lora_targets
-            inputs = {
-                "weights": self._weights(self.reference),
-                "targets": targets,
-                "count": count,
-            } | self._maker()
-            made = self._get("adapters", inputs, f"{_SYNTHETIC}:make_adapters", self.reference, targets, count)
-            folders += sorted(made.iterdir())
-        names = [folder.name for folder in folders]
-        return [
-            Adapter(folder.name if names.count(folder.name) == 1 else str(folder), folder.resolve())
-            for folder in folders
+        """The user's own, then the synthetic ones that the settings ask for."""
+        own = [Path(folder) for folder in self._case.adapters]
+        names = [folder.name for folder in own]
+        named = [
+            Adapter(folder.name if names.count(folder.name) == 1 else str(folder), folder.resolve()) for folder in own
         ]
+        return named + (self.synthetic_adapters(self._case.settings.lora) if self._case.settings.lora else [])
+
+    def synthetic_adapters(self, count: int) -> list[Adapter]:
+        return self._adapters("make_adapters", self._case.model.lora_targets, count)
+
+    def prompt_adapter(self) -> Adapter:
+        return self._adapters("make_prompt_adapter")[0]
+
+    def _adapters(self, maker: str, *options: Any) -> list[Adapter]:
+        inputs = {"weights": self._weights(self.reference), "maker": maker, "options": options} | self._maker()
+        made = self._get("adapters", inputs, f"{_SYNTHETIC}:{maker}", self.reference, *options)
+        return [Adapter(folder.name, folder) for folder in sorted(made.iterdir())]
+
+    def derived(self, function: str, source: Path, *options: Any) -> Path:
+        """What a worker's `module:function` makes of a folder."""
+        inputs = {
+            "source": self._weights(source),
+            "maker": function,
+            "options": options,
+            "code": self._code(function.partition(":")[0]),
+        }
+        return self._get("derived", inputs, function, source, *options)
 
     def _folder(self, model: Model) -> Path:
         if not model.miniature:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from enginegate.contract import Adapter
+from enginegate.data.records import read_prompts
 from enginegate.errors import CheckFailed
 from enginegate.gates import probes
 from enginegate.gates.run import Probe
@@ -37,24 +39,33 @@ def _unquantized_source(engine: EngineHandle, reference: ReferenceHandle, _: Seq
     return reference.judge(engine.variant(quant=None, kv_cache=None, dtype="float32").run(probes.ragged_batch()))
 
 
-# Those that load another engine come last, so that the case's own is loaded once.
+def _adapters(engine: EngineHandle, reference: ReferenceHandle, adapters: Sequence[Adapter]) -> Verdict:
+    return reference.judge(engine.run(probes.mixed_adapters(adapters), probes.evicted_adapters(adapters)))
+
+
+def _user_prompts(engine: EngineHandle, reference: ReferenceHandle, _: Sequence[Adapter]) -> Verdict:
+    return reference.judge(engine.run(probes.user_prompts(read_prompts(Path(str(engine.context.case.prompts))))))
+
+
+def _quality(engine: EngineHandle, reference: ReferenceHandle, _: Sequence[Adapter]) -> Verdict:
+    return reference.judge_quality(engine.run(probes.ragged_batch()))
+
+
+def _quantized(case: Case) -> bool:
+    return case.settings.quantized
+
+
+# Cheap and sensitive ones come first. Those that load another engine come last, so the case's own loads once.
 CHECKS = (
+    Check("exported_scales", lambda _, reference, __: reference.judge_scales(), _quantized),
     Check("ragged_batch", _probing(probes.ragged_batch)),
+    Check("quantization_quality", _quality, _quantized),
+    Check("adapters", _adapters, lambda case: case.has_adapters),
     Check("beams", _probing(probes.beams), lambda case: case.settings.beams > 1),
+    *(Check(probe.__name__, _probing(probe)) for probe in probes.TRIGGERS),
+    Check("user_prompts", _user_prompts, lambda case: case.prompts is not None),
     Check(
-        "adapters",
-        lambda engine, reference, adapters: reference.judge(engine.run(probes.mixed_adapters(adapters))),
-        lambda case: case.has_adapters,
-    ),
-    Check(
-        "quantization_quality",
-        lambda engine, reference, _: reference.judge_quality(engine.run(probes.ragged_batch())),
-        lambda case: case.settings.quantized,
-    ),
-    Check(
-        "exported_scales",
-        lambda _, reference, __: reference.judge_scales(),
-        lambda case: case.settings.quantized,
+        "task_accuracy", lambda engine, reference, _: reference.judge_accuracy(engine), lambda case: bool(case.tasks)
     ),
     Check("weights_only_twin", _weights_only_twin, lambda case: case.settings.rounds_activations),
     Check(

@@ -1,11 +1,11 @@
 """The state of one case while its checks run."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from enginegate.contract import ModelFacts, RankReport
-from enginegate.errors import GateError, SetupError
+from enginegate.contract import ModelFacts, Prompt, RankReport, Scorer, Tokens, Venue
+from enginegate.errors import GateError, GpuFull, SetupError
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.session import Session
@@ -34,6 +34,26 @@ class CaseContext:
             return worker.call(f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout)[0]
         except WorkerLost as error:
             raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
+
+    def compute(self, function: str, *arguments: Any) -> Any:
+        """Ask for something that runs a model. If the GPU is too full for that, the engine gives it up first."""
+        cap = self.session.reference_memory_gb
+        venue = Venue(self.placement.device, int(cap * 1e9) if cap else None)
+        try:
+            return self.ask_reference(function, venue, *arguments)
+        except GpuFull:
+            self.session.pool.end("engine")
+            self.session.pool.end("build")
+            return self.ask_reference(function, venue, *arguments)
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+        encoded: list[Tokens] = self.ask_reference("encode", self.artifacts.reference, prompts)
+        return encoded
+
+    @property
+    def original(self) -> Scorer:
+        """The reference model, unquantized."""
+        return Scorer(folder=self.artifacts.reference, dtype=(self.case.reference or self.case.model).reference_dtype)
 
     @functools.cached_property
     def facts(self) -> ModelFacts:

@@ -19,27 +19,33 @@ from enginegate.plan.settings import Settings
 class EngineHandle:
     """Builds and loads on first use. The worker holds one engine, so using another handle unloads this one."""
 
-    def __init__(self, context: CaseContext, settings: Settings | None = None, weights_only: bool = False) -> None:
-        self._context = context
+    def __init__(
+        self,
+        context: CaseContext,
+        settings: Settings | None = None,
+        weights_only: bool = False,
+        folder: Path | None = None,
+    ) -> None:
+        self.context, self._folder = context, folder
         self.settings = settings or context.case.settings
         self._weights_only = weights_only
 
+    def __enter__(self) -> "EngineHandle":
+        self.worker()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """End every rank. Using the handle again starts new ones."""
+        self.context.session.pool.end("engine")
+
     def run(self, *probes: Probe) -> Run:
         """Send the probes' requests and collect the results, for `reference.judge`."""
-        context = self._context
-        self._worker()
+        context = self.context
+        self.worker()
         run = Run(self.settings, self._weights_only)
         for probe in probes:
-            probe.script(
-                Bench(
-                    probe.name,
-                    run,
-                    context.facts,
-                    BUDGETS[context.case.tier],
-                    context.case.seed,
-                    self.generate,
-                )
-            )
+            budget, seed = BUDGETS[context.case.tier], context.case.seed
+            probe.script(Bench(probe.name, run, context.facts, budget, seed, self.generate, context.encode))
         run.ranks = self.ranks()
         return run
 
@@ -49,35 +55,36 @@ class EngineHandle:
 
     def ranks(self) -> list[RankReport]:
         """What each rank holds and has done."""
-        self._context.ranks = self.call("invoke", "report")
-        return self._context.ranks
+        self.context.ranks = self.call("invoke", "report")
+        return self.context.ranks
 
     def evidence(self) -> Verdict:
         """Were the weights really split or quantized, and did the low-precision kernels run?"""
-        self.generate([Request(self._context.facts.passages[0][:8], 2)])
-        return self._context.conclude(
-            rank_evidence(self._context, Run(self.settings, self._weights_only, ranks=self.ranks()))
+        self.generate([Request(self.context.facts.passages[0][:8], 2)])
+        return self.context.conclude(
+            rank_evidence(self.context, Run(self.settings, self._weights_only, ranks=self.ranks()))
         )
 
     def weights_only(self) -> "EngineHandle":
         """The same checkpoint with activations and cache left unquantized, where a far smaller defect shows."""
-        return EngineHandle(self._context, self.settings, weights_only=True)
+        return EngineHandle(self.context, self.settings, weights_only=True)
 
     def variant(self, **settings: Any) -> "EngineHandle":
         """An engine of the same model on the same ranks, with some settings changed."""
-        return EngineHandle(self._context, self.settings.replace(**settings))
+        return EngineHandle(self.context, self.settings.replace(**settings))
 
     @functools.cached_property
     def folder(self) -> Path:
         """Where the built engine lies."""
-        return self._context.artifacts.engine(self.settings)
+        return self._folder or self.context.artifacts.engine(self.settings)
 
     def call(self, function: str, *arguments: Any) -> list[Any]:
         """Call a function of `backends.host` on every rank."""
-        return self._call(self._worker(), function, *arguments)
+        return self._call(self.worker(), function, *arguments)
 
-    def _worker(self) -> Worker:
-        context, session = self._context, self._context.session
+    def worker(self) -> Worker:
+        """The worker, with this engine loaded."""
+        context, session = self.context, self.context.session
         if context.broken:
             raise type(context.broken)(*context.broken.args)
         try:
@@ -98,10 +105,10 @@ class EngineHandle:
 
     def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:
         try:
-            return worker.call(f"enginegate.backends.host:{function}", *arguments, timeout=self._context.case.timeout)
+            return worker.call(f"enginegate.backends.host:{function}", *arguments, timeout=self.context.case.timeout)
         except WorkerLost as error:
-            self._context.broken = CheckFailed(f"the engine failed: {error}")
-            raise self._context.broken from None
+            self.context.broken = CheckFailed(f"the engine failed: {error}")
+            raise self.context.broken from None
 
 
 def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:

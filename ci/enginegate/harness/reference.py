@@ -7,13 +7,15 @@ import numpy as np
 
 from enginegate.contract import Answer, Query, Scorer
 from enginegate.errors import Inconclusive
-from enginegate.gates import evidence, fidelity, outputs, quantization
-from enginegate.gates.fidelity import Trace
+from enginegate.gates import accuracy, evidence, fidelity, outputs, quantization, sampling
 from enginegate.gates.run import Run
+from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness.accuracy import run_task
 from enginegate.harness.context import CaseContext
-from enginegate.harness.engine import rank_evidence
+from enginegate.harness.engine import EngineHandle, rank_evidence
 from enginegate.harness.scoring import Scored, scored_outputs
+from enginegate.plan.schema import Task
 
 
 class ReferenceHandle:
@@ -29,8 +31,25 @@ class ReferenceHandle:
         if (form := outputs.judge_form(run.samples)).outcome != "passed":
             return self._context.conclude([form])
         nearest = replace(self._control(run), round_to_nearest=True, control=False)
-        traces, _ = self._traces(scored_outputs(run.samples), self._original(), nearest)
-        return self._context.conclude([quantization.judge_quality(traces, self._context.case.quality_budget)])
+        scored = scored_outputs(run.samples)
+        traces, _ = self._traces(scored, self._context.original, nearest)
+        findings = [quantization.judge_quality(traces, self._context.case.quality_budget)]
+        if run.settings.kv_cache:
+            calibrated, _ = self._traces(scored, self._exact(run), self._control(run))
+            default = self._score(replace(self._exact(run), default_kv_scales=True), [item.query for item in scored])
+            rows = zip(calibrated, scored, default, strict=True)
+            findings.append(quantization.judge_kv_scales([replace(t, control=item.distance(a)) for t, item, a in rows]))
+        return self._context.conclude(findings)
+
+    def judge_accuracy(self, engine: EngineHandle, *tasks: Task) -> Verdict:
+        """Does the engine do these tasks (by default, the case's) as well as the reference, and reach their floors?"""
+        findings = []
+        for task in tasks or self._context.case.tasks:
+            run = run_task(self._context, engine, task)
+            findings.append(
+                accuracy.judge_accuracy(task, *(accuracy.scores(task, texts, run.answers) for texts in run.texts))
+            )
+        return self._context.conclude(findings)
 
     def judge_scales(self) -> Verdict:
         """Do the exported matrices match their source, and the activation scales their values?"""
@@ -38,7 +57,7 @@ class ReferenceHandle:
         source = context.artifacts.reference if context.case.engine else context.artifacts.source
         sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
         simulation = self._exact(Run(context.case.settings))
-        audits = context.ask_reference("audit_export", simulation, context.placement.device, source, sequences)
+        audits = context.compute("audit_export", simulation, source, sequences)
         return context.conclude([quantization.judge_scales(*audits)])
 
     def _findings(self, run: Run) -> Iterator[Finding]:
@@ -47,7 +66,7 @@ class ReferenceHandle:
             yield form
             return
         folder, needed = context.artifacts.reference, outputs.texts_needed(samples)
-        expected = context.ask_reference("encode", folder, [sample.request.prompt for sample in samples])
+        expected = context.encode([sample.request.prompt for sample in samples])
         if (prompts := outputs.judge_prompts(samples, expected)).outcome != "passed":
             yield prompts
             return
@@ -60,14 +79,24 @@ class ReferenceHandle:
         controls = [self._control(run)]
         if context.case.shape.experts:
             controls.append(replace(self._exact(run), near_tie=fidelity.NEAR_TIE[run.settings.dtype]))
-        traces, _ = self._traces(scored, self._exact(run), *controls)
+        traces, answers = self._traces(scored, self._exact(run), *controls)
         noisy = run.settings.rounds_activations and not run.weights_only
-        yield fidelity.judge_fidelity(traces, fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND)
+        routed = context.case.shape.experts and (noisy or run.settings.dtype != "float32")
+        blind = fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND
+        yield fidelity.judge_fidelity(traces, blind, fidelity.ROUTED_SPREAD if routed else fidelity.SEQUENCE_SPREAD)
+        steps = zip(scored, answers, strict=True)
+        yield sampling.judge_sampling(
+            [sampling.Draws(s.sample, a.normaliser[-len(s.output.tokens) :]) for s, a in steps]
+        )
         yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
         yield from self._adapter_effects(run, scored, traces)
+        if run.settings.block_reuse and (sharing := [sample for sample in samples if sample.shares_prefix]):
+            yield evidence.judge_reuse(sharing)
         yield from rank_evidence(context, run)
+        if run.unreached:
+            yield Finding("not reached", "passed", "; ".join(run.unreached), {"boundaries": len(run.unreached)})
 
     def _adapter_effects(self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace]) -> Iterator[Finding]:
         for name in dict.fromkeys(trace.adapter for trace in traces if trace.adapter):
@@ -85,17 +114,13 @@ class ReferenceHandle:
         return [item.trace(answer, controlled) for item, answer, *controlled in rows], answers
 
     def _score(self, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
-        answers: list[Answer] = self._context.ask_reference("score", scorer, self._context.placement.device, queries)
+        answers: list[Answer] = self._context.compute("score", scorer, queries)
         return answers
-
-    def _original(self) -> Scorer:
-        case = self._context.case
-        return Scorer(folder=self._context.artifacts.reference, dtype=(case.reference or case.model).reference_dtype)
 
     def _exact(self, run: Run) -> Scorer:
         """The original model, or for a quantized engine the simulation of its checkpoint."""
         export = self._context.artifacts.engine(run.settings) if run.settings.quantized else None
-        return replace(self._original(), export=export, weights_only=run.weights_only)
+        return replace(self._context.original, export=export, weights_only=run.weights_only)
 
     def _control(self, run: Run) -> Scorer:
         return replace(self._exact(run), dtype=run.settings.dtype, attention=run.settings.attention, control=True)

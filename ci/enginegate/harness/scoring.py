@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginegate.contract import Answer, Floats, Output, Query
-from enginegate.gates.fidelity import Trace, distance
 from enginegate.gates.run import Sample
+from enginegate.gates.traces import Trace, distance
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.backends import BackendSpec
-from enginegate.errors import SetupError
-from enginegate.launch.mpirun import INSTALL_HINT
+from enginegate.errors import INSTALL_HINT, SetupError
 from enginegate.launch.pool import Pool
 from enginegate.launch.worker import Worker
 from enginegate.plan.case import Case
@@ -23,6 +22,7 @@ class Session:
     store: Store = field(default_factory=Store)
     require_gpu: bool = False
     share_gpu: bool = False
+    reference_memory_gb: float | None = None
     loaded: object = None
     """Identifies the engine that the engine worker holds."""
 

@@ -8,9 +8,8 @@ import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from enginegate.errors import SetupError
+from enginegate.errors import INSTALL_HINT, SetupError
 
-INSTALL_HINT = 'Install the torch extra (pip install ".[torch]" in a checkout), or run the suite through nox.'
 # What an outer mpirun or srun leaves behind would make our ranks join its job.
 _OUTER_JOB = (
     "OMPI_COMM_",

@@ -13,9 +13,8 @@ import traceback
 from multiprocessing.connection import Client
 from pathlib import Path
 
-from enginegate.errors import GateError, SetupError
+from enginegate.errors import INSTALL_HINT, GateError, SetupError
 from enginegate.launch.messages import Hello, Raised
-from enginegate.launch.mpirun import INSTALL_HINT
 
 
 def main(address: str, log_prefix: str, expected: str, *preload: str) -> None:

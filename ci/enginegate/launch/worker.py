@@ -17,9 +17,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from enginegate.errors import GateError, SetupError
+from enginegate.errors import INSTALL_HINT, GateError, SetupError
 from enginegate.launch.messages import Call, Hello, Raised
-from enginegate.launch.mpirun import INSTALL_HINT, Mpirun, find_mpirun
+from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.process import ProcessTree, tail
 
 START_SECONDS = 120.0

@@ -50,7 +50,7 @@ def load_model(
     weights: Mapping[str, torch.Tensor] | None = None,
     **options: Any,
 ) -> Any:
-    """The model that `folder` configures, with that folder's weights unless others are given."""
+    """The model that `folder` configures, with that folder's weights unless others are given ({} for none)."""
     config = load_config(folder)
     if weights is not None:
         config.__dict__.pop("quantization_config", None)
@@ -67,7 +67,7 @@ def load_model(
     except SafetensorError as error:
         raise InputError(f"{folder}: a weights file is damaged ({error}). Download or save it again.") from None
     # transformers fills a missing weight with random values, and only logs it.
-    if missing := sorted(loaded["missing_keys"]):
+    if (missing := sorted(loaded["missing_keys"])) and weights != {}:
         raise InputError(f"{folder}: the checkpoint lacks {len(missing)} weights, such as {missing[0]}.")
     return model.eval().requires_grad_(False)
 
@@ -84,6 +84,8 @@ def load_tokenizer(folder: Path) -> Any:
 
 def encode(tokenizer: Any, prompt: Prompt) -> Tokens:
     if isinstance(prompt, Chat):
+        if not tokenizer.chat_template:
+            raise InputError("a prompt has chat `messages`, but the model has no chat template. Give it as text.")
         turns = [{"role": role, "content": content} for role, content in prompt.turns]
         text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
         return tuple(tokenizer.encode(text, add_special_tokens=False))

@@ -24,6 +24,7 @@ _CHAT_TEMPLATE = (
 )
 # Ranks differ, alpha is never the rank, and one adapter is rank-stabilised: each catches its own scaling defect.
 _ADAPTER_KINDS = ((8, 16, False), (4, 6, True), (16, 8, False))
+VIRTUAL_TOKENS = 8
 ADAPTER_STRENGTH = 0.15
 """The size of an adapter's update, relative to the weight that it changes."""
 
@@ -98,6 +99,14 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, out: Path) -
                 tensors[f"base_model.model.{name}.lora_B.weight"] = up
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "use_rslora": stabilised}
         _save_adapter(out / f"adapter{index}", config | {"target_modules": chosen}, tensors)
+
+
+def make_prompt_adapter(source: Path, out: Path) -> None:
+    """Write a prompt-tuning adapter whose virtual tokens are blends of real ones."""
+    embeddings = load_model(source, "bfloat16").get_input_embeddings().weight
+    picked = torch.randint(len(embeddings), (2, VIRTUAL_TOKENS), generator=torch.Generator().manual_seed(0))
+    config = {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": VIRTUAL_TOKENS}
+    _save_adapter(out / "tuned_prompt", config, {"prompt_embeddings": embeddings[picked].float().sum(dim=0) * 0.7})
 
 
 def _save_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from enginegate.plan.machine import NO_NEEDS, Needs
-from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Tier
+from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task, Tier
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
@@ -27,6 +27,10 @@ class Case:
     """A folder with an engine already built."""
     adapters: tuple[str, ...] = ()
     """Folders with the user's own adapters."""
+
+    prompts: str | None = None
+    """A file of the user's own prompts."""
+    tasks: tuple[Task, ...] = ()
 
     @property
     def has_adapters(self) -> bool:

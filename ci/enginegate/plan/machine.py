@@ -40,6 +40,20 @@ class Machine:
             pynvml.nvmlShutdown()
 
 
+def gpu_processes() -> set[int]:
+    """The processes that hold memory on any GPU. In a container the driver may list none, or the host's ids."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return set()
+    try:
+        return {held.pid for gpu in _visible(None) for held in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}
+    except pynvml.NVMLError:
+        return set()
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def _visible(selection: str | None) -> list[Any]:
     """Follow CUDA's rule: indices, UUID prefixes or MIG names, up to the first entry that matches nothing."""
     handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]

@@ -114,5 +114,7 @@ class Planner:
             needs=needs | model.needs,
             timeout=suite.spec.timeout,
             quality_budget=suite.spec.quality_budget,
+            prompts=suite.prompts,
+            tasks=suite.tasks(name, self._tier),
         )
         return case, impossible or shape.impossible(settings)

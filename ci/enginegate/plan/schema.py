@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from enginegate.plan.machine import NO_NEEDS, Needs
-from enginegate.plan.records import Record
-from enginegate.plan.settings import AnyDtype
+from enginegate.plan.records import Record, one_of
+from enginegate.plan.settings import AnyDtype, Count, Positive
 from enginegate.plan.shape import Shape
 
 Tier = Literal["smoke", "pr", "nightly"]
+TIERS: tuple[Tier, ...] = ("smoke", "pr", "nightly")
+TaskKind = Literal["summarization", "exact_match"]
+NAMED_DATA = ("bundled", "cnn_dailymail")
 FORMAT_VERSION = 1
 DEFAULT_TIMEOUT = 1800.0
 
@@ -77,6 +80,24 @@ class Rule(Record):
     needs: Needs = NO_NEEDS
 
 
+class Task(Record):
+    kind: Annotated[TaskKind, BeforeValidator(one_of(TaskKind, "task", {}))]
+    data: str = "bundled"
+    """`bundled`, `cnn_dailymail`, or a file or folder relative to suite.yaml."""
+    models: Names = ()
+    """The models that it applies to; by default, all."""
+    tier: Annotated[Tier, BeforeValidator(one_of(Tier, "tier", {}))] = "smoke"
+    """The first tier that runs it."""
+    samples: Positive | None = None
+    shuffle: Count | None = None
+    """A seed with which to shuffle the examples before taking `samples` of them."""
+    max_tokens: Positive | None = None
+    max_input_tokens: Positive = 923
+    floor: Annotated[float, Field(ge=0, le=100)] | None = None
+    tolerance: Annotated[float, Field(ge=0, le=100)] = 0
+    """How many points the engine may score below the reference."""
+
+
 class SuiteFile(Record):
     version: Version = FORMAT_VERSION
     description: str = ""
@@ -84,6 +105,9 @@ class SuiteFile(Record):
     """Seconds allowed to each build, load or probe."""
     quality_budget: PositiveFloat | None = None
     """The most that quantization may cost, in nats of log-probability error."""
+    prompts: str | None = None
+    """A file of the user's own prompts, relative to suite.yaml."""
+    tasks: tuple[Task, ...] = ()
     matrices: tuple[Matrix, ...] = ()
     rules: tuple[Rule, ...] = ()
     smoke: tuple[dict[str, Any], ...] = ()

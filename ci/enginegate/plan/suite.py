@@ -10,7 +10,7 @@ from typing import Any
 from enginegate.errors import InputError, unknown
 from enginegate.plan.machine import NO_NEEDS, Needs
 from enginegate.plan.records import KeyPath, parse
-from enginegate.plan.schema import Catalogue, Match, Model, SuiteFile, file_safe
+from enginegate.plan.schema import NAMED_DATA, TIERS, Catalogue, Match, Model, SuiteFile, Task, Tier, file_safe
 from enginegate.plan.settings import Settings
 from enginegate.plan.yamlfile import YamlFile
 
@@ -73,6 +73,8 @@ class Suite:
             )
             for n, rule in enumerate(self.spec.rules)
         ]
+        self.prompts = self._beside(self.spec.prompts, ("prompts",)) if self.spec.prompts else None
+        self._tasks = [self._task(task, ("tasks", n)) for n, task in enumerate(self.spec.tasks)]
         self._grids = [self._grid(n) for n in range(len(self.spec.matrices))]
         self._smoke = [self._cell(cell, ("smoke", n)) for n, cell in enumerate(self.spec.smoke)]
         for n, cell in enumerate(self._smoke):
@@ -81,6 +83,10 @@ class Suite:
         cells = sum(math.prod(map(len, grid.axes.values())) for grid in self._grids)
         if cells > MAX_CELLS:
             raise self.file.error(("matrices",), f"{cells} cases is past the limit of {MAX_CELLS} a suite")
+
+    def tasks(self, model: str, tier: Tier) -> tuple[Task, ...]:
+        due = (task for task in self._tasks if TIERS.index(task.tier) <= TIERS.index(tier))
+        return tuple(task for task in due if not task.models or model in task.models)
 
     def smoke(self) -> Iterator[tuple[Cell, Needs]]:
         """A smoke case that is also in a matrix has that matrix's needs."""
@@ -106,6 +112,16 @@ class Suite:
             if _matches(cell, when):
                 cell, needs = cell | changes, needs | extra
         return cell, needs
+
+    def _task(self, task: Task, keys: KeyPath) -> Task:
+        models = tuple(self._value("model", name, (*keys, "models")) for name in task.models)
+        data = task.data if task.data in NAMED_DATA else self._beside(task.data, (*keys, "data"))
+        return task.model_copy(update={"models": models, "data": data})
+
+    def _beside(self, name: str, keys: KeyPath) -> str:
+        if not (path := self.folder / Path(name).expanduser()).exists():
+            raise self.file.error(keys, f"{path} does not exist. Give a path relative to suite.yaml.")
+        return str(path)
 
     def _grid(self, index: int) -> _Grid:
         matrix, keys = self.spec.matrices[index], ("matrices", index)

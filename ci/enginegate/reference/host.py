@@ -2,20 +2,39 @@
 
 import functools
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 from enginegate import data
-from enginegate.contract import Answer, LayerAudit, ModelFacts, Prompt, Query, RangeAudit, Scorer, Tokens
+from enginegate.contract import (
+    Answer,
+    Generated,
+    LayerAudit,
+    ModelFacts,
+    Prompt,
+    Query,
+    RangeAudit,
+    Request,
+    Scorer,
+    Tokens,
+    Venue,
+)
+from enginegate.errors import GpuFull
 from enginegate.modeling import loading
 from enginegate.modeling.export import Export
 from enginegate.reference import audit
 from enginegate.reference.model import ReferenceModel
 
+T = TypeVar("T")
+_ANSWERS_KEPT = 2000
+_answers: dict[Hashable, Any] = {}
 _models: dict[Scorer, ReferenceModel] = {}
+_offloading = False
+"""Set for good once the GPU has run out of memory."""
 _tokenizer = functools.lru_cache(maxsize=2)(loading.load_tokenizer)
 
 
@@ -44,21 +63,70 @@ def decode(folder: Path, sequences: Sequence[Tokens]) -> list[str]:
     return [loading.decode(_tokenizer(folder), tokens) for tokens in sequences]
 
 
-def score(scorer: Scorer, device: str, queries: Sequence[Query]) -> list[Answer]:
-    model = _model(scorer, device)
-    return [model.answer(scorer, query) for query in queries]
+def score(venue: Venue, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
+    def answer(query: Query) -> Answer:
+        key = (scorer, query.tokens, query.ids.tobytes(), query.adapter)
+        return _remembered(key, venue, scorer, lambda model: model.answer(scorer, query))
+
+    return [answer(query) for query in queries]
+
+
+def generate(venue: Venue, scorer: Scorer, requests: Sequence[Request], ends: Tokens) -> list[Generated]:
+    tokenizer = _tokenizer(scorer.folder)
+
+    def greedy(request: Request) -> Generated:
+        how = (loading.encode(tokenizer, request.prompt), request.max_tokens, ends, request.adapter)
+        likeliest = _remembered((scorer, how), venue, scorer, lambda model: tuple(model.greedy(*how)))
+        tokens = tuple(step[0] for step in likeliest)
+        return Generated(tokens, loading.decode(tokenizer, tokens[:-1] if tokens[-1] in ends else tokens), likeliest)
+
+    return [greedy(request) for request in requests]
 
 
 def audit_export(
-    scorer: Scorer, device: str, source: Path, sequences: Sequence[Tokens]
+    venue: Venue, scorer: Scorer, source: Path, sequences: Sequence[Tokens]
 ) -> tuple[list[LayerAudit], list[RangeAudit]]:
     assert scorer.export is not None
-    weights = audit.audit_weights(loading.load_model(source, scorer.dtype), Export(scorer.export), torch.device(device))
-    return weights, audit.audit_ranges(_model(scorer, device), sequences)
+    ranges = _with_model(venue, scorer, lambda model: audit.audit_ranges(model, sequences))
+    device = torch.device("cpu" if _offloading else venue.device)
+    return audit.audit_weights(loading.load_model(source, scorer.dtype), Export(scorer.export), device), ranges
 
 
-def _model(scorer: Scorer, device: str) -> ReferenceModel:
-    key = replace(scorer, weights_only=False, control=False, near_tie=0.0)
+def memory() -> tuple[bool, int]:
+    """Whether a model is offloaded, and the most GPU memory that this worker has held."""
+    return any(model.offloaded for model in _models.values()), torch.cuda.max_memory_reserved()
+
+
+def _remembered(key: Hashable, venue: Venue, scorer: Scorer, work: Callable[[ReferenceModel], T]) -> T:
+    """Cases of one model often generate the same tokens. An answer depends on its question alone."""
+    if key not in _answers:
+        _answers[key] = _with_model(venue, scorer, work)
+        if len(_answers) > _ANSWERS_KEPT:
+            del _answers[next(iter(_answers))]
+    answer: T = _answers[key]
+    return answer
+
+
+def _with_model(venue: Venue, scorer: Scorer, work: Callable[[ReferenceModel], T]) -> T:
+    global _offloading
+    if venue.memory_bytes and loading.require_device(venue.device).type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, venue.memory_bytes / torch.cuda.mem_get_info()[1]))
+    for _ in range(2):
+        try:
+            return work(_model(venue, scorer))
+        except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+            if "out of memory" not in str(error):
+                raise
+        _models.clear()
+        _offloading = True
+    raise GpuFull(
+        "the reference ran out of GPU memory even with its weights offloaded. Free the GPU, raise "
+        "--reference-memory, or shorten the probes with a lower tier."
+    )
+
+
+def _model(venue: Venue, scorer: Scorer) -> ReferenceModel:
+    key = replace(scorer, weights_only=False, default_kv_scales=False, control=False, near_tie=0.0)
     if key not in _models:
         # Keep what the next checks of this case, and the next cases of this model, will use again.
         for other in list(_models):
@@ -68,5 +136,5 @@ def _model(scorer: Scorer, device: str) -> ReferenceModel:
                 del _models[other]
         gc.collect()
         torch.cuda.empty_cache()
-        _models[key] = ReferenceModel(key, loading.require_device(device))
+        _models[key] = ReferenceModel(key, venue, _offloading)
     return _models[key]

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
-from enginegate.contract import Adapter, Answer, Query, Scorer, Tokens
+from enginegate.contract import Adapter, Answer, Query, Scorer, Tokens, Venue
 from enginegate.modeling.export import Export
-from enginegate.modeling.loading import load_model
+from enginegate.modeling.half import fast_half_precision
+from enginegate.modeling.loading import load_model, require_device
+from enginegate.models.folder import adapter_config
+from enginegate.reference import offload
 from enginegate.reference.noise import control_noise, flipped_ties
 from enginegate.reference.simulation import Rounding, RoundingCache, simulate
 
@@ -16,27 +19,31 @@ _ROWS_AT_ONCE = 64
 
 
 class ReferenceModel:
-    def __init__(self, scorer: Scorer, device: torch.device) -> None:
-        self.device, self.rounding = device, Rounding()
+    def __init__(self, scorer: Scorer, venue: Venue, offloaded: bool = False) -> None:
+        self.device, self.rounding = require_device(venue.device), Rounding()
         self._kv_scales = {}
         if scorer.export:
             export = Export(scorer.export)
             self.model, self._kv_scales = simulate(scorer, export, self.rounding), export.kv_scales
         else:
             self.model = load_model(scorer.folder, scorer.dtype, scorer.attention)
-        self.model.to(device)
+        self.offloaded = offloaded or not offload.fits(self.model, venue)
+        self._place()
         self._peft: Any = None
         self._adapters: dict[Adapter, str] = {}
+        self._tuned: dict[Adapter, Any] = {}
 
     @torch.no_grad()
-    def logits(self, tokens: Tokens, rows: int, adapter: Adapter | None = None) -> torch.Tensor:
+    def logits(
+        self, tokens: Tokens, rows: int, adapter: Adapter | None = None, default_kv_scales: bool = False
+    ) -> torch.Tensor:
         """The logits at the last `rows` positions."""
-        cache = RoundingCache(self._kv_scales, self.rounding) if self._kv_scales else None
+        scales = dict.fromkeys(self._kv_scales, (torch.ones(()),) * 2) if default_kv_scales else self._kv_scales
+        cache = {"past_key_values": RoundingCache(scales, self.rounding)} if scales else {}
         ids = torch.tensor([tokens], device=self.device)
-        with self._using(adapter) as model:
-            output = model(input_ids=ids, use_cache=False, past_key_values=cache, logits_to_keep=rows)
-        logits: torch.Tensor = output.logits[0, -rows:]
-        return logits
+        with self._using(adapter) as model, fast_half_precision(self.model.dtype, self.device):
+            logits: torch.Tensor = model(input_ids=ids, use_cache=False, logits_to_keep=rows, **cache).logits
+        return logits[0, -rows:]
 
     def answer(self, scorer: Scorer, query: Query) -> Answer:
         self.rounding.enabled = not scorer.weights_only
@@ -46,31 +53,57 @@ class ReferenceModel:
                 noise.enter_context(control_noise(self.model, scorer.dtype, self.rounding, query.tokens))
             if scorer.near_tie:
                 noise.enter_context(flipped_ties(self.model, scorer.near_tie))
-            logits = self.logits(query.tokens, len(query.ids), query.adapter)
+            logits = self.logits(query.tokens, len(query.ids), query.adapter, scorer.default_kv_scales)
         normaliser = torch.cat([rows.float().logsumexp(dim=-1) for rows in logits.split(_ROWS_AT_ONCE)]).double()
         # An engine with a wider vocabulary may name a token that this model cannot produce.
         ids, width = torch.from_numpy(query.ids).to(logits.device), logits.shape[1]
         picked = logits.gather(1, ids.clamp(0, width - 1)).double().masked_fill(ids >= width, -1e4)
         return Answer((picked - normaliser[:, None]).cpu().numpy(), normaliser.cpu().numpy())
 
+    @torch.no_grad()
+    def greedy(self, prompt: Tokens, steps: int, ends: Tokens, adapter: Adapter | None) -> Iterator[Tokens]:
+        """Yields the five likeliest tokens at each step. Only this uses a cache: without one, tasks would take hours."""
+        tokens, cache = prompt, None
+        with self._using(adapter) as model:
+            for _ in range(steps):
+                ids = torch.tensor([tokens], device=self.device)
+                output = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                likeliest = tuple(output.logits[0, -1].topk(5).indices.tolist())
+                yield likeliest
+                if likeliest[0] in ends:
+                    return
+                tokens, cache = likeliest[:1], output.past_key_values
+
+    def _place(self) -> None:
+        if self.offloaded:
+            offload.stream(self.model, self.device)
+        else:
+            self.model.to(self.device)
+
     def _load(self, adapter: Adapter | None) -> None:
-        if adapter is None or adapter in self._adapters:
+        if adapter is None or adapter in self._adapters or adapter in self._tuned:
             return
         import peft
 
-        name = f"adapter{len(self._adapters)}"
+        name, path = f"adapter{len(self._adapters)}", str(adapter.path)
+        if adapter_config(adapter.path).get("peft_type") == "PROMPT_TUNING":
+            self._tuned[adapter] = peft.PeftModel.from_pretrained(self.model, path)
+            self._tuned[adapter].prompt_encoder.to(self.device)
+            return
         if self._peft is None:
-            self._peft = peft.PeftModel.from_pretrained(self.model, str(adapter.path), adapter_name=name)
+            self._peft = peft.PeftModel.from_pretrained(self.model, path, adapter_name=name)
         else:
-            self._peft.load_adapter(str(adapter.path), adapter_name=name)
+            self._peft.load_adapter(path, adapter_name=name)
         self._peft.eval()
         self._adapters[adapter] = name
+        self._place()
 
     @contextlib.contextmanager
     def _using(self, adapter: Adapter | None) -> Iterator[Any]:
         # One active adapter is peft's plain path, which shares nothing with the mixed batches under test.
         self._load(adapter)
-        if adapter:
+        if adapter in self._adapters:
             self._peft.set_adapter(self._adapters[adapter], inference_mode=True)
-        with self._peft.disable_adapter() if self._peft and not adapter else contextlib.nullcontext():
-            yield self.model
+        idle = self._peft and adapter not in self._adapters
+        with self._peft.disable_adapter() if idle else contextlib.nullcontext():
+            yield self._tuned.get(adapter, self.model) if adapter else self.model

@@ -17,12 +17,12 @@ FILES = ("junit.xml", "summary.json", "summary.md")
 _CAUSES_IN_MARKDOWN = 10
 
 
-def prepare_folder(out: Path) -> None:
+def prepare_folder(out: Path, files: Sequence[str] = FILES) -> None:
     """Remove an earlier run's report, so that it cannot stand in for this one's. Other files are left alone."""
     try:
         (out / "logs").mkdir(parents=True, exist_ok=True)
         ours = [log for log in (out / "logs").iterdir() if re.fullmatch(r"\d{3,}-\w+\.(mpirun|rank\d+)\.log", log.name)]
-        for stale in [*ours, *(out / name for name in FILES)]:
+        for stale in [*ours, *(out / name for name in files)]:
             stale.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(out, error) from None

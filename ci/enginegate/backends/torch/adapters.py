@@ -5,7 +5,10 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from enginegate.contract import Adapter
+from enginegate.models.folder import adapter_config
 
 
 class AdapterSlots:
@@ -14,10 +17,13 @@ class AdapterSlots:
         self._peft: Any = None
         self.held: OrderedDict[Adapter, str] = OrderedDict()
         self.loads = 0
+        self._virtual: dict[Adapter, torch.Tensor | None] = {}
 
     def hold(self, adapters: Sequence[Adapter | None]) -> None:
         """Load the adapters of one batch, and evict the least recently used to stay within the slots."""
         for adapter in filter(None, adapters):
+            if self.virtual_prompt(adapter) is not None:
+                continue
             if adapter not in self.held:
                 self.held[adapter] = self._load(adapter)
             self.held.move_to_end(adapter)
@@ -25,13 +31,23 @@ class AdapterSlots:
             self._peft.set_adapter(next(reversed(self.held.values())), inference_mode=True)
             self._peft.delete_adapter(self.held.popitem(last=False)[1])
 
+    def virtual_prompt(self, adapter: Adapter) -> torch.Tensor | None:
+        """The embeddings that a prompt-tuning adapter puts before the prompt. They need no slot."""
+        if adapter not in self._virtual:
+            import peft
+
+            tuned = adapter_config(adapter.path).get("peft_type") == "PROMPT_TUNING"
+            weights = peft.load_peft_weights(str(adapter.path), device="cpu") if tuned else {}
+            self._virtual[adapter] = weights.get("prompt_embeddings")
+        return self._virtual[adapter]
+
     @contextlib.contextmanager
     def applied(self, rows: Sequence[Adapter | None]) -> Iterator[None]:
         """Give each row of the batch its own adapter, or none."""
         if self._peft is None:
             yield
             return
-        names = [self.held[adapter] if adapter else "__base__" for adapter in rows]
+        names = [self.held.get(adapter, "__base__") if adapter else "__base__" for adapter in rows]
         with self._peft.base_model._enable_peft_forward_hooks(adapter_names=names):
             yield
 

@@ -13,6 +13,7 @@ from enginegate.backends.torch.engine import TorchEngine
 from enginegate.backends.torch.linear import QuantizedLinear
 from enginegate.backends.torch.parallel import join_ranks, splitting
 from enginegate.backends.torch.runner import Runner
+from enginegate.backends.torch.shards import LAYOUT, load_shards
 from enginegate.modeling.export import Export
 from enginegate.modeling.linears import replace_linears
 from enginegate.modeling.loading import end_tokens, load_model, load_tokenizer
@@ -28,7 +29,9 @@ class TorchBackend(Backend):
         kernels: Counter[str] = Counter()
         scales: Scales = {}
         with splitting(settings, own_device) as layout:
-            if settings.quantized:
+            if (folder / LAYOUT).is_file():
+                model = load_shards(folder, settings, **layout)
+            elif settings.quantized:
                 export = Export(folder)
                 model = export.skeleton(folder, settings.dtype, settings.attention, **layout)
                 replace_linears(

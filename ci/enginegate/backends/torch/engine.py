@@ -4,20 +4,24 @@ import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
 from enginegate.backends.base import Engine
-from enginegate.backends.torch.report import report_rank
+from enginegate.backends.torch.guides import Guides
+from enginegate.backends.torch.report import report_rank, tensor_bytes
 from enginegate.backends.torch.runner import Runner
 from enginegate.backends.torch.sequence import Decoding
-from enginegate.contract import Completion, Iteration, Piece, RankReport, Request, Tokens
+from enginegate.backends.torch.shards import save_shards
+from enginegate.contract import Completion, Iteration, Piece, RankReport, Request, Sampling, Tokens
 from enginegate.modeling.loading import encode
 
 
 class TorchEngine(Engine):
     def __init__(self, runner: Runner, end_tokens: Tokens, kernels: Counter[str]) -> None:
         self.runner, self.end_tokens, self._kernels = runner, end_tokens, kernels
+        self._guides = Guides(runner.tokenizer, runner.model.config.vocab_size)
         # Ranks must run their collectives in one order, so all calls queue for the same thread.
         self._thread = ThreadPoolExecutor(1)
         if runner.device.type == "cuda":
@@ -48,6 +52,12 @@ class TorchEngine(Engine):
     def report(self) -> RankReport:
         return report_rank(self.runner, self._kernels)
 
+    def memory_bytes(self) -> int:
+        return tensor_bytes(self.runner.device)
+
+    def save(self, out: Path) -> None:
+        save_shards(self.runner, self.end_tokens, out)
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         del self.runner
@@ -67,9 +77,15 @@ class TorchEngine(Engine):
             raise ValueError(f"{len(prompt)} + {request.max_tokens} tokens is past the limit of {limit}")
         if request.beams > settings.beams:
             raise ValueError(f"{request.beams} beams is past the limit of {settings.beams}")
+        shaped = request.guide or request.processor or request.logit_bias or request.stop or request.score_prompt
+        if request.beams > 1 and (shaped or request.sampling != Sampling()):
+            raise ValueError(
+                "beam search takes no sampling settings, guide, processor, bias, stop string or prompt scores"
+            )
         if request.adapter and not request.adapter.path.is_dir():
             raise ValueError(f"there is no adapter at {request.adapter.path}")
-        return Decoding(request, prompt, self.runner.tokenizer, self.end_tokens)
+        matcher = self._guides.start(request.guide) if request.guide else None
+        return Decoding(request, prompt, self.runner.tokenizer, self.end_tokens, matcher)
 
     def _generate(self, requests: Sequence[Request]) -> list[Completion]:
         completions: dict[int, Completion] = {}

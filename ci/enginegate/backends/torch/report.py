@@ -1,9 +1,9 @@
 """Measures what one rank really holds."""
 
+import gc
 from collections import Counter
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -49,5 +49,13 @@ def report_rank(runner: Runner, kernels: Counter[str]) -> RankReport:
         emulated=tuple(emulated),
         adapter_loads=runner.adapters.loads,
         adapters_held=len(runner.adapters.held),
-        memory_bytes=torch.cuda.memory_allocated(device) if on_gpu else psutil.Process().memory_info().rss,
     )
+
+
+def tensor_bytes(device: torch.device) -> int:
+    gc.collect()
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    # The process's own size follows the allocator's moods more than what is still referenced.
+    storages = [thing.untyped_storage() for thing in gc.get_objects() if type(thing) is torch.Tensor]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

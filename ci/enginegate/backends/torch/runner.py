@@ -12,6 +12,7 @@ from enginegate.backends.torch.adapters import AdapterSlots
 from enginegate.backends.torch.cache import KvCache, Pair, PrefixCache, Scales, join
 from enginegate.backends.torch.sequence import Decoding, score
 from enginegate.contract import Adapter, Completion, Iteration, Output, Tokens
+from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.loading import decode, rope_limit
 from enginegate.models.folder import layer_of
 from enginegate.plan.settings import Settings
@@ -37,7 +38,7 @@ class Runner:
         return KvCache(self.layers[0], self.scales, stored)
 
     def forward(self, adapters: Sequence[Adapter | None], **inputs: Any) -> torch.Tensor:
-        with self.adapters.applied(adapters):
+        with self.adapters.applied(adapters), fast_half_precision(self.model.dtype, self.device):
             logits: torch.Tensor = self.model(use_cache=True, **inputs).logits
         return logits
 
@@ -61,9 +62,12 @@ class Runner:
         request, prompt = row.request, row.prompt
         wants_all = request.score_prompt or request.return_logits
         variant = (request.adapter, self.past_rope_limit(prompt))
-        reuse = self.settings.block_reuse
+        virtual = self.adapters.virtual_prompt(request.adapter) if request.adapter else None
+        reuse = self.settings.block_reuse and virtual is None
         cache = self.new_cache(self.prefixes.find(variant, prompt) if reuse and not wants_all else ())
         reused = cache.get_seq_length()
+        if virtual is not None:
+            self.forward([None], inputs_embeds=virtual[None].to(self.device, self.model.dtype), past_key_values=cache)
         # An early chunk would be rotated with the short table, which the rest of this prompt must not use.
         chunk = len(prompt) if self.past_rope_limit(prompt) else self.settings.prefill_chunk or len(prompt)
         pieces = []
@@ -118,7 +122,10 @@ class Runner:
             output_scores=True,
             output_logits=True,
         )
-        with self.adapters.applied([request.adapter] * request.beams):
+        with (
+            self.adapters.applied([request.adapter] * request.beams),
+            fast_half_precision(self.model.dtype, self.device),
+        ):
             found = self.model.generate(
                 tokens, config, attention_mask=torch.ones_like(tokens), past_key_values=self.new_cache()
             )

@@ -25,7 +25,10 @@ def score(logits: torch.Tensor, following: Tokens) -> Scores:
 
 
 class Decoding:
-    def __init__(self, request: Request, prompt: Tokens, tokenizer: Any, end_tokens: Tokens) -> None:
+    def __init__(
+        self, request: Request, prompt: Tokens, tokenizer: Any, end_tokens: Tokens, matcher: Any = None
+    ) -> None:
+        self._matcher = matcher
         self.request, self.prompt = request, prompt
         self.tokens: list[int] = []
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -42,7 +45,10 @@ class Decoding:
         self._scores.append(score(logits[None], (self.tokens[-1],)))
         if self.request.return_logits:
             self._logits.append(logits)
-        if self.tokens[-1] in self.stop_tokens or (self.request.stop and self._text()[1]):
+        if self._matcher:
+            self._matcher.consume_token(self.tokens[-1])
+        complete = self._matcher and self._matcher.is_stopped()
+        if complete or self.tokens[-1] in self.stop_tokens or (self.request.stop and self._text()[1]):
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.request.max_tokens:
             self.finish_reason = "length"
@@ -53,6 +59,9 @@ class Decoding:
             logits[token] += bias
         if request.processor:
             request.processor(self.tokens, logits)
+        if self._matcher:
+            allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] > 0
+            logits[torch.from_numpy(~allowed)] = -torch.inf
         steps = []
         if sampling.repetition_penalty != 1:
             steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))

@@ -1,0 +1,74 @@
+"""`enginegate drill`"""
+
+import re
+from argparse import Namespace
+from dataclasses import replace
+
+from enginegate.backends import choose_backend
+from enginegate.cli.execute import open_session
+from enginegate.drill import catalogue, table
+from enginegate.drill.healthy import healthy_runs
+from enginegate.drill.trial import Trial, TrialResult, run_trial
+from enginegate.errors import ExitCode, InputError
+from enginegate.models.sources import locate
+from enginegate.plan.machine import Machine
+from enginegate.plan.records import parse
+from enginegate.plan.schema import Model
+from enginegate.plan.settings import Settings
+from enginegate.report.files import prepare_folder
+from enginegate.report.terminal import Terminal
+
+_DEFECT_WORDS = {"alarm": "caught", "quiet": "MISSED"}
+_HEALTHY_WORDS = {"alarm": "FALSE ALARM"}
+
+
+def main(arguments: Namespace) -> ExitCode:
+    terminal = Terminal()
+    if arguments.merge:
+        results = [result for path in arguments.merge for result in table.load(path)]
+        table.save(results, arguments.out)
+    else:
+        results = _run(_trials(arguments), arguments, terminal)
+    terminal.say(f"\n{table.markdown(results)}\nThe results are in {arguments.out}")
+    return table.exit_code(results)
+
+
+def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[TrialResult]:
+    prepare_folder(arguments.out, ("drill.json", "drill.md"))
+    results = []
+    with open_session(arguments, choose_backend(arguments.backend), Machine.detect()) as session:
+        for trial in trials:
+            results.append(result := run_trial(session, trial, compare=not arguments.quick))
+            table.save(results, arguments.out)  # a drill is long, so keep what an interrupted one found
+            word = (_DEFECT_WORDS if trial.defect else _HEALTHY_WORDS).get(result.outcome, result.outcome)
+            terminal.say(f"{word:8} {trial.id}  {result.seconds:.0f} s")
+            if result.detail:
+                where = f"{result.check}, {result.gate}: " if result.check else ""
+                terminal.say(f"{'':9}{where}{result.detail}".replace("\n", f"\n{'':9}"), "dim")
+    return results
+
+
+def _trials(arguments: Namespace) -> list[Trial]:
+    given = {name: value for name in ("dtype", "quant") if (value := getattr(arguments, name))}
+    if bool(arguments.model) + (arguments.healthy is not None) > 1 or (given and not arguments.model):
+        raise InputError("give either MODEL, with --dtype and --quant if you like, or --healthy N, or neither.")
+    if arguments.healthy is not None:
+        trials = [
+            t for t in healthy_runs(arguments.healthy, arguments.seed) if t.model.miniature or not arguments.quick
+        ]
+    else:
+        if arguments.model:
+            model, settings = Model(source=arguments.model), parse(Settings, given, lambda keys: f"--{keys[0]}")
+            locate(model)
+            planted = list(catalogue.on_own_model(arguments.model.rstrip("/").rpartition("/")[2], model, settings))
+        else:
+            planted = list(catalogue.on_miniatures() if arguments.quick else catalogue.DEFECTS)
+        trials = [replace(trial, seed=arguments.seed) for trial in planted]
+    try:
+        trials = [trial for trial in trials if re.search(arguments.keyword or "", trial.id)]
+    except re.error as error:
+        raise InputError(f"-k {arguments.keyword!r} is not a regular expression: {error}.") from None
+    if not trials:
+        raise InputError("no run is selected. Check -k and --healthy.")
+    index, count = arguments.shard or (1, 1)
+    return sorted(trials[index - 1 :: count], key=lambda trial: trial.settings.ranks)

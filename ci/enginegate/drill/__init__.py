@@ -1,0 +1,1 @@
+"""Tests the tests: plants defects and runs the ordinary gates, which never learn what was planted."""

@@ -1,0 +1,81 @@
+"""The mix of healthy runs in which false alarms are counted."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from enginegate.backends import TORCH
+from enginegate.drill.catalogue import DEFECTS, MODELS, SMOLLM2
+from enginegate.drill.trial import Trial
+from enginegate.models.sources import shape_of
+from enginegate.plan.settings import Settings
+
+_DENSE = ("mini-llama", "mini-phi", "mini-phi3", "mini-gpt2", "mini-gptj", "mini-glm")
+_ROUTED = ("mini-mixtral", "mini-phimoe")
+_HALF = ("float16", "bfloat16")
+# Of every 20 runs, so many are of each kind.
+_KINDS = {
+    "smollm2": 2,
+    "onnx": 3,
+    "compiled": 2,
+    "routed": 3,
+    "split": 2,
+    "quantized": 3,
+    "adapters": 1,
+    "changed": 1,
+    "plain": 3,
+}
+
+
+def healthy_runs(count: int, seed: int) -> Iterator[Trial]:
+    """Run n is the same whatever the count, and every run has a seed of its own."""
+    kinds = [kind for kind, share in _KINDS.items() for _ in range(share)]
+    # SmolLM2 runs as it does under each planted defect, so a catch there is not the setting's doing.
+    planted = dict.fromkeys((t.feature, t.settings) for t in DEFECTS if t.model_name == SMOLLM2)
+    twins = iter([*planted] * count)
+    for number in range(count):
+        kind, draw = kinds[number * 7 % len(kinds)], random.Random(f"{seed} {number}")
+        if kind == "smollm2":
+            feature, settings = next(twins)
+            trial = Trial(name="", model_name=SMOLLM2, model=MODELS[SMOLLM2], settings=settings, feature=feature)
+        else:
+            trial = _draw(kind, draw)
+        yield replace(trial, name=f"healthy{number}-{kind}", seed=draw.randrange(2**31))
+
+
+def _draw(kind: str, draw: random.Random) -> Trial:
+    while True:
+        name = draw.choice(_ROUTED if kind == "routed" else (*_DENSE, "pythia-14m"))
+        settings: dict[str, Any] = {
+            "dtype": draw.choice(("float32", *_HALF, *_HALF)),
+            "attention": draw.choice(("fused", "fused", "eager")),
+            "beams": draw.choice((1, 2, 4)),
+            "max_batch_size": draw.choice((3, 8, 16, 16)),
+            "prefill_chunk": draw.choice((0, 0, 48)),
+        }
+        how: dict[str, Any] = {}
+        if kind == "onnx":
+            name, settings["dtype"] = draw.choice(("mini-llama", "mini-gpt2", "pythia-14m")), "float32"
+            settings["attention"] = "fused"
+            how = {"alteration": "enginegate.drill.arithmetic:onnx_runtime", "arithmetic": "ONNX Runtime"}
+        elif kind == "compiled":
+            name, settings["dtype"], settings["attention"] = draw.choice(_DENSE[:2]), draw.choice(_HALF), "fused"
+            how = {"alteration": "enginegate.drill.arithmetic:compiled", "arithmetic": "torch.compile"}
+        elif kind == "split":
+            name = draw.choice(("mini-llama", "mini-phi", "mini-mixtral", "pythia-14m"))
+            layouts = {"mini-llama": ({"tp": 2}, {"pp": 2}), "mini-mixtral": ({"pp": 2}, {"tp": 2}, {"tp": 2, "ep": 2})}
+            settings |= draw.choice(layouts.get(name, ({"tp": 2},)))
+        elif kind == "quantized":
+            settings["quant"] = draw.choice(("fp8", "fp8", "int8_wo", "int8_sq", "int4_awq"))
+            settings["kv_cache"] = draw.choice((None, "fp8")) if name != "pythia-14m" else None
+        elif kind == "adapters":
+            settings |= {"lora": 3, "quant": draw.choice((None, "fp8"))}
+        elif kind == "changed":
+            name = draw.choice(("mini-llama", "mini-phi", "pythia-14m"))
+            how = {"edit": draw.choice(("resharded", "permuted", "widened"))}
+        if name == "pythia-14m":
+            settings["dtype"] = "float32"  # in half precision its gate is blind, which the tests show
+        chosen = Settings(**settings)
+        if not TORCH.unsupported(shape_of(MODELS[name]), chosen):
+            return Trial(name="", model_name=name, model=MODELS[name], settings=chosen, **how)

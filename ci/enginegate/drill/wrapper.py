@@ -1,0 +1,55 @@
+"""The torch backend, altered from outside for as long as one engine lives."""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from enginegate.backends.torch.backend import TorchBackend
+from enginegate.backends.torch.engine import TorchEngine
+from enginegate.plan.settings import Settings
+
+
+class Patches(contextlib.ExitStack):
+    def __init__(self, engine: TorchEngine, folder: Path) -> None:
+        super().__init__()
+        self.engine, self.runner, self.model, self.folder = engine, engine.runner, engine.runner.model, folder
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self.enter_context(mock.patch.object(owner, name, value))
+
+    def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+        """Replace a method with the decorated function, which gets the original as its first argument."""
+        original = getattr(owner, name)
+
+        def decorate(function: Callable[..., Any]) -> None:
+            self.set(
+                owner, name, functools.wraps(original)(lambda *args, **kwargs: function(original, *args, **kwargs))
+            )
+
+        return decorate
+
+    def modules(self, suffix: str) -> list[Any]:
+        """The model's modules whose class name ends so."""
+        return [module for module in self.model.modules() if type(module).__name__.endswith(suffix)]
+
+
+class AlteredBackend(TorchBackend):
+    def __init__(self, alteration: str) -> None:
+        self._alter = pkgutil.resolve_name(alteration)
+
+    def load(self, folder: Path, settings: Settings, device: str, weights_only: bool) -> TorchEngine:
+        engine = super().load(folder, settings, device, weights_only)
+        patches = Patches(engine, folder)
+        self._alter(patches)
+
+        @patches.around(engine, "close")
+        def _(close: Callable[[], None]) -> None:
+            patches.close()
+            del patches.runner, patches.model
+            close()
+
+        return engine
