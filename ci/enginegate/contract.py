@@ -154,6 +154,8 @@ class ModelFacts:
     window: int | None
     rope_limit: int | None
     """Where scaled rotary embeddings change regime."""
+    other_edges: tuple[int, ...] = ()
+    """Such boundaries that the model under test has and the reference lacks."""
     end_tokens: Tokens
     added_tokens: tuple[str, ...]
     has_chat_template: bool
@@ -216,6 +218,7 @@ class RangeAudit:
     """One calibrated activation or KV scale, set against the values that it meets."""
 
     name: str
+    number_format: str
     covered: float
     seen: float
     clipped: float

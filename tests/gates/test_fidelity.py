@@ -16,6 +16,7 @@ def healthy(noise=0.03, seed=0, sequences=8, length=80):
         Trace(
             name=f"probe #{number}",
             probe="probe",
+            unit=number,
             batch=1 if number < 2 else sequences - 2,
             positions=positions,
             decoding=positions > 30,

@@ -74,7 +74,7 @@ def test_an_engine_that_drops_adapters_fails(open_case, monkeypatch):
         (f"{DOWN}.weight_scale", 1.1, "1.10 times as large"),
         (f"{DOWN}.weight_scale", -1, "not a positive number"),
         (f"{DOWN}.input_scale", 0.02, "clips"),
-        ("model.layers.2.self_attn.k_proj.k_scale", 1000, "values reach only"),
+        ("model.layers.2.self_attn.k_proj.k_scale", 1e5, "values reach only"),
     ],
 )
 def test_a_wrong_exported_scale_fails(open_case, edited, tensor, factor, message):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from enginegate.gates.traces import FLOOR, Mask, Trace
 from enginegate.gates.trigger import name_trigger
 from enginegate.gates.verdict import Finding, Z
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
 
 MARGIN = 1.5
 """How much noisier than the control a correct engine's arithmetic may be."""
@@ -17,6 +19,8 @@ SEQUENCE_SPREAD = 0.12
 """How far a healthy sequence's log ratio strays however long it is, because its tokens share errors."""
 ROUTED_SPREAD = 0.45
 """The same for a mixture of experts in half precision, where one token routed otherwise colours all that follow."""
+ROUTED_ROUNDS = 4
+"""Such an engine gets each probe this many times, with new text, to win back some of what that spread costs."""
 NEAR_TIE = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 2e-2}
 """Two experts whose scores are within this share of the scores' spread may come out in either order."""
 TOKEN_SPREAD = 0.35
@@ -50,16 +54,26 @@ class Slice:
         )
 
 
+def sequence_spread(shape: Shape, settings: Settings, weights_only: bool) -> float:
+    rounding = settings.dtype != "float32" or (settings.rounds_activations and not weights_only)
+    return ROUTED_SPREAD if shape.experts and rounding else SEQUENCE_SPREAD
+
+
 def measure(name: str, parts: Sequence[tuple[Trace, Mask]], spread: float = SEQUENCE_SPREAD) -> Slice:
     """Average each sequence's log ratio, then the sequences, each weighted by how precise it is.
 
     The variance comes from the control alone, so a defect cannot widen its own limit.
     """
+    units: dict[Hashable, list[tuple[Trace, Mask]]] = {}
+    for part in parts:
+        units.setdefault(part[0].unit, []).append(part)
     rows = []
-    for trace, mask in parts:
-        engine, control = np.log(trace.engine + FLOOR), np.log(trace.control + FLOOR)
-        variance = 2 * max(float(control.var()), TOKEN_SPREAD**2) / mask.sum() + spread**2
-        rows.append((engine[mask].mean(), control[mask].mean(), 1 / variance))
+    for members in units.values():
+        engine = np.log(np.concatenate([trace.engine[mask] for trace, mask in members]) + FLOOR)
+        control = np.log(np.concatenate([trace.control[mask] for trace, mask in members]) + FLOOR)
+        scatter = max(TOKEN_SPREAD**2, *(float(np.log(trace.control + FLOOR).var()) for trace, _ in members))
+        tokens = max(mask.sum() for _, mask in members)
+        rows.append((engine.mean(), control.mean(), 1 / (2 * scatter / tokens + spread**2)))
     engines, controls, weights = np.array(rows).T
     typical, noise = (math.exp(np.average(logs, weights=weights)) for logs in (engines, controls))
     limit = MARGIN * math.exp(Z / math.sqrt(weights.sum()))
@@ -107,7 +121,10 @@ def _worst_token(traces: Sequence[Trace]) -> Slice:
     return Slice(name, engine / control, WORST_TOKEN, engine, control, 1)
 
 
-def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND, spread: float = SEQUENCE_SPREAD) -> Finding:
+def judge_fidelity(
+    traces: Sequence[Trace], blind: float = BLIND, spread: float = SEQUENCE_SPREAD, earlier: Sequence[Trace] = ()
+) -> Finding:
+    """`earlier` are traces that passed before. They help to name a trigger, and play no part in the verdict."""
     if not traces:
         return Finding("fidelity", "failed", "the engine returned nothing to judge")
     if not all(np.isfinite(trace.engine).all() for trace in traces):
@@ -133,7 +150,7 @@ def judge_fidelity(traces: Sequence[Trace], blind: float = BLIND, spread: float 
         over = sum(part.excess > 1 for part in measured)
         lines = [f"{over} of {len(measured)} slices are over their limits.", f"  worst slice: {worst}"]
         lines += [f"  {whole}"] if worst is not whole else []
-        lines += [f"  trigger: {trigger}"] if (trigger := name_trigger(traces)) else []
+        lines += [f"  trigger: {trigger}"] if (trigger := name_trigger(traces, earlier)) else []
         return Finding("fidelity", "failed", "\n".join(lines), figures)
     if sensitivity > blind:
         message = (

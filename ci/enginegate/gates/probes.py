@@ -48,19 +48,21 @@ def long_prompts() -> Probe:
             return bench.request(length, 12, score_prompt=length <= _LONGEST_SCORED_PROMPT)
 
         longest = min(bench.budget.prompt, bench.max_length - 12)
+        reached = longest + 12
         boundaries = {
             "the attention window": bench.facts.window,
             "the prefill chunk": bench.settings.prefill_chunk,
             "the RoPE limit": bench.facts.rope_limit,
-        }
+        } | {f"the model's own limit {n}": edge for n, edge in enumerate(bench.facts.other_edges, start=1)}
         for name, edge in boundaries.items():
-            if edge and edge + 8 <= longest:
+            if edge and edge + 8 <= min(bench.budget.boundary, bench.max_length - 12):
                 # The first crosses the edge while decoding, the second while prefilling.
                 bench.send(request(max(2, edge - 6)), request(edge + 8))
+                reached = max(reached, edge + 20)
             elif edge and edge < bench.facts.max_positions:
                 bench.unreached(f"{name} at {edge}")
-        if longest + 12 < bench.facts.max_positions:
-            bench.unreached(f"positions from {longest + 12} to {bench.facts.max_positions}")
+        if reached < bench.facts.max_positions:
+            bench.unreached(f"positions from {reached} to {bench.facts.max_positions}")
         bench.send(request(longest), request(5))
 
     return Probe("long prompts", script)
@@ -159,7 +161,19 @@ def text_inputs() -> Probe:
             prompts.append(Chat((("user", "Name a river."), ("assistant", "The Nile."), ("user", "And a lake?"))))
         bench.send(*(Request(prompt, 6, score_prompt=True) for prompt in prompts))
 
-    return Probe("text inputs", script)
+    return Probe("text inputs", script, varies=False)
+
+
+def rare_tokens() -> Probe:
+    """Token ids from all over the vocabulary, its last included, where ordinary text never goes."""
+
+    def script(bench: Bench) -> None:
+        vocab = bench.facts.vocab
+        tokens = [bench.random.randrange(vocab * n // 120, vocab * (n + 1) // 120 + 1) % vocab for n in range(120)]
+        tokens = bench.random.sample([*tokens, vocab - 1], k=len(tokens) + 1)
+        bench.send(*(Request(bench.prompt(4) + tuple(tokens[n::3]), 2, score_prompt=True) for n in range(3)))
+
+    return Probe("rare tokens", script)
 
 
 def user_prompts(prompts: Sequence[Prompt]) -> Probe:
@@ -178,7 +192,7 @@ def user_prompts(prompts: Sequence[Prompt]) -> Probe:
         for start in range(0, len(requests), bench.settings.max_batch_size):
             bench.send(*requests[start : start + bench.settings.max_batch_size])
 
-    return Probe("user prompts", script)
+    return Probe("user prompts", script, varies=False)
 
 
 def mixed_adapters(adapters: Sequence[Adapter]) -> Probe:
@@ -208,5 +222,14 @@ def evicted_adapters(adapters: Sequence[Adapter]) -> Probe:
     return Probe("evicted adapters", script)
 
 
-TRIGGERS = (stopping, text_inputs, shared_prefixes, large_batch, long_prompts, sampling_settings, long_decode)
+TRIGGERS = (
+    stopping,
+    text_inputs,
+    rare_tokens,
+    shared_prefixes,
+    large_batch,
+    long_prompts,
+    sampling_settings,
+    long_decode,
+)
 """The probes, after `ragged_batch`, that apply to any engine. Cheapest first."""

@@ -17,7 +17,8 @@ SHARED_SCALE_ALLOWANCE = 3.0
 """Fused projections share one scale, which makes each a little coarser than rounding it alone."""
 GAIN_TOLERANCE = 0.03
 MOST_CLIPPED = 0.01
-MOST_UNUSED_RANGE = 64.0
+MOST_UNUSED_RANGE = {"int8": 64.0, "fp8": 4096.0}
+"""FP8 floats, so it loses nothing to a wide range until ordinary values become subnormal."""
 
 
 def judge_quality(traces: Sequence[Trace], budget: float | None) -> Finding:
@@ -69,7 +70,7 @@ def judge_scales(layers: Sequence[LayerAudit], ranges: Sequence[RangeAudit]) -> 
             problems.append(
                 f"the scale of {scale.name} covers {scale.covered:.3g}, which clips {scale.clipped:.1%} of values"
             )
-        elif not scale.covered <= MOST_UNUSED_RANGE * scale.seen:
+        elif not scale.covered <= MOST_UNUSED_RANGE[scale.number_format] * scale.seen:
             problems.append(
                 f"the scale of {scale.name} covers {scale.covered:.3g}, but values reach only {scale.seen:.3g}"
             )

@@ -18,6 +18,11 @@ class Budget:
     decode: int
     batch: int
 
+    @property
+    def boundary(self) -> int:
+        """The longest prompt that is worth sending to cross a known boundary."""
+        return 4 * self.prompt
+
 
 BUDGETS: dict[Tier, Budget] = {
     "smoke": Budget(272, 48, 17),
@@ -96,7 +101,8 @@ class Bench:
         return [*completions, *missing]
 
     def unreached(self, boundary: str) -> None:
-        self._run.unreached.append(boundary)
+        if boundary not in self._run.unreached:
+            self._run.unreached.append(boundary)
 
     def room(self, length: int, max_tokens: int) -> int:
         """How many of `max_tokens` may follow a prompt of this length."""
@@ -115,3 +121,5 @@ class Bench:
 class Probe:
     name: str
     script: Callable[[Bench], object]
+    varies: bool = True
+    """Whether running the script again sends other text."""

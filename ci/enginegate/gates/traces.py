@@ -1,5 +1,6 @@
 """How far an engine and a control are from the reference, position by position."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,8 @@ class Trace:
 
     name: str
     probe: str
+    unit: Hashable
+    """Sequences that start alike share their errors, so they count as one."""
     batch: int = 1
     adapter: str | None = None
     reused: bool = False

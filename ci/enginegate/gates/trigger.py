@@ -1,6 +1,6 @@
 """Says what the wrong positions of a failed run have in common. It explains a verdict and never changes one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,34 +20,49 @@ class _Part:
     """The first wrong position."""
 
 
-def name_trigger(traces: Sequence[Trace]) -> str | None:
-    parts = [part for trace in traces for decoding in (False, True) if (part := _part(trace, decoding))]
-    wrong = [part for part in parts if part.onset is not None]
-    right = [part for part in parts if part.onset is None]
+def name_trigger(traces: Sequence[Trace], earlier: Sequence[Trace] = ()) -> str | None:
+    """A condition is named if all that is wrong meets it, and something that is right does not."""
+    wrong = [part for part in _parts(traces) if part.onset is not None]
+    right = [part for part in _parts([*traces, *earlier]) if part.onset is None]
     if not wrong:
         return None
+    onset, batch = min(part.onset or 0 for part in wrong), min(part.trace.batch for part in wrong)
+    adapters = sorted({part.trace.adapter for part in wrong if part.trace.adapter})
     conditions = []
-    if all(part.decoding for part in wrong) and any(not part.decoding for part in right):
-        conditions.append("decode")
-        right = [part for part in right if part.decoding]
-    onset = min(part.onset or 0 for part in wrong)
-    late = any(part.onset and part.onset - part.first >= _STRETCH for part in wrong)
-    if late and onset > min(part.first for part in wrong + right) + 2 * _STRETCH:
-        conditions.append(f"from position {onset}")
-        right = [part for part in right if part.trace.positions[-1] >= onset + _STRETCH]
-    smallest = min(part.trace.batch for part in wrong)
-    if smaller := [part.trace.batch for part in right if part.trace.batch < smallest]:
-        conditions.append(f"batch above {max(smaller)}")
-    if all(part.trace.reused for part in wrong):
-        conditions.append("reused prefix")
-    if all(part.trace.beams for part in wrong):
-        conditions.append("beam search")
-    if all(part.trace.adapter for part in wrong):
-        conditions.append("with " + " or ".join(sorted({str(part.trace.adapter) for part in wrong})))
+
+    def consider(name: str, holds: Callable[[_Part], bool], shown: bool = False, explains: bool = False) -> None:
+        """With `explains`, the condition must also leave fewer right parts than wrong ones."""
+        nonlocal right
+        meeting = list(filter(holds, right))
+        if (
+            all(map(holds, wrong))
+            and (shown or len(meeting) < len(right))
+            and (not explains or len(meeting) <= len(wrong))
+        ):
+            conditions.append(name)
+            right = meeting
+
+    consider("beam search", lambda part: part.trace.beams)
+    consider("reused prefix", lambda part: part.trace.reused)
+    consider(f"with {' or '.join(adapters)}", lambda part: part.trace.adapter in adapters)
+    consider("decode", lambda part: part.decoding)
+    starts_right = any((part.onset or 0) - part.first >= _STRETCH for part in wrong)
+    if onset > 4 * _STRETCH:
+        consider(f"from position {onset}", lambda part: part.trace.positions[-1] >= onset, starts_right, explains=True)
+    smaller = max((part.trace.batch for part in right if part.trace.batch < batch), default=0)
+    consider(f"batch above {smaller}", lambda part: part.trace.batch >= batch, explains=True)
     if conditions:
         return ", ".join(conditions)
     names = list(dict.fromkeys(part.trace.name for part in wrong))
-    return f"only {', '.join(names)}" if len(names) <= 2 < len(traces) else "none; it shows throughout"
+    return (
+        f"only {', '.join(names)}"
+        if len(names) <= 2 < len(traces)
+        else f"none narrower than the {traces[0].probe} probe"
+    )
+
+
+def _parts(traces: Sequence[Trace]) -> list[_Part]:
+    return [part for trace in traces for decoding in (False, True) if (part := _part(trace, decoding))]
 
 
 def _part(trace: Trace, decoding: bool) -> _Part | None:

@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from enginegate.contract import ModelFacts, Prompt, RankReport, Scorer, Tokens, Venue
 from enginegate.errors import GateError, GpuFull, SetupError
+from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.session import Session
@@ -21,6 +24,8 @@ class CaseContext:
         self.verdicts: list[Verdict] = []
         self.ranks: list[RankReport] = []
         """The engine's latest report on itself."""
+        self.passed: dict[object, list[Trace]] = {}
+        """The traces on which each variant of the engine has passed so far."""
         self.broken: GateError | None = None
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
 
@@ -58,4 +63,9 @@ class CaseContext:
     @functools.cached_property
     def facts(self) -> ModelFacts:
         facts: ModelFacts = self.ask_reference("facts", self.artifacts.reference)
-        return facts
+        if self.case.reference is None and self.case.engine is None:
+            return facts
+        # A boundary that only the model under test has is where it would differ from the reference.
+        own: ModelFacts = self.ask_reference("facts", Path(self.case.engine or self.artifacts.source))
+        edges = {own.window, own.rope_limit, own.max_positions} - {facts.window, facts.rope_limit, facts.max_positions}
+        return replace(facts, other_edges=tuple(sorted(filter(None, edges))))

@@ -7,7 +7,7 @@ from typing import Any
 
 from enginegate.contract import Completion, RankReport, Request
 from enginegate.errors import CheckFailed, GateError
-from enginegate.gates import evidence
+from enginegate.gates import evidence, fidelity
 from enginegate.gates.run import BUDGETS, Bench, Probe, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
@@ -43,9 +43,14 @@ class EngineHandle:
         context = self.context
         self.worker()
         run = Run(self.settings, self._weights_only)
+        routed = (
+            fidelity.sequence_spread(context.case.shape, self.settings, self._weights_only) > fidelity.SEQUENCE_SPREAD
+        )
         for probe in probes:
             budget, seed = BUDGETS[context.case.tier], context.case.seed
-            probe.script(Bench(probe.name, run, context.facts, budget, seed, self.generate, context.encode))
+            bench = Bench(probe.name, run, context.facts, budget, seed, self.generate, context.encode)
+            for _ in range(fidelity.ROUTED_ROUNDS if routed and probe.varies else 1):
+                probe.script(bench)
         run.ranks = self.ranks()
         return run
 

@@ -81,9 +81,11 @@ class ReferenceHandle:
             controls.append(replace(self._exact(run), near_tie=fidelity.NEAR_TIE[run.settings.dtype]))
         traces, answers = self._traces(scored, self._exact(run), *controls)
         noisy = run.settings.rounds_activations and not run.weights_only
-        routed = context.case.shape.experts and (noisy or run.settings.dtype != "float32")
+        spread = fidelity.sequence_spread(context.case.shape, run.settings, run.weights_only)
         blind = fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND
-        yield fidelity.judge_fidelity(traces, blind, fidelity.ROUTED_SPREAD if routed else fidelity.SEQUENCE_SPREAD)
+        earlier = context.passed.setdefault((run.settings, run.weights_only), [])
+        yield (finding := fidelity.judge_fidelity(traces, blind, spread, earlier))
+        earlier += traces if finding.outcome == "passed" else []
         steps = zip(scored, answers, strict=True)
         yield sampling.judge_sampling(
             [sampling.Draws(s.sample, a.normaliser[-len(s.output.tokens) :]) for s, a in steps]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from enginegate.contract import Answer, Floats, Output, Query
+from enginegate.contract import BLOCK_TOKENS, Answer, Floats, Output, Query
 from enginegate.gates.run import Sample
 from enginegate.gates.traces import Trace, distance
 
@@ -29,6 +29,7 @@ class Scored:
         return Trace(
             name=self.sample.name + (f" beam {self.beam}" if request.beams > 1 else ""),
             probe=self.sample.probe,
+            unit=(completion.prompt_tokens[:BLOCK_TOKENS], request.adapter),
             batch=self.sample.batch,
             adapter=request.adapter.name if request.adapter else None,
             reused=completion.reused_tokens > 0,

@@ -43,6 +43,8 @@ def make_miniature(config: dict[str, Any], out: Path) -> None:
         else:
             fan_in = parameter.shape[0 if config["model_type"] == "gpt2" else -1]
             values = noise / fan_in**0.5
+            if config["model_type"] == "phimoe" and "down_proj" in name:
+                values *= 0.3  # its router gives each chosen expert a weight of 1, where Mixtral's share one
         parameter.data.copy_(values)
     model.generation_config.eos_token_id = [SPECIAL_TOKENS.index(token) for token in ("<|end|>", "<|turn|>")]
     model.save_pretrained(out)

@@ -7,6 +7,7 @@ import torch
 
 from enginegate.contract import LayerAudit, RangeAudit, Tokens
 from enginegate.modeling.export import Export, QuantizedMatrix
+from enginegate.modeling.formats import LARGEST
 from enginegate.modeling.linears import find_linears
 from enginegate.reference.model import ReferenceModel
 
@@ -39,11 +40,12 @@ def _audit(name: str, source: torch.Tensor, matrix: QuantizedMatrix) -> LayerAud
 
 
 def audit_ranges(simulation: ReferenceModel, sequences: Sequence[Tokens]) -> list[RangeAudit]:
-    seen: dict[str, list[tuple[float, float, int, int]]] = {}
+    passes: dict[tuple[str, str, float], list[tuple[float, int, int]]] = {}
 
-    def observe(name: str, values: torch.Tensor, covered: float) -> torch.Tensor:
-        sizes = values.abs()
-        seen.setdefault(name, []).append((covered, float(sizes.max()), int((sizes > covered).sum()), sizes.numel()))
+    def observe(name: str, values: torch.Tensor, scale: torch.Tensor, number_format: str) -> torch.Tensor:
+        sizes, covered = values.abs(), float(scale) * LARGEST[number_format]
+        seen = (float(sizes.max()), int((sizes > covered).sum()), sizes.numel())
+        passes.setdefault((name, number_format, covered), []).append(seen)
         return values
 
     simulation.rounding.enabled, simulation.rounding.before = False, observe
@@ -53,7 +55,10 @@ def audit_ranges(simulation: ReferenceModel, sequences: Sequence[Tokens]) -> lis
     finally:
         simulation.rounding.before = None
     audits = []
-    for name, passes in seen.items():
-        covered, largest, beyond, count = zip(*passes, strict=True)
-        audits.append(RangeAudit(name=name, covered=covered[0], seen=max(largest), clipped=sum(beyond) / sum(count)))
+    for (name, number_format, covered), seen in passes.items():
+        largest, beyond, count = zip(*seen, strict=True)
+        clipped = sum(beyond) / sum(count)
+        audits.append(
+            RangeAudit(name=name, number_format=number_format, covered=covered, seen=max(largest), clipped=clipped)
+        )
     return audits

@@ -40,7 +40,7 @@ def control_noise(model: Any, dtype: Dtype, rounding: Rounding, tokens: Tokens) 
         for name, module in model.named_modules():
             if dtype == "float32" and is_linear(module) and layer_of(name) is not None:
                 hooks.enter_context(module.register_forward_hook(lambda _, __, out: jitter(out, FLOAT32_JITTER)))
-        rounding.before = lambda _, values, __: jitter(values, ROUNDING_JITTER)
+        rounding.before = lambda _, values, *__: jitter(values, ROUNDING_JITTER)
         hooks.callback(setattr, rounding, "before", None)
         yield
 

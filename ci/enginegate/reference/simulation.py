@@ -32,15 +32,15 @@ class Rounding:
     enabled: bool = True
     calibrated: bool = True
     """Otherwise each tensor is scaled by its own largest value."""
-    before: Callable[[str, torch.Tensor, float], torch.Tensor] | None = None
-    """Sees the name, the values and the range that the scale covers, and may change the values."""
+    before: Callable[[str, torch.Tensor, torch.Tensor, str], torch.Tensor] | None = None
+    """Sees the name, the values, their scale and the format, and may change the values."""
 
     def __call__(self, name: str, values: torch.Tensor, scale: torch.Tensor, number_format: str) -> torch.Tensor:
         if not self.calibrated:
             scale = formats.full_range_scale(values.abs().amax(), number_format)
         exact = values.float()
         if self.before:
-            exact = self.before(name, exact, float(scale) * formats.LARGEST[number_format])
+            exact = self.before(name, exact, scale, number_format)
         if not self.enabled:
             return values
         return formats.rounded(exact, scale.to(values.device), number_format).to(values.dtype)

@@ -17,7 +17,7 @@ def short_requests(engine: EngineHandle, count: int, max_tokens: int = 8, **opti
 
 
 def send(engine: EngineHandle, name: str, requests: Sequence[Request]) -> Run:
-    return engine.run(Probe(name, lambda bench: bench.send(*requests)))
+    return engine.run(Probe(name, lambda bench: bench.send(*requests), varies=False))
 
 
 def judged(engine: EngineHandle, run: Run) -> list[Finding]:
