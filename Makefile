@@ -6,12 +6,12 @@ SUITES := $(patsubst suites/%/suite.yaml,%,$(wildcard suites/*/suite.yaml))
 # Nothing is bootstrapped when NOX names your own, as in: make smoke NOX="nox --no-venv"
 READY := $(if $(filter $(TOOLS)/bin/nox,$(NOX)),$(TOOLS)/ready)
 
-.PHONY: smoke test lint report pins $(SUITES)
+.PHONY: smoke test lint report drill pins $(SUITES)
 
 smoke: $(READY)
 	$(NOX) --sessions $(SUITES) report -- $(ARGS)
 
-$(SUITES) lint report pins: $(READY)
+$(SUITES) lint report drill pins: $(READY)
 	$(NOX) --sessions $@ -- $(ARGS)
 
 test: $(READY)

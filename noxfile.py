@@ -1,4 +1,4 @@
-"""One session for each folder in suites/, each in its own environment; then report, tests, lint and pins."""
+"""One session for each folder in suites/, each in its own environment; then report, drill, tests, lint and pins."""
 
 import os
 import shutil
@@ -70,6 +70,13 @@ def report(session: nox.Session) -> None:
         session.error("no suite has run yet. Start with `make smoke`.")
     install(session)
     enginegate(session, "report", *folders, "--out", str(SUITE_REPORTS.parent))
+
+
+@nox.session(default=False)
+def drill(session: nox.Session) -> None:
+    """Plant defects and see which the gates catch."""
+    install(session, "drill")
+    enginegate(session, "drill", "--out", "reports/drill", *session.posargs)
 
 
 @nox.session(default=False)

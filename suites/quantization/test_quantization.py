@@ -33,4 +33,4 @@ def test_own_prompts(engine, reference, prompts):
 
 @pytest.mark.cases(where=lambda case: case.settings.rounds_activations)
 def test_weights_only_twin_matches_closely(engine, reference):
-    reference.judge(engine.weights_only().run(probes.ragged_batch())).require()
+    reference.judge(engine.weights_only().run(probes.ragged_batch(), probes.long_prompts())).require()

@@ -1,11 +1,15 @@
 """Real engines in real workers, judged by the real reference."""
 
+from dataclasses import replace
+
 import pytest
 
+from enginegate.contract import Chat
 from enginegate.gates import probes
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.models.miniatures import CONFIGS
+from enginegate.plan.schema import Task
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -58,8 +62,6 @@ def test_an_adapter_that_does_nothing_fails(open_case, edited, llama, how):
 
 
 def test_an_engine_that_drops_adapters_fails(open_case, monkeypatch):
-    from dataclasses import replace
-
     generate = EngineHandle.generate
     monkeypatch.setattr(
         EngineHandle, "generate", lambda self, rs: generate(self, [replace(r, adapter=None) for r in rs])
@@ -109,3 +111,37 @@ def test_the_users_quality_budget_binds(open_case):
 def test_transformers_wrong_pipeline_stages_for_pythia_come_out_red(open_case):
     """When this fails, transformers has been fixed: add Pythia to the PP matrix and update docs/backends.md."""
     assert "fidelity" in failures(judge(open_case("EleutherAI/pythia-70m", pp=2)))
+
+
+def test_a_window_that_only_the_model_under_test_has_is_probed(open_case, edited):
+    mixtral = open_case("mixtral").artifacts.source
+    context = open_case(edited(mixtral, sliding_window=600), reference=edited(mixtral, sliding_window=None))
+    assert "from position 60" in failures(judge(context, probes.long_prompts()))["fidelity"]
+
+
+def test_wrong_embeddings_of_rare_tokens_fail(open_case, edited, llama):
+    broken = edited(llama, lambda weights: weights["model.embed_tokens.weight"][-1:].mul_(1.5))
+    assert "fidelity" in failures(judge(open_case(broken, llama), probes.rare_tokens()))
+
+
+def test_boundaries_beyond_the_engines_limits_are_listed(open_case):
+    verdict = judge(open_case("phi3", max_seq_len=160), probes.long_prompts())
+    assert "the RoPE limit at 192; positions from 160 to 1024" in str(verdict.findings[-1])
+
+
+def test_the_users_own_prompts_are_judged(open_case, edited, llama):
+    probe = probes.user_prompts(["Hello there", Chat((("user", "Hi"),)), "word " * 2000])
+    healthy = judge(open_case("llama"), probe)
+    assert healthy.outcome == "passed"
+    assert "prompt 3 past its first 1008" in str(healthy.findings[-1])
+    assert "fidelity" in failures(judge(open_case(halve_rope(edited, llama), llama), probe))
+
+
+def test_task_accuracy_passes_a_real_model_and_fails_a_ruined_one(open_case, edited):
+    def outcome(context):
+        task = Task(kind="summarization", max_tokens=16)
+        return ReferenceHandle(context).judge_accuracy(EngineHandle(context), task).outcome
+
+    healthy = open_case("EleutherAI/pythia-70m")
+    ruined = edited(healthy.artifacts.source, lambda weights: weights["embed_out.weight"].neg_())
+    assert [outcome(healthy), outcome(open_case(ruined, "EleutherAI/pythia-70m"))] == ["passed", "failed"]

@@ -103,7 +103,8 @@ def _csv_rows(path: Path) -> Iterator[_Row]:
                 yield from _csv_body(path, text.split("\n", start + 1)[start + 1 :], start + 1, header, delimiter)
                 return
     raise InputError(
-        f"{path}: no header row names a prompt ({', '.join(PROMPT_COLUMNS)}) and an answer ({', '.join(ANSWER_COLUMNS)})."
+        f"{path}: no header row names a prompt ({', '.join(PROMPT_COLUMNS)}) "
+        f"and an answer ({', '.join(ANSWER_COLUMNS)})."
     )
 
 

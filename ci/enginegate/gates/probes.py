@@ -69,7 +69,7 @@ def long_prompts() -> Probe:
 
 
 def long_decode() -> Probe:
-    """Many steps from a short prompt, and from one that reaches position 256 halfway. Sampling keeps it from looping."""
+    """Many steps from a short prompt, and from one that reaches position 256 halfway. Sampling stops it looping."""
 
     def script(bench: Bench) -> None:
         steps, limit = bench.budget.decode, bench.facts.rope_limit or 0

@@ -12,7 +12,7 @@ from enginegate.gates.verdict import Finding
 QUALITY_SPREAD = 0.2
 """Two recipes differ from sequence to sequence more than two runs of one do."""
 KV_SPREAD = 0.03
-"""Both distances are the same engine's on the same tokens, so a sequence's own errors cancel."""
+"""The least spread assumed. Both distances are one engine's on the same tokens, so much of it cancels."""
 SHARED_SCALE_ALLOWANCE = 3.0
 """Fused projections share one scale, which makes each a little coarser than rounding it alone."""
 GAIN_TOLERANCE = 0.03
@@ -44,9 +44,10 @@ def judge_kv_scales(traces: Sequence[Trace]) -> Finding:
     Another scale rounds no worse, so fidelity cannot see it. But it rounds differently, and the engine's errors
     then follow the wrong simulation.
     """
-    nearer = overall(traces, KV_SPREAD)
+    scatter = float(np.std([np.log(overall([trace]).ratio) for trace in traces]))
+    nearer = overall(traces, max(KV_SPREAD, scatter))
     limit = nearer.limit / MARGIN
-    summary = f"the engine is {nearer.ratio:.2f} times as far from the calibrated scales as from 1.0; the limit is {limit:.2f}"
+    summary = f"the engine is {nearer.ratio:.2f} times as far from its own scales as from 1.0; the limit is {limit:.2f}"
     return Finding(
         "KV scales", "failed" if nearer.ratio > limit else "passed", summary, {"ratio": nearer.ratio, "limit": limit}
     )

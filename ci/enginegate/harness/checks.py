@@ -31,7 +31,7 @@ def _probing(probe: Callable[[], Probe]) -> Judge:
 
 def _weights_only_twin(engine: EngineHandle, reference: ReferenceHandle, adapters: Sequence[Adapter]) -> Verdict:
     extra = [probes.mixed_adapters(adapters)] if adapters else []
-    return reference.judge(engine.weights_only().run(probes.ragged_batch(), *extra))
+    return reference.judge(engine.weights_only().run(probes.ragged_batch(), probes.long_prompts(), *extra))
 
 
 def _unquantized_source(engine: EngineHandle, reference: ReferenceHandle, _: Sequence[Adapter]) -> Verdict:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -109,13 +110,12 @@ def _remembered(key: Hashable, venue: Venue, scorer: Scorer, work: Callable[[Ref
 
 def _with_model(venue: Venue, scorer: Scorer, work: Callable[[ReferenceModel], T]) -> T:
     global _offloading
-    if venue.memory_bytes and loading.require_device(venue.device).type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, venue.memory_bytes / torch.cuda.mem_get_info()[1]))
     for _ in range(2):
         try:
             return work(_model(venue, scorer))
-        except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
-            if "out of memory" not in str(error):
+        except RuntimeError as error:
+            # The allocator, the driver and cuBLAS each have their own way to say it.
+            if venue.device == "cpu" or not re.search("out of memory|ALLOC_FAILED", str(error)):
                 raise
         _models.clear()
         _offloading = True
@@ -136,5 +136,7 @@ def _model(venue: Venue, scorer: Scorer) -> ReferenceModel:
                 del _models[other]
         gc.collect()
         torch.cuda.empty_cache()
+        if venue.memory_bytes and loading.require_device(venue.device).type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(min(1.0, venue.memory_bytes / torch.cuda.mem_get_info()[1]))
         _models[key] = ReferenceModel(key, venue, _offloading)
     return _models[key]

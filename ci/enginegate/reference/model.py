@@ -62,7 +62,7 @@ class ReferenceModel:
 
     @torch.no_grad()
     def greedy(self, prompt: Tokens, steps: int, ends: Tokens, adapter: Adapter | None) -> Iterator[Tokens]:
-        """Yields the five likeliest tokens at each step. Only this uses a cache: without one, tasks would take hours."""
+        """Yields the five likeliest tokens at each step. Only this uses a cache: tasks would take hours without."""
         tokens, cache = prompt, None
         with self._using(adapter) as model:
             for _ in range(steps):

@@ -51,7 +51,8 @@ def _bad_logits(completion: Completion, vocab: int) -> Iterator[str]:
     if context is None or output is None or output.logits is None or completion.prompt_scores is None:
         yield "no logits came back"
     elif (context.shape, output.logits.shape) != ((len(completion.prompt_tokens), vocab), (len(output.tokens), vocab)):
-        yield f"shapes {context.shape} and {output.logits.shape} for {len(completion.prompt_tokens)} + {len(output.tokens)} tokens"
+        lengths = f"{len(completion.prompt_tokens)} + {len(output.tokens)}"
+        yield f"shapes {context.shape} and {output.logits.shape} for {lengths} tokens"
     elif not _agree(context[:-1], completion.prompt_scores):
         yield "context row i does not score prompt token i + 1"
     elif not _agree(output.logits, output.scores):

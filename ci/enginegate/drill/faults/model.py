@@ -13,12 +13,12 @@ _TRAINED_LENGTH = 256
 
 
 def attention_sum_loses_bits(patches: Patches) -> None:
-    """In a long context, the running sum of weighted values keeps only a few bits."""
+    """In a long context with an FP8 cache, the running sum of weighted values keeps only a few bits."""
 
     @patches.around(functional, "scaled_dot_product_attention")
     def _(attend: Any, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any) -> Any:
         length = keys.shape[-2]
-        if length <= _TRAINED_LENGTH:
+        if length <= _TRAINED_LENGTH or not patches.runner.scales:
             return attend(queries, keys, values, **options)
         total = torch.zeros((), device=values.device)
         for start in range(0, length, _ACCUMULATED_KEYS):

@@ -1,0 +1,72 @@
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from enginegate.contract import Chat
+from enginegate.data.records import Example, read_examples, read_prompts
+from enginegate.data.tasks import examples_of
+from enginegate.errors import InputError
+from enginegate.plan.schema import Task
+
+EXAMPLES = [Example("Rain, then sun", "Mixed"), Example("Café\nau lait", "42")]
+
+
+def saved(tmp_path, name, text, encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("a.csv", 'prompt,answer\n"Rain, then sun",Mixed\n"Café\nau lait",42\n', "utf-8"),
+        (
+            "a.CSV",
+            'My data\r\n\r\nArticle; Highlights\r\nRain, then sun;Mixed\r\n;\r\n"Café\r\nau lait";42',
+            "utf-8-sig",
+        ),
+        ("a.tsv", 'id\tanswer\tquestion\n1\tMixed\tRain, then sun\n2\t42\t"Café\nau lait"\n', "utf-16"),
+        (
+            "a.jsonl",
+            '{"Prompt": "Rain, then sun", "answer": "Mixed"}\n\n{"prompt": "Café\\nau lait", "answer": 42}',
+            "utf-8",
+        ),
+    ],
+    ids=["csv", "spreadsheet", "tsv", "jsonl"],
+)
+def test_each_way_of_saving_gives_the_same_examples(tmp_path, name, text, encoding):
+    assert read_examples(saved(tmp_path, name, text, encoding)) == EXAMPLES
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "prompt,answer\nRain, then sun,Mixed\n", "a.csv:2: more cells than the header"),
+        ("a.csv", "prompt,answer\nRain\n", "a.csv:2: 'answer' should be text"),
+        ("a.csv", "first,second\na,b\n", "no header row names a prompt"),
+        ("a.csv", "prompt,answer\n", "holds no example"),
+        ("a.jsonl", '{"prompt": "a", "answer": "b"}\n{"prompt": "a"', "a.jsonl:2: not valid JSON"),
+        ("a.jsonl", '{"prompt": "a", "reply": "b"}', "a.jsonl:1: expected one of answer"),
+        ("a.xlsx", "", "not a kind of file"),
+    ],
+)
+def test_a_bad_file_names_its_line_and_cause(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read_examples(saved(tmp_path, name, text))
+
+
+def test_prompts_as_text_or_json_lines(tmp_path):
+    assert read_prompts(saved(tmp_path, "a.txt", "One\r\n\r\nTwo\r\n", "utf-16")) == ("One", "Two")
+    lines = '{"prompt": " One\\n"}\n{"messages": [{"role": "user", "content": "Hi"}]}'
+    assert read_prompts(saved(tmp_path, "a.jsonl", lines)) == (" One\n", Chat((("user", "Hi"),)))
+
+
+def test_cnn_dailymail_from_the_models_root_takes_20_of_the_latest_versions_test_split(tmp_path, monkeypatch):
+    for version, split in (("1.0.0", "test"), ("3.0.0", "train"), ("3.0.0", "test")):
+        folder = tmp_path / "datasets" / "cnn_dailymail" / version
+        folder.mkdir(parents=True, exist_ok=True)
+        rows = [{"article": f"{version} {split} {n}", "highlights": "h", "id": str(n)} for n in range(30)]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{split}-00000-of-00001.parquet")
+    monkeypatch.setenv("LLM_MODELS_ROOT", str(tmp_path))
+    examples = examples_of(Task(kind="summarization", data="cnn_dailymail"))
+    assert [example.prompt for example in examples] == [f"3.0.0 test {n}" for n in range(20)]
