@@ -41,7 +41,9 @@ def with_a_full_gpu(context: CaseContext) -> bool:
         worker.call("builtins:exec", FILL, timeout=60)
         outcome = ReferenceHandle(context).judge(run).outcome
         print(f"full GPU: {outcome}; the engine was {'kept' if worker.alive else 'released'}", flush=True)
-        return outcome == "passed" and not worker.alive
+        again = ReferenceHandle(context).judge(engine.run(probes.stopping())).outcome
+        print(f"the next probe, on a reloaded engine: {again}")
+        return outcome == again == "passed" and not worker.alive
 
 
 def with_a_cap(context: CaseContext) -> bool:

@@ -23,16 +23,17 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_store(tmp_path_factory):
+def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINEGATE_CACHE", str(tmp_path_factory.mktemp("store")))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.delenv("LLM_MODELS_ROOT", raising=False)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "runtime"), prepend=":")  # workers import misbehaving
         yield
 
 
 @pytest.fixture(scope="session")
-def session(private_store, tmp_path_factory):
+def session(private_environment, tmp_path_factory):
     """Real workers, kept warm for the whole test run."""
     with Session(backend=TORCH, logs=tmp_path_factory.mktemp("logs")) as session:
         yield session

@@ -150,6 +150,8 @@ class ModelFacts:
     """What the reference knows about a model, from which probes take their sizes."""
 
     vocab: int
+    spelled: int
+    """How much of the vocabulary the tokenizer has text for. The rest is padding."""
     max_positions: int
     window: int | None
     rope_limit: int | None

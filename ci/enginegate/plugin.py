@@ -36,6 +36,7 @@ class GatePlugin:
         self.results: list[Result] = []
         self.checked: set[str] = set()
         """The cases that some test applies to."""
+        self.unexercised: dict[str, list[str]] = {}
         self.bad_input = False
 
     @pytest.fixture
@@ -160,7 +161,9 @@ class GatePlugin:
         self.bad_input |= isinstance(error, InputError)
         if isinstance(error, GateError):
             return ("failed" if isinstance(error, CheckFailed) else "errored"), str(error)
-        return ("failed" if call.when == "call" else "errored"), report.longreprtext
+        # Any other exception is a mistake in a test or in enginegate, and says nothing about the engine.
+        wrong = call.when == "call" and (error is None or isinstance(error, AssertionError | pytest.fail.Exception))
+        return ("failed" if wrong else "errored"), report.longreprtext
 
     def _blank_result(self, item: pytest.Item) -> Result:
         suite = self._suite_of(item.path)
@@ -177,7 +180,7 @@ class GatePlugin:
         }
         lines = [printed]
         if self._context and self._context.case is case and result.outcome != "skipped":
-            ranks = self._context.ranks
+            ranks, self.unexercised[case.id] = self._context.ranks, self._context.unexercised()
             findings = [finding for verdict in self._context.verdicts for finding in verdict.findings]
             facts["device"] = ranks[0].device if ranks else None
             facts["emulated"] = sorted({what for rank in ranks for what in rank.emulated})

@@ -22,7 +22,6 @@ matrices:
       beams: [1, 4]
     exclude:
       - {tp: 1, pp: 1}
-  # transformers' pipeline stages are wrong for Pythia and Phi, and the gate fails them: see docs/backends.md.
   - models: [pythia-14m, pythia-70m, mini-phi, mini-phimoe]
     axes: {tp: 2, beams: [1, 4]}
   - models: [smollm2-135m]
@@ -34,3 +33,7 @@ matrices:
       - {tp: [2, 3], pp: 2}
   - models: [mini-mixtral, mini-phimoe]
     axes: {tp: 2, ep: 2, dtype: [float32, float16]}
+  # These fail on the torch backend, and should: transformers' pipeline stages are wrong for them (docs/backends.md).
+  - models: [pythia-70m, mini-phi]
+    axes: {pp: 2}
+    tier: nightly

@@ -42,6 +42,16 @@ def test_a_dead_rank_fails_its_case_and_the_run_goes_on(command, suites, llama):
     assert "no request was sent" in messages[5]
 
 
+def test_a_feature_that_no_test_judges_is_an_error(command, suites):
+    tests = """
+        from enginegate.gates import probes
+        def test_it(engine, reference): reference.judge(engine.run(probes.stopping()))
+    """
+    done = command("run", "--suites", suites("smoke: [{model: tiny, beams: 2}]", tests))
+    assert done.returncode == 3
+    assert "the case has beams, but no test" in done.stdout
+
+
 def test_the_repeat_command_runs_that_case_alone(command, suites):
     done = command("run", "--suites", suites(TWO_CASES, "def test_beams(settings): assert settings.beams == 2"))
     repeated = command(*shlex.split(done.summary["cases"][0]["repeat"])[1:])

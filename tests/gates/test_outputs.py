@@ -14,8 +14,8 @@ def spell(tokens):
     return "".join(chr(ord("a") + token) for token in tokens)
 
 
-def output(tokens, reason="length", text=None, logprob=-1.0):
-    scores = Scores(np.array([[token, token] for token in tokens]).reshape(-1, 2), np.full((len(tokens), 2), logprob))
+def output(tokens, reason="length", text=None, logprob=-1.0, columns=21):
+    scores = Scores(np.repeat(tokens, columns).reshape(-1, columns), np.full((len(tokens), columns), logprob))
     return Output(tokens, spell(tokens) if text is None else text, reason, scores, logprob * len(tokens))
 
 
@@ -27,6 +27,7 @@ def sample(*outputs, **request):
     ("broken", "message"),
     [
         (sample(output(())), "empty"),
+        (sample(output((1, 2, 3), columns=1)), "only 0 of the 20"),
         (sample(output((1, 2, 3), logprob=np.nan)), "NaN"),
         (sample(replace(output((1, 2, 3)), tokens=(2, 3, 4))), "do not line up"),
         (sample(output((1, 2, 3)), score_prompt=True), "do not line up"),

@@ -6,6 +6,7 @@ import pytest
 
 from enginegate.contract import Chat
 from enginegate.gates import probes
+from enginegate.harness.checks import run_checks
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.models.miniatures import CONFIGS
@@ -47,12 +48,14 @@ def test_a_control_too_noisy_to_see_is_inconclusive(open_case):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("how", ["keys that match nothing", "all zeros"])
+@pytest.mark.parametrize("how", ["keys that match nothing", "some keys missing", "all zeros"])
 def test_an_adapter_that_does_nothing_fails(open_case, edited, llama, how):
     def spoil(weights):
         for name in list(weights):
             if how == "all zeros":
                 weights[name].zero_()
+            elif how == "some keys missing":
+                weights.pop(name) if ".mlp." in name and "lora_B" in name else None
             else:
                 weights[name.replace("base_model.model.", "base_model.model.wrapper.")] = weights.pop(name)
 
@@ -74,6 +77,7 @@ def test_an_engine_that_drops_adapters_fails(open_case, monkeypatch):
     ("tensor", "factor", "message"),
     [
         (f"{DOWN}.weight_scale", 1.1, "1.10 times as large"),
+        ("model.norm.weight", 1.02, "model.norm.weight is 2."),
         (f"{DOWN}.weight_scale", -1, "not a positive number"),
         (f"{DOWN}.input_scale", 0.02, "clips"),
         ("model.layers.2.self_attn.k_proj.k_scale", 1e5, "values reach only"),
@@ -145,3 +149,8 @@ def test_task_accuracy_passes_a_real_model_and_fails_a_ruined_one(open_case, edi
     healthy = open_case("EleutherAI/pythia-70m")
     ruined = edited(healthy.artifacts.source, lambda weights: weights["embed_out.weight"].neg_())
     assert [outcome(healthy), outcome(open_case(ruined, "EleutherAI/pythia-70m"))] == ["passed", "failed"]
+
+
+def test_a_context_of_64_tokens_is_probed_within_its_limit(open_case, edited, llama):
+    context = open_case(edited(llama, max_position_embeddings=64))
+    assert {verdict.outcome for _, verdict in run_checks(context)} == {"passed"}

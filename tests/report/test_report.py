@@ -29,6 +29,7 @@ PASS = '<testcase name="a" time="1,200.5"/>'
         (suite('<testcase><skipped message="Unable to find executable"/></testcase>'), 1, (0, 0, 1, 0)),
         (suite(PASS + "<error>set-up broke</error>"), 1, (1, 0, 1, 0)),
         (suite("", 'tests="6" failures="1"'), 1, (0, 0, 1, 0)),
+        (suite(PASS, 'tests="5" failures="3"'), 1, (1, 0, 1, 0)),
         (suite(PASS)[:-5], 1, (0, 0, 1, 0)),
         (suite(""), 3, (0, 0, 0, 0)),
     ],
@@ -55,6 +56,8 @@ def test_a_missing_report_is_never_a_pass(cli):
     Path("in.xml").write_text(suite(PASS))
     assert cli("report", "in.xml", "lost").returncode == 1
     assert cli("report", "lost").returncode == 3
+    Path("lost/junit.xml").write_text("<testsuites/>")
+    assert cli("report", "in.xml", "lost").returncode == 1
     assert cli("report", "in.xml", "nowhere").returncode == 2
 
 

@@ -1,21 +1,11 @@
 """Each runtime check fails an engine that breaks its rule. The multi_gpu suite shows each passing."""
 
-from pathlib import Path
-
 import pytest
 
 from enginegate import runtime
 from enginegate.backends import TORCH
 from enginegate.drill.trial import altered
 from enginegate.harness.engine import EngineHandle
-
-
-@pytest.fixture(scope="module", autouse=True)
-def importable_in_workers(session):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
-        session.pool.end("engine")
-        yield
 
 
 def failed_gates(verdict):

@@ -119,4 +119,14 @@ def _untested(plan: Plan, plugin: GatePlugin, results: list[Result], keyword: st
         elif not plugin.bad_input:
             message = f"no test in {plan.suites[suite]} applies to this case. Add a test_*.py that takes `engine`."
             found += [problem(suite, case.id, message) for case in cases if case.id not in plugin.checked]
+        # A failed check may have stopped short of a gate, and -k leaves some out on purpose.
+        for case in cases if not keyword and verdict(own) == "passed" else ():
+            if idle := plugin.unexercised.get(case.id):
+                found.append(
+                    problem(
+                        suite,
+                        case.id,
+                        f"the case has {' and '.join(idle)}, but no test in {plan.suites[suite]} judges them.",
+                    )
+                )
     return found

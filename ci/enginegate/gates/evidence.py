@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from enginegate.contract import Floats, RankReport
-from enginegate.gates.fidelity import overall
+from enginegate.gates.fidelity import nearer_to, overall
 from enginegate.gates.run import Sample
-from enginegate.gates.traces import Trace
+from enginegate.gates.traces import FLOOR, Trace
 from enginegate.gates.verdict import Finding
 from enginegate.plan.settings import DTYPE_BYTES, WEIGHT_BITS, Settings
 from enginegate.plan.shape import Shape
@@ -72,16 +72,35 @@ def _fp8_kernels(ranks: Sequence[RankReport]) -> Finding:
     return Finding.of("FP8 kernels", idle, f"{calls} {kind} matrix products on {ranks[0].device}")
 
 
-def judge_adapter_effect(name: str, traces: Sequence[Trace], from_base: Sequence[Floats]) -> Finding:
-    """The adapter was on if its sequences would have failed the fidelity gate as the base model's."""
-    moved = overall([replace(trace, engine=errors) for trace, errors in zip(traces, from_base, strict=True)])
-    summary = (
-        f"{name} moved the output by {moved.engine:.2g} nats, where noise explains {moved.limit * moved.control:.2g}"
+def judge_adapter_effect(
+    name: str, traces: Sequence[Trace], from_base: Sequence[Floats], effects: Sequence[Floats], stray: Sequence[str]
+) -> Finding:
+    """The adapter was on if the engine is clearly further from the base model than from the adapted one.
+
+    `from_base` holds the engine's distances from the base model, and `effects` the adapted reference's.
+    """
+    if stray:
+        return Finding(
+            "adapter",
+            "failed",
+            f"{name} does not load whole: {len(stray)} keys are unused or missing, such as {stray[0]}",
+        )
+    moved = nearer_to(
+        [replace(t, engine=errors, control=t.engine) for t, errors in zip(traces, from_base, strict=True)]
     )
+    due = overall([replace(trace, engine=errors) for trace, errors in zip(traces, effects, strict=True)])
+    summary = f"{name} should move the output by {due.engine:.2g} nats and moved it by {moved.engine:.2g}"
+    summary += f"; noise is {due.control:.2g}"
+    figures = {"effect": moved.engine}
+    if due.engine < 2 * FLOOR:
+        return Finding(
+            "adapter", "failed", f"{name} changes nothing, even in the reference. Are its weights zero?", figures
+        )
     if moved.excess > 1:
-        return Finding("adapter", "passed", summary, {"effect": moved.engine})
-    hint = "the engine ignored it, its weights are zero, or its keys name no module of this model"
-    return Finding("adapter", "failed", f"{summary}: {hint}", {"effect": moved.engine})
+        return Finding("adapter", "passed", summary, figures)
+    if due.excess > 1:
+        return Finding("adapter", "failed", f"{summary}. The engine ignored it.", figures)
+    return Finding("adapter", "inconclusive", f"{summary}, which hides it. Try a wider precision.", figures)
 
 
 def judge_reuse(samples: Sequence[Sample]) -> Finding:

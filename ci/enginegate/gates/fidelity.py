@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ MARGIN = 1.5
 """How much noisier than the control a correct engine's arithmetic may be."""
 SEQUENCE_SPREAD = 0.12
 """How far a healthy sequence's log ratio strays however long it is, because its tokens share errors."""
+PAIRED_SPREAD = 0.03
+"""The least spread between two distances of one engine on the same tokens."""
 ROUTED_SPREAD = 0.45
 """The same for a mixture of experts in half precision, where one token routed otherwise colours all that follow."""
 ROUTED_ROUNDS = 4
@@ -82,6 +84,13 @@ def measure(name: str, parts: Sequence[tuple[Trace, Mask]], spread: float = SEQU
 
 def overall(traces: Sequence[Trace], spread: float = SEQUENCE_SPREAD) -> Slice:
     return measure("overall", [(trace, np.ones_like(trace.decoding)) for trace in traces], spread)
+
+
+def nearer_to(traces: Sequence[Trace]) -> Slice:
+    """Sets one engine's distances from two references against each other, so no margin for arithmetic applies."""
+    scatter = float(np.std([math.log(overall([trace]).ratio) for trace in traces]))
+    whole = overall(traces, min(max(PAIRED_SPREAD, scatter), 2 * SEQUENCE_SPREAD))
+    return replace(whole, limit=whole.limit / MARGIN)
 
 
 def slices(traces: Sequence[Trace], spread: float) -> list[Slice]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from enginegate.contract import Output, Request, Scores, Tokens
+from enginegate.contract import TOP_LOGPROBS, Output, Request, Scores, Tokens
 from enginegate.gates.run import Sample
 from enginegate.gates.verdict import Finding
 
@@ -36,6 +36,8 @@ def _malformed(sample: Sample) -> Iterator[str]:
 def _bad_scores(scores: Scores | None, tokens: Tokens) -> Iterator[str]:
     if scores is None or scores.ids.shape != scores.logprobs.shape or tuple(scores.ids[:, 0]) != tokens:
         yield "the log-probabilities do not line up with the tokens"
+    elif scores.ids.shape[1] <= TOP_LOGPROBS:
+        yield f"only {scores.ids.shape[1] - 1} of the {TOP_LOGPROBS} likeliest tokens were reported"
     elif not np.isfinite(scores.logprobs).all():
         yield "the log-probabilities hold NaN or infinity"
 

@@ -35,7 +35,8 @@ def large_batch() -> Probe:
         size = min(bench.settings.max_batch_size + 1, bench.budget.batch)
         if size <= bench.settings.max_batch_size:
             bench.unreached(f"the batch limit of {bench.settings.max_batch_size}")
-        bench.send(*(bench.request(4 + row % 5, 8) for row in range(size)))
+        # Long enough for attention to matter: over a handful of tokens it rests on the first.
+        bench.send(*(bench.request(20 + row % 11, 10) for row in range(size)))
 
     return Probe("large batch", script)
 
@@ -89,7 +90,12 @@ def shared_prefixes() -> Probe:
         # An unrelated prompt in between is what a cache that mixes up its blocks would hand back.
         bench.send(Request(first, 2), Request(bench.prompt(BLOCK_TOKENS + 2), 2))
         partly = first[: BLOCK_TOKENS + 9] + bench.text(7)
-        bench.send(Request(first, 14), Request(partly, 14), bench.request(10, 14), shares_prefix=True)
+        bench.send(
+            Request(first, 14),
+            Request(partly, 14),
+            bench.request(10, 14),
+            shares_prefix=bench.max_length >= 2 * BLOCK_TOKENS,
+        )
 
     return Probe("shared prefixes", script)
 
@@ -159,7 +165,11 @@ def text_inputs() -> Probe:
         prompts: list[Prompt] = [*_AWKWARD_TEXT, "Marks: " + " and ".join(dict.fromkeys(added[:4] + added[-4:]))]
         if bench.facts.has_chat_template:
             prompts.append(Chat((("user", "Name a river."), ("assistant", "The Nile."), ("user", "And a lake?"))))
-        bench.send(*(Request(prompt, 6, score_prompt=True) for prompt in prompts))
+        lengths = map(len, bench.encode(prompts))
+        fitting = [prompt for prompt, length in zip(prompts, lengths, strict=True) if length + 6 <= bench.max_length]
+        if len(fitting) < len(prompts):
+            bench.unreached(f"{len(prompts) - len(fitting)} texts that are longer than the model's context")
+        bench.send(*(Request(prompt, 6, score_prompt=True) for prompt in fitting or ["A word"]))
 
     return Probe("text inputs", script, varies=False)
 
@@ -168,7 +178,7 @@ def rare_tokens() -> Probe:
     """Token ids from all over the vocabulary, its last included, where ordinary text never goes."""
 
     def script(bench: Bench) -> None:
-        vocab = bench.facts.vocab
+        vocab = bench.facts.spelled
         tokens = [bench.random.randrange(vocab * n // 120, vocab * (n + 1) // 120 + 1) % vocab for n in range(120)]
         tokens = bench.random.sample([*tokens, vocab - 1], k=len(tokens) + 1)
         bench.send(*(Request(bench.prompt(4) + tuple(tokens[n::3]), 2, score_prompt=True) for n in range(3)))

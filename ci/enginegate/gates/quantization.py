@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from enginegate.contract import LayerAudit, RangeAudit
-from enginegate.gates.fidelity import MARGIN, overall
+from enginegate.gates.fidelity import nearer_to, overall
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding
 
 QUALITY_SPREAD = 0.2
 """Two recipes differ from sequence to sequence more than two runs of one do."""
-KV_SPREAD = 0.03
-"""The least spread assumed. Both distances are one engine's on the same tokens, so much of it cancels."""
 SHARED_SCALE_ALLOWANCE = 3.0
 """Fused projections share one scale, which makes each a little coarser than rounding it alone."""
 GAIN_TOLERANCE = 0.03
@@ -44,16 +42,18 @@ def judge_kv_scales(traces: Sequence[Trace]) -> Finding:
     Another scale rounds no worse, so fidelity cannot see it. But it rounds differently, and the engine's errors
     then follow the wrong simulation.
     """
-    scatter = float(np.std([np.log(overall([trace]).ratio) for trace in traces]))
-    nearer = overall(traces, max(KV_SPREAD, scatter))
-    limit = nearer.limit / MARGIN
+    nearer = nearer_to(traces)
+    limit = nearer.limit
     summary = f"the engine is {nearer.ratio:.2f} times as far from its own scales as from 1.0; the limit is {limit:.2f}"
     return Finding(
         "KV scales", "failed" if nearer.ratio > limit else "passed", summary, {"ratio": nearer.ratio, "limit": limit}
     )
 
 
-def judge_scales(layers: Sequence[LayerAudit], ranges: Sequence[RangeAudit]) -> Finding:
+def judge_scales(layers: Sequence[LayerAudit], ranges: Sequence[RangeAudit], from_source: bool) -> Finding:
+    """Without `from_source`, the export may come from a rearranged copy of the model that it is set against."""
+    # A tensor unrelated to its source is either that or so wrong that the quality gate cannot miss it.
+    layers = [layer for layer in layers if from_source or not (abs(layer.gain) < 0.2 and layer.error > 1.2)]
     if not layers and not ranges:
         return Finding("scales", "inconclusive", "no exported matrix has the name and shape of one in the source model")
     problems = []
@@ -78,5 +78,5 @@ def judge_scales(layers: Sequence[LayerAudit], ranges: Sequence[RangeAudit]) -> 
     return Finding.of(
         "scales",
         problems,
-        f"{len(layers)} matrices match their source, and {len(ranges)} scales fit their values",
+        f"{len(layers)} tensors match their source, and {len(ranges)} scales fit their values",
     )

@@ -114,7 +114,8 @@ class Bench:
     def _fit(self, request: Request) -> Request:
         if not isinstance(request.prompt, tuple):
             return request
-        return replace(request, max_tokens=self.room(len(request.prompt), request.max_tokens))
+        prompt = request.prompt if len(request.prompt) < self.max_length else request.prompt[: self.max_length - 4]
+        return replace(request, prompt=prompt, max_tokens=self.room(len(prompt), request.max_tokens))
 
 
 @dataclass(frozen=True)

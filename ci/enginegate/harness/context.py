@@ -26,12 +26,27 @@ class CaseContext:
         """The engine's latest report on itself."""
         self.passed: dict[object, list[Trace]] = {}
         """The traces on which each variant of the engine has passed so far."""
+        self.exercised: set[str] = set()
+        """The gates that have judged this case, and the probes that it has run."""
         self.broken: GateError | None = None
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
 
     def conclude(self, findings: Iterable[Finding]) -> Verdict:
         self.verdicts.append(Verdict(findings))
+        self.exercised.update(finding.gate for finding in self.verdicts[-1].findings)
         return self.verdicts[-1]
+
+    def unexercised(self) -> list[str]:
+        """What the case asks for that no test has put to a gate, although some test judged its output."""
+        case = self.case
+        asked = {
+            "adapters": (case.has_adapters, {"adapter"}),
+            "beams": (case.settings.beams > 1, {"beams"}),
+            "tasks": (case.tasks, {"ROUGE-1", "exact match"}),
+            "prompts": (case.prompts, {"user prompts"}),
+        }
+        judged = "fidelity" in self.exercised and not self.broken
+        return [name for name, (wanted, shown) in asked.items() if judged and wanted and not shown & self.exercised]
 
     def ask_reference(self, function: str, *arguments: Any) -> Any:
         worker = self.session.reference_worker(self.placement)
@@ -47,6 +62,7 @@ class CaseContext:
         try:
             return self.ask_reference(function, venue, *arguments)
         except GpuFull:
+            self.session.crowded = True
             self.session.pool.end("engine")
             self.session.pool.end("build")
             return self.ask_reference(function, venue, *arguments)

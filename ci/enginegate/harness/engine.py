@@ -51,6 +51,7 @@ class EngineHandle:
             bench = Bench(probe.name, run, context.facts, budget, seed, self.generate, context.encode)
             for _ in range(fidelity.ROUTED_ROUNDS if routed and probe.varies else 1):
                 probe.script(bench)
+        context.exercised.update(probe.name for probe in probes)
         run.ranks = self.ranks()
         return run
 
@@ -93,19 +94,29 @@ class EngineHandle:
         if context.broken:
             raise type(context.broken)(*context.broken.args)
         try:
-            session.versions(("mpi4py", *session.backend.packages(self.settings)))
-            context.artifacts.source, context.artifacts.reference  # noqa: B018 - a wrong name fails before any launch
-            # Neither start is waited for, so both overlap the build.
-            worker = session.engine_worker(context.placement, self.settings.ranks)
-            session.reference_worker(context.placement)
-            identity = (worker, context, self.folder, self.settings, self._weights_only)
-            if session.loaded != identity:
-                request = (self.folder, self.settings, context.placement.device, self._weights_only)
-                self._call(worker, "load", session.backend.entry, session.backend.arguments, *request)
-                session.loaded = identity
+            return self._load()
         except GateError as error:
             context.broken = error
-            raise
+            if session.crowded or not context.placement.gpus or "out of memory" not in str(error):
+                raise
+        context.broken, session.crowded = None, True
+        session.pool.end("reference")
+        return self.worker()
+
+    def _load(self) -> Worker:
+        context, session = self.context, self.context.session
+        session.versions(("mpi4py", *session.backend.packages(self.settings)))
+        context.artifacts.source, context.artifacts.reference  # noqa: B018 - a wrong name fails before any launch
+        # Neither start is waited for, so both overlap the build.
+        worker = session.engine_worker(context.placement, self.settings.ranks)
+        session.reference_worker(context.placement)
+        identity = (worker, context, self.folder, self.settings, self._weights_only)
+        if session.loaded != identity:
+            if session.crowded:
+                session.pool.end("reference")
+            request = (self.folder, self.settings, context.placement.device, self._weights_only)
+            self._call(worker, "load", session.backend.entry, session.backend.arguments, *request)
+            session.loaded = identity
         return worker
 
     def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from enginegate.contract import Answer, Query, Scorer
 from enginegate.errors import Inconclusive
 from enginegate.gates import accuracy, evidence, fidelity, outputs, quantization, sampling
 from enginegate.gates.run import Run
-from enginegate.gates.traces import Trace
+from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.accuracy import run_task
 from enginegate.harness.context import CaseContext
@@ -57,8 +57,8 @@ class ReferenceHandle:
         source = context.artifacts.reference if context.case.engine else context.artifacts.source
         sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
         simulation = self._exact(Run(context.case.settings))
-        audits = context.compute("audit_export", simulation, source, sequences)
-        return context.conclude([quantization.judge_scales(*audits)])
+        layers, ranges = context.compute("audit_export", simulation, source, sequences)
+        return context.conclude([quantization.judge_scales(layers, ranges, from_source=not context.case.engine)])
 
     def _findings(self, run: Run) -> Iterator[Finding]:
         context, samples = self._context, run.samples
@@ -93,19 +93,29 @@ class ReferenceHandle:
         yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
-        yield from self._adapter_effects(run, scored, traces)
+        yield from self._adapter_effects(run, scored, traces, answers)
         if run.settings.block_reuse and (sharing := [sample for sample in samples if sample.shares_prefix]):
             yield evidence.judge_reuse(sharing)
         yield from rank_evidence(context, run)
         if run.unreached:
             yield Finding("not reached", "passed", "; ".join(run.unreached), {"boundaries": len(run.unreached)})
 
-    def _adapter_effects(self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace]) -> Iterator[Finding]:
-        for name in dict.fromkeys(trace.adapter for trace in traces if trace.adapter):
-            own = [n for n, trace in enumerate(traces) if trace.adapter == name]
-            base = self._score(self._exact(run), [replace(scored[n].query, adapter=None) for n in own])
-            from_base = [scored[n].distance(answer) for n, answer in zip(own, base, strict=True)]
-            yield evidence.judge_adapter_effect(name, [traces[n] for n in own], from_base)
+    def _adapter_effects(
+        self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace], answers: Sequence[Answer]
+    ) -> Iterator[Finding]:
+        for adapter in dict.fromkeys(filter(None, (item.query.adapter for item in scored))):
+            own = [n for n, item in enumerate(scored) if item.query.adapter == adapter]
+            base = dict(
+                zip(
+                    own,
+                    self._score(self._exact(run), [replace(scored[n].query, adapter=None) for n in own]),
+                    strict=True,
+                )
+            )
+            from_base = [scored[n].distance(base[n]) for n in own]
+            effects = [distance(answers[n].logprobs, base[n].logprobs) for n in own]
+            stray = self._context.compute("stray_keys", self._exact(run), adapter)
+            yield evidence.judge_adapter_effect(adapter.name, [traces[n] for n in own], from_base, effects, stray)
 
     def _traces(self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer) -> tuple[list[Trace], list[Answer]]:
         queries = [item.query for item in scored]

@@ -23,6 +23,8 @@ class Session:
     require_gpu: bool = False
     share_gpu: bool = False
     reference_memory_gb: float | None = None
+    crowded: bool = False
+    """The GPU has proved too small for an engine and the reference at once, so they take turns."""
     loaded: object = None
     """Identifies the engine that the engine worker holds."""
 

@@ -66,6 +66,10 @@ def load_model(
         )
     except SafetensorError as error:
         raise InputError(f"{folder}: a weights file is damaged ({error}). Download or save it again.") from None
+    except RuntimeError as error:
+        if "mismatch" not in str(error):
+            raise
+        raise InputError(f"{folder}: the weights do not have the shapes that config.json describes.") from None
     # transformers fills a missing weight with random values, and only logs it.
     if (missing := sorted(loaded["missing_keys"])) and weights != {}:
         raise InputError(f"{folder}: the checkpoint lacks {len(missing)} weights, such as {missing[0]}.")
@@ -85,7 +89,7 @@ def load_tokenizer(folder: Path) -> Any:
 def encode(tokenizer: Any, prompt: Prompt) -> Tokens:
     if isinstance(prompt, Chat):
         if not tokenizer.chat_template:
-            raise InputError("a prompt has chat `messages`, but the model has no chat template. Give it as text.")
+            raise InputError("the model has no chat template, so it cannot take a prompt of chat messages.")
         turns = [{"role": role, "content": content} for role, content in prompt.turns]
         text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
         return tuple(tokenizer.encode(text, add_special_tokens=False))

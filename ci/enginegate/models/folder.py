@@ -58,11 +58,11 @@ def layer_weight_count(folder: Path) -> int:
     """How many values the decoder layers' matrices hold, from the safetensors headers."""
     count = 0
     for file in folder.glob("*.safetensors"):
-        with file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        for name, tensor in header.items():
+        for name, tensor in _header(file).items():
             if name.endswith(".weight") and layer_of(name) is not None and len(tensor["shape"]) > 1:
                 count += math.prod(tensor["shape"]) * (2 if tensor["dtype"] == "U8" else 1)  # U8 packs INT4
+    if not count:
+        raise InputError(f"{folder} has no decoder layers in safetensors files. Save the model again.")
     return count
 
 
@@ -72,4 +72,26 @@ def adapter_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} {problem}. Give the folder that peft's save_pretrained wrote.")
     if not any(folder.glob("adapter_model.*")):
         raise InputError(f"{folder} has no adapter_model.safetensors.")
-    return read_json(folder / "adapter_config.json")
+    for file in folder.glob("*.safetensors"):
+        _header(file)
+    config = read_json(folder / "adapter_config.json")
+    if config.get("peft_type") not in ("LORA", "PROMPT_TUNING") or config.get("use_dora"):
+        kind = "DoRA" if config.get("use_dora") else config.get("peft_type")
+        raise InputError(
+            f"{folder} is a {kind} adapter. Only LoRA and prompt tuning can share a batch; merge it into the model."
+        )
+    return config
+
+
+def _header(file: Path) -> dict[str, Any]:
+    with file.open("rb") as stream:
+        length = min(int.from_bytes(stream.read(8), "little"), 2**27)
+        try:
+            header = dict(json.loads(stream.read(length)))
+            header.pop("__metadata__", None)
+            whole = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values()) <= file.stat().st_size
+        except (ValueError, TypeError, KeyError):
+            whole = False
+    if not whole:
+        raise InputError(f"{file} is damaged. Download or save it again.")
+    return header

@@ -76,7 +76,7 @@ class Planner:
                 raise suite.file.error(("smoke", index), f"{case.id} is impossible: {impossible}.")
             if admitted(case, None):
                 keep(case)
-        for matrix in suite.matrices() if self._tier != "smoke" else ():
+        for matrix in suite.matrices(self._tier):
             legal: dict[tuple[object, ...], Case] = {}
             for cell, needs in matrix:
                 case, impossible = self._case(suite, cell, needs)

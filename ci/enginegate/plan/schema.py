@@ -70,6 +70,8 @@ class Matrix(Record):
     models: Annotated[Names, Field(min_length=1)]
     axes: dict[str, Values] = Field(default_factory=dict)
     exclude: tuple[Match, ...] = ()
+    tier: Literal["pr", "nightly"] = "pr"
+    """The first tier that takes cases from it."""
     needs: Needs = NO_NEEDS
 
 

@@ -23,7 +23,7 @@ class Shape(Record):
     def from_config(cls, config: Mapping[str, Any]) -> "Shape":
         def first(*names: str, default: int | None = None) -> int:
             value = next((config[name] for name in names if config.get(name)), default)
-            if not isinstance(value, int):
+            if not isinstance(value, int) or value < 0:
                 raise InputError(f"config.json has no whole number '{names[0]}'. Is this a causal language model?")
             return value
 

@@ -97,8 +97,9 @@ class Suite:
                     needs |= grid.needs
             yield self._apply_rules(cell, needs)
 
-    def matrices(self) -> Iterator[Iterator[tuple[Cell, Needs]]]:
-        return (self._expand(grid) for grid in self._grids)
+    def matrices(self, tier: Tier) -> Iterator[Iterator[tuple[Cell, Needs]]]:
+        grids = zip(self._grids, self.spec.matrices, strict=True)
+        return (self._expand(grid) for grid, matrix in grids if TIERS.index(matrix.tier) <= TIERS.index(tier))
 
     def _expand(self, grid: _Grid) -> Iterator[tuple[Cell, Needs]]:
         for values in itertools.product(*grid.axes.values()):

@@ -9,7 +9,10 @@ from enginegate.contract import LayerAudit, RangeAudit, Tokens
 from enginegate.modeling.export import Export, QuantizedMatrix
 from enginegate.modeling.formats import LARGEST
 from enginegate.modeling.linears import find_linears
+from enginegate.models.folder import layer_of
 from enginegate.reference.model import ReferenceModel
+
+_BFLOAT16_STEP = 2.0**-8
 
 
 def audit_weights(source: Any, export: Export, device: torch.device) -> list[LayerAudit]:
@@ -18,6 +21,25 @@ def audit_weights(source: Any, export: Export, device: torch.device) -> list[Lay
         for name, weight, _ in find_linears(source, export.matrices)
         if weight.shape == export.matrices[name].shape
     ]
+
+
+def audit_unquantized(source: Any, simulation: ReferenceModel, export: Export) -> list[LayerAudit]:
+    """The simulation takes embeddings, norms and biases from the export, so it would share a defect in them."""
+    theirs = dict(simulation.model.named_parameters())
+    awq = any(matrix.number_format == "int4" for matrix in export.matrices.values())
+    audits = []
+    for name, original in source.named_parameters():
+        module = name.rpartition(".")[0]
+        quantized = module in export.matrices and name.endswith(".weight")
+        holds_smoothing = awq and layer_of(name) is not None and "Norm" in type(source.get_submodule(module)).__name__
+        if name in theirs and theirs[name].shape == original.shape and not quantized and not holds_smoothing:
+            exported, original = theirs[name].float().cpu(), original.float()
+            error = float(((exported - original).abs() / (original.abs() + 1e-4)).max())
+            gain = float((exported * original).sum() / original.square().sum()) if original.any() else 1.0
+            audits.append(
+                LayerAudit(name=name, scales_valid=True, error=error, nearest_error=_BFLOAT16_STEP, gain=gain)
+            )
+    return audits
 
 
 def _audit(name: str, source: torch.Tensor, matrix: QuantizedMatrix) -> LayerAudit:

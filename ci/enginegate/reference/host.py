@@ -12,6 +12,7 @@ import torch
 
 from enginegate import data
 from enginegate.contract import (
+    Adapter,
     Answer,
     Generated,
     LayerAudit,
@@ -45,6 +46,7 @@ def facts(folder: Path) -> ModelFacts:
     windowed = getattr(config, "use_sliding_window", True)
     return ModelFacts(
         vocab=config.vocab_size,
+        spelled=min(config.vocab_size, len(tokenizer)),
         max_positions=getattr(config, "max_position_embeddings", 2048),
         window=getattr(config, "sliding_window", None) if windowed else None,
         rope_limit=loading.rope_limit(config),
@@ -88,9 +90,18 @@ def audit_export(
     venue: Venue, scorer: Scorer, source: Path, sequences: Sequence[Tokens]
 ) -> tuple[list[LayerAudit], list[RangeAudit]]:
     assert scorer.export is not None
-    ranges = _with_model(venue, scorer, lambda model: audit.audit_ranges(model, sequences))
-    device = torch.device("cpu" if _offloading else venue.device)
-    return audit.audit_weights(loading.load_model(source, scorer.dtype), Export(scorer.export), device), ranges
+    original, export = loading.load_model(source, scorer.dtype), Export(scorer.export)
+
+    def work(simulation: ReferenceModel) -> tuple[list[LayerAudit], list[RangeAudit]]:
+        device = torch.device("cpu") if simulation.offloaded else simulation.device
+        layers = audit.audit_weights(original, export, device) + audit.audit_unquantized(original, simulation, export)
+        return layers, audit.audit_ranges(simulation, sequences)
+
+    return _with_model(venue, scorer, work)
+
+
+def stray_keys(venue: Venue, scorer: Scorer, adapter: Adapter) -> list[str]:
+    return _with_model(venue, scorer, lambda model: model.stray_keys(adapter))
 
 
 def memory() -> tuple[bool, int]:

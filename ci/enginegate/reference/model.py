@@ -10,7 +10,7 @@ from enginegate.contract import Adapter, Answer, Query, Scorer, Tokens, Venue
 from enginegate.modeling.export import Export
 from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.loading import load_model, require_device
-from enginegate.models.folder import adapter_config
+from enginegate.models.folder import adapter_config, layer_of
 from enginegate.reference import offload
 from enginegate.reference.noise import control_noise, flipped_ties
 from enginegate.reference.simulation import Rounding, RoundingCache, simulate
@@ -73,6 +73,20 @@ class ReferenceModel:
                 if likeliest[0] in ends:
                     return
                 tokens, cache = likeliest[:1], output.past_key_values
+
+    def stray_keys(self, adapter: Adapter) -> list[str]:
+        """LoRA matrices that only the adapter's file has, or only its configuration. peft merely warns of them."""
+        import peft
+
+        self._load(adapter)
+        if adapter not in self._adapters:
+            return []
+        used = peft.get_peft_model_state_dict(
+            self._peft, adapter_name=self._adapters[adapter], save_embedding_layers=False
+        )
+        keys = set(used) ^ set(peft.load_peft_weights(str(adapter.path), device="cpu"))
+        # transformers renames experts and some heads as it loads, so their keys cannot be matched by name.
+        return sorted(key for key in keys if ".lora_" in key and layer_of(key) is not None and ".experts." not in key)
 
     def _place(self) -> None:
         if self.offloaded:

@@ -40,8 +40,8 @@ def _read_suite(suite: Any, path: Path) -> Iterator[Result]:
     results += [result for child in suite.testsuites() for result in _read_suite(child, path)]
     results += _errors_outside_cases(suite, name)
     claimed = sum(_number(_attribute(suite, key)) for key in ("failures", "errors"))
-    if claimed and not results:
-        results.append(problem(name, "(suite)", f"{path} claims {claimed:g} failures or errors, but lists no case"))
+    if claimed and not any(result.outcome in ("failed", "errored") for result in results):
+        results.append(problem(name, "(suite)", f"{path} claims {claimed:g} failures or errors, but lists none"))
     yield from results
 
 

@@ -22,4 +22,7 @@ def gather(paths: Sequence[Path], out: Path) -> list[Result]:
         if not found and len(paths) > 1:
             results.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
         files |= {file.resolve(): file for file in found}
-    return results + [result for file in files.values() for result in read_junit(file)]
+    for file in files.values():
+        empty = [problem(file.parent.name or file.stem, file.name, f"{file} lists no test case.")] * (len(files) > 1)
+        results += read_junit(file) or empty
+    return results

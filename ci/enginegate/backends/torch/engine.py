@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from jinja2 import TemplateError
 
 from enginegate.backends.base import Engine
 from enginegate.backends.torch.guides import Guides
@@ -15,6 +16,7 @@ from enginegate.backends.torch.runner import Runner
 from enginegate.backends.torch.sequence import Decoding
 from enginegate.backends.torch.shards import save_shards
 from enginegate.contract import Completion, Iteration, Piece, RankReport, Request, Sampling, Tokens
+from enginegate.errors import InputError
 from enginegate.modeling.loading import encode
 
 
@@ -93,7 +95,7 @@ class TorchEngine(Engine):
         for index, request in enumerate(requests):
             try:
                 row = self.admit(request)
-            except ValueError as error:
+            except (ValueError, InputError, TemplateError) as error:
                 completions[index] = Completion(error=str(error))
                 continue
             if not batches or not self._fits(row, list(batches[-1].values())):
