@@ -15,6 +15,7 @@ from enginegate.reference.model import ReferenceModel
     [
         ("llama", Settings(quant="int4_awq")),
         ("gpt2", Settings(quant="int8_wo")),
+        ("gpt2", Settings(kv_cache="fp8")),
         ("phi", Settings(quant="int8_sq")),
         ("phi3", Settings(quant="fp8", kv_cache="fp8")),
         ("mixtral", Settings(quant="int8_wo")),

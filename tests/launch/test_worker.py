@@ -49,6 +49,11 @@ def test_a_bad_rank_ends_its_job_and_the_next_worker_is_sound(pool, how, message
     assert pool.get("engine", 2, ENVIRONMENT).call("behaviours:total", 1, timeout=30) == [(0, 2), (1, 2)]
 
 
+def test_ranks_order_sets_alike(pool, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    assert len(set(pool.get("engine", 2, ENVIRONMENT).call("builtins:hash", "adapter", timeout=30))) == 1
+
+
 def test_closing_ends_what_the_ranks_started_and_nothing_else(pool):
     with subprocess.Popen(["sleep", "60"]) as bystander:
         orphans = pool.get("engine", 1, ENVIRONMENT).call("behaviours:leave_an_orphan", timeout=30)

@@ -101,13 +101,16 @@ def shared_prefixes() -> Probe:
 
 
 def beams() -> Probe:
-    """Beam search at the engine's full width; then again with a stop token that ends some beams early."""
+    """Beam search at the engine's full width; then with a stop token that ends some beams early, and across a block."""
 
     def script(bench: Bench) -> None:
         request = bench.request(9, 10, beams=bench.settings.beams)
         (found,) = bench.send(request)
         if found.outputs:
-            bench.send(replace(request, max_tokens=7, stop_tokens=found.outputs[0].tokens[2:3]))
+            bench.send(
+                replace(request, max_tokens=7, stop_tokens=found.outputs[0].tokens[2:3]),
+                bench.request(BLOCK_TOKENS - 3, 6, beams=bench.settings.beams),
+            )
 
     return Probe("beams", script)
 

@@ -23,6 +23,7 @@ from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.process import ProcessTree, tail
 
 START_SECONDS = 120.0
+_ECHO_SECONDS = 0.5
 _LONGEST_SOCKET_FOLDER = 60
 
 
@@ -62,6 +63,8 @@ class Worker:
             "TOKENIZERS_PARALLELISM": "false",
         }
         variables = defaults | launcher.environment(os.environ) | dict(environment or {})
+        # peft walks a set of adapter names. Ranks that hash differently would pair the wrong collectives.
+        variables["PYTHONHASHSEED"] = "0"
         # Whatever MPI and the ranks leave in their temporary folder goes when the worker does.
         variables["ENGINEGATE_SCRATCH"] = variables["OMPI_MCA_orte_tmpdir_base"] = self._scratch.name
         variables["PRTE_MCA_prte_tmpdir_base"] = self._scratch.name
@@ -124,23 +127,22 @@ class Worker:
         deadline = time.monotonic() + timeout
         waiting: dict[Any, int] = {link: rank for rank, link in sorted(self._links.items())}
         results: dict[int, Any] = {}
-        while waiting:
-            ready = wait(list(waiting), timeout=max(0.0, deadline - time.monotonic()))
-            if not ready:
-                raise self._timed_out(sorted(waiting.values()), timeout)
-            raised = None
+        raised: int | None = None
+        while waiting and (ready := wait(list(waiting), timeout=max(0.0, deadline - time.monotonic()))):
             for rank in [waiting.pop(link) for link in ready]:
                 try:
                     results[rank] = self._links[rank].recv()
                 except (EOFError, OSError):
-                    # A death outranks the errors that it causes in the other ranks.
                     raise self._died(rank) from None
                 if isinstance(results[rank], Raised) and raised is None:
-                    raised = rank
-            if raised is not None:
-                raise results[raised].explained or WorkerLost(
-                    f"rank {raised} of {self.ranks} raised {results[raised].summary}\n{self._excerpt(raised)}"
-                )
+                    # This may only be the echo of another rank's death, which then outranks it.
+                    raised, deadline = rank, time.monotonic() + _ECHO_SECONDS
+        if raised is not None:
+            raise results[raised].explained or WorkerLost(
+                f"rank {raised} of {self.ranks} raised {results[raised].summary}\n{self._excerpt(raised)}"
+            )
+        if waiting:
+            raise self._timed_out(sorted(waiting.values()), timeout)
         return [results[rank] for rank in range(self.ranks)]
 
     def _died(self, rank: int) -> WorkerLost:

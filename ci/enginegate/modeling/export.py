@@ -77,9 +77,8 @@ class Export:
     def skeleton(self, config_folder: Path, dtype: Dtype, attention: Attention, **options: Any) -> Any:
         """The model with zeros where the quantized matrices go, ready for `replace_linears`."""
         zero = torch.zeros((), dtype=getattr(torch, dtype))
-        transposed = load_config(config_folder).model_type == "gpt2"
-        blanks = {
-            f"{name}.weight": zero.expand(matrix.shape[::-1] if transposed else matrix.shape)
-            for name, matrix in self.matrices.items()
-        }
-        return load_model(config_folder, dtype, attention, weights=self.others | blanks, **options)
+        weights = self.others | {f"{name}.weight": zero.expand(matrix.shape) for name, matrix in self.matrices.items()}
+        if load_config(config_folder).model_type == "gpt2":
+            # ModelOpt exports GPT-2's Conv1D layers as linear ones, whether or not it quantized them.
+            weights = {name: w.T if w.ndim == 2 and layer_of(name) is not None else w for name, w in weights.items()}
+        return load_model(config_folder, dtype, attention, weights=weights, **options)
