@@ -154,7 +154,7 @@ def rope_base_halved(config: Config, tensors: Tensors) -> None:
 @_edit
 def rope_scaling_dropped(config: Config, tensors: Tensors) -> None:
     rope = _rope(config)
-    kept = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kept: Config = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     rope.clear()
     rope.update(kept, rope_type="default")
 
