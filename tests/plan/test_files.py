@@ -34,7 +34,7 @@ def test_a_mistake_gets_one_message_with_its_place(cli, suites, suite, message):
     "saved",
     [
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0").encode("utf-16"),
         CLEAN.replace("\n", "\t\r\n").encode(),
         CLEAN.replace("float16", "FP16").replace("smoke", "Smoke").replace("tiny", "Tiny").encode(),
     ],

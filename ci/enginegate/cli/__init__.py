@@ -1,6 +1,7 @@
 """The `enginegate` command."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from enginegate.errors import ExitCode, GateError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # model output reaches consoles that are not UTF-8
     arguments = build_parser().parse_args(argv)
     try:
         # Each command imports only what it uses, which keeps `plan` quick.

@@ -23,8 +23,8 @@ class YamlFile:
 
     @classmethod
     def read(cls, path: Path) -> "YamlFile":
-        # YAML refuses the tabs that editors leave at the ends of lines.
-        text = "\n".join(line.rstrip() for line in read_text(path, MAX_BYTES).split("\n"))
+        # YAML refuses the tabs that editors leave at the ends of lines, and a web page's no-break spaces.
+        text = "\n".join(line.rstrip().replace("\xa0", " ") for line in read_text(path, MAX_BYTES).split("\n"))
         lines: dict[KeyPath, int] = {}
         try:
             loader = yaml.SafeLoader(text)
