@@ -15,8 +15,6 @@ from enginegate.modeling.loading import require_device
 from enginegate.models.folder import layer_of
 from enginegate.plan.settings import Settings
 
-_EMBEDDING_STYLES = {"vocab": "embedding_rowwise", "hidden": "embedding_colwise"}
-
 
 def join_ranks(settings: Settings, kind: str) -> torch.device:
     """Returns this rank's device."""
@@ -54,17 +52,16 @@ def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, An
 
     split = mixin.apply_tensor_parallelism
 
-    def split_own_stage(model: Any, mesh: Any, plan: dict[str, str] | None = None) -> Any:
-        if plan is None:  # before 5.21 the model carried its own plan
-            return split(model, mesh)
+    def split_own_stage(model: Any, mesh: Any, plan: dict[str, str]) -> Any:
         # transformers lists the layers to split before it drops those of other stages, then fails to find them.
         held = {name for name, module in model.named_modules() if list(module.parameters())}
         held |= {name for name, _ in model.named_parameters()}
+        patterns = {name for name in plan if "*" in name}  # 5.20, the last for Python 3.10, passes these instead
         if shares_gpu(settings):
             # Splitting the embedding and the head takes a collective that crashes in gloo on CUDA tensors.
-            plan = {name: style for name, style in plan.items() if layer_of(name) is not None}
+            plan = {name: style for name, style in plan.items() if name in patterns or layer_of(name) is not None}
         plan = _with_embedding(model, plan, settings)
-        return split(model, mesh, {name: style for name, style in plan.items() if name in held})
+        return split(model, mesh, {name: style for name, style in plan.items() if name in held or name in patterns})
 
     experts = {"ep_size": settings.ep} if settings.ep > 1 else {}
     # transformers asks which accelerator torch was built for, not whether one is present.
@@ -76,10 +73,13 @@ def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, An
 
 
 def _with_embedding(model: Any, plan: dict[str, str], settings: Settings) -> dict[str, str]:
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
     if settings.embedding == "auto":
         return plan
     name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     plan = {key: style for key, style in plan.items() if key not in (name, f"{name}.weight")}
-    if style := _EMBEDDING_STYLES.get(settings.embedding):
+    by_hidden = "embedding_colwise" if "embedding_colwise" in ALL_PARALLEL_STYLES else "colwise_gather_output"
+    if style := {"vocab": "embedding_rowwise", "hidden": by_hidden}.get(settings.embedding):
         plan |= {f"{name}.weight": style, name: style}
     return plan
