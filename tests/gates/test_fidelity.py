@@ -69,3 +69,8 @@ def test_a_verdict_with_no_finding_is_no_pass_and_failure_outranks_doubt():
         Verdict([]).require()
     with pytest.raises(CheckFailed, match="wrong"):
         Verdict([Finding("a", "inconclusive", "blind"), Finding("b", "failed", "wrong")]).require()
+
+
+def test_a_failure_names_its_trigger():
+    traces = worsen(healthy(length=300), 20, lambda t: t.decoding & (t.positions >= 257) & (t.batch > 1))
+    assert judge_fidelity(traces).summary.endswith("trigger: decode, from position 257, batch above 1")

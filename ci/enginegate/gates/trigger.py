@@ -46,11 +46,17 @@ def name_trigger(traces: Sequence[Trace], earlier: Sequence[Trace] = ()) -> str 
     consider("reused prefix", lambda part: part.trace.reused)
     consider(f"with {' or '.join(adapters)}", lambda part: part.trace.adapter in adapters)
     consider("decode", lambda part: part.decoding)
-    starts_right = any((part.onset or 0) - part.first >= _STRETCH for part in wrong)
+
+    def consider_batch() -> None:
+        if smaller := [part.trace.batch for part in right if part.trace.batch < batch]:
+            consider(f"batch above {max(smaller)}", lambda part: part.trace.batch >= batch, explains=True)
+
+    # The batch may explain all by itself, or only what is left once the position is known.
+    consider_batch()
     if onset > 4 * _STRETCH:
+        starts_right = any((part.onset or 0) - part.first >= _STRETCH for part in wrong)
         consider(f"from position {onset}", lambda part: part.trace.positions[-1] >= onset, starts_right, explains=True)
-    smaller = max((part.trace.batch for part in right if part.trace.batch < batch), default=0)
-    consider(f"batch above {smaller}", lambda part: part.trace.batch >= batch, explains=True)
+    consider_batch()
     if conditions:
         return ", ".join(conditions)
     names = list(dict.fromkeys(part.trace.name for part in wrong))
