@@ -58,7 +58,7 @@ def name_trigger(traces: Sequence[Trace], earlier: Sequence[Trace] = ()) -> str 
         consider(f"from position {onset}", lambda part: part.trace.positions[-1] >= onset, starts_right, explains=True)
     consider_batch()
     if conditions:
-        return ", ".join(conditions)
+        return ", ".join(sorted(conditions, key=lambda name: name.startswith("batch")))
     names = list(dict.fromkeys(part.trace.name for part in wrong))
     return (
         f"only {', '.join(names)}"
