@@ -50,7 +50,8 @@ class Settings(Record):
     prefill_chunk: Count = 0
     """Prompts are prefilled this many tokens at a time; 0 for all at once."""
     block_reuse: bool = True
-    calibration_samples: Positive = 16
+    calibration_samples: Annotated[Positive, Field(le=16)] = 16
+    """How many of the bundled calibration passages to use."""
 
     @property
     def ranks(self) -> int:
