@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from enginegate.backends import TORCH
+from enginegate.backends.torch.spec import TORCH
 from enginegate.gates import probes
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from enginegate.backends import TORCH
+from enginegate.backends.torch.spec import TORCH
 from enginegate.cli import main
 from enginegate.harness.context import CaseContext
 from enginegate.harness.session import Session

@@ -8,15 +8,41 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from enginegate.plan.settings import Attention, Dtype
+from enginegate.plan.server import Server
+from enginegate.plan.settings import Attention, Dtype, Settings
+from enginegate.plan.shape import Shape
 
 TOP_LOGPROBS = 20
 """How many likeliest tokens an engine reports at each position: the most that every server allows."""
 BLOCK_TOKENS = 32
 """The size of a KV cache block, as in TensorRT-LLM."""
 
+TRUST_VARIABLE = "ENGINEGATE_TRUST_REMOTE_CODE"
+"""Set in the workers of a model whose own code may run."""
+
 Floats = NDArray[np.float64]
 Tokens = tuple[int, ...]
+Ability = Literal[
+    "full scores",
+    "prompt scores",
+    "logits",
+    "text prompts",
+    "chat prompts",
+    "sampling",
+    "stop tokens",
+    "stop strings",
+    "logit bias",
+    "penalties",
+    "processors",
+    "guides",
+    "prompt tuning",
+    "reuse counts",
+    "async",
+    "statistics",
+    "saving",
+    "weights-only twin",
+]
+"""What some engines cannot do. Without `full scores`, an output may have no scores, or fewer columns of them."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +114,9 @@ class Output:
     """An end or stop token is the last of these, but is not in `text`."""
     text: str
     finish_reason: Literal["stop", "length"]
-    scores: Scores
-    cumulative_logprob: float
+    scores: Scores | None
+    """None only from an engine that lacks `full scores`."""
+    cumulative_logprob: float | None
     logits: NDArray[np.float32] | None = None
     """Row j predicts generated token j."""
 
@@ -124,25 +151,74 @@ class Iteration:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Job:
+    """All that a backend is told about the engine to build and load."""
+
+    source: Path
+    """The model's Hugging Face folder."""
+    name: str
+    """The model's name in the catalogue."""
+    shape: Shape
+    settings: Settings
+    device: str
+    calibration: tuple[str, ...] = field(default=(), repr=False)
+    """Filled in for a stage that calibrates."""
+    adapters: tuple[Adapter, ...] = ()
+    lora_targets: tuple[str, ...] = ()
+    extras: frozenset[Ability] = frozenset()
+    weights_only: bool = False
+    """Leave activations and the KV cache unquantized."""
+    trusted: bool = False
+    """The model's own code may run."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The user's own engine options."""
+    server: Server | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A backend's own proof that a feature was on. It fails if it has problems."""
+
+    gate: str
+    summary: str
+    problems: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What a loaded engine says of itself, where that is not what its settings say."""
+
+    max_length: int | None = None
+    max_prompt: int | None = None
+    lacks: Mapping[Ability, str] = field(default_factory=dict)
+    overridden: tuple[str, ...] = ()
+    """Settings that differ from what the user asked for, each with its reason."""
+    evidence: tuple[Evidence, ...] | None = None
+    """Stands in for the measurements of `RankReport`, where the engine's tensors are out of reach."""
+    lookahead: int = 0
+    """Steps that the scheduler may run past a request's end."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RankReport:
-    """What one rank holds and has done, measured on the live engine."""
+    """What one rank holds and has done, measured on the live engine. See `Profile.evidence`."""
 
     rank: int
     device: str
-    layers: tuple[int, ...]
-    layer_bytes: int
+    layers: tuple[int, ...] = ()
+    layer_bytes: int = 0
     """The size of the decoder layers' weight matrices."""
-    quantized_bytes: int
+    quantized_bytes: int = 0
     """The part of `layer_bytes` that is in a format of 8 bits or fewer."""
-    embedding_shape: tuple[int, ...]
-    experts: int
+    embedding_shape: tuple[int, ...] = ()
+    experts: int = 0
     """Experts of each layer that this rank holds, whole or in part."""
-    kv_cache_dtype: str
-    kernels: Mapping[str, int]
+    kv_cache_dtype: str = ""
+    kernels: Mapping[str, int] = field(default_factory=dict)
     """Calls to each low-precision matrix kernel."""
-    emulated: tuple[str, ...]
-    adapter_loads: int
-    adapters_held: int
+    emulated: tuple[str, ...] = ()
+    adapter_loads: int = 0
+    adapters_held: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

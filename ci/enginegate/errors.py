@@ -30,6 +30,10 @@ class NotApplicable(InputError):
     """The model lacks what a defect of the drill would change."""
 
 
+class Unsupported(GateError):
+    """The engine cannot do what a check asks of it, so the check is skipped with this reason."""
+
+
 class SetupError(GateError):
     """This machine cannot do what was asked, so nothing is known about the engine."""
 

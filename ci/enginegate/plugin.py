@@ -10,7 +10,7 @@ import pytest
 
 from enginegate.contract import Adapter, Prompt
 from enginegate.data.records import read_prompts
-from enginegate.errors import CheckFailed, GateError, InputError
+from enginegate.errors import CheckFailed, GateError, InputError, Unsupported
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
@@ -158,6 +158,8 @@ class GatePlugin:
         if report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
             return "skipped", reason.removeprefix("Skipped: ")
+        if isinstance(error, Unsupported):
+            return "skipped", str(error)
         self.bad_input |= isinstance(error, InputError)
         if isinstance(error, GateError):
             return ("failed" if isinstance(error, CheckFailed) else "errored"), str(error)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from enginegate import data
-from enginegate.backends.torch.build import quantize
 from enginegate.contract import Scorer, Venue
+from enginegate.modeling.checkpoint import quantize
 from enginegate.modeling.loading import load_model, load_tokenizer
 from enginegate.plan.settings import Settings
 from enginegate.reference.model import ReferenceModel

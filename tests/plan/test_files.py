@@ -13,7 +13,7 @@ CLEAN = "smoke:\n  - {model: tiny, dtype: float16}\n"
         ("smoke: [{model: tiny, tp: 0}]", "smoke[0].tp: expected greater than or equal to 1"),
         ("smoke: [{model: tiny, tp: yes}]", "expected a whole number, got true"),
         ("smoke: [{model: tiny, tp: 3}]", "demo-tiny-float32-tp3 is impossible: TP 3 does not divide 4"),
-        ("smoke: [{model: tiny, calibration_samples: 512}]", "expected less than or equal to 16"),
+        ("smoke: [{model: tiny, backends: trtlm}]", "smoke[0].backends: unknown backend 'trtlm'"),
         ("smoke: [{dtype: float16}]", "name a `model`"),
         ("smoke: []\nsmoke: []", "suite.yaml:2: duplicate key 'smoke' (first on line 1)"),
         ("smoke:\n\t- model: tiny", "Use spaces, not tabs"),

@@ -11,7 +11,7 @@ LLAMA_70B = Shape(family="llama", layers=80, heads=64, kv_heads=8, hidden=8192, 
 
 
 def machine(count, sm=90, memory=85):
-    return Machine(tuple(Gpu(f"GPU-{index}", "test", memory, sm) for index in range(count)))
+    return Machine(tuple(Gpu(f"GPU-{index}", "test", memory, sm) for index in range(count)), cuda=(12, 4))
 
 
 def case(needs=None, **settings):

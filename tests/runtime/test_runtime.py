@@ -1,9 +1,11 @@
 """Each runtime check fails an engine that breaks its rule. The multi_gpu suite shows each passing."""
 
+from dataclasses import replace
+
 import pytest
 
 from enginegate import runtime
-from enginegate.backends import TORCH
+from enginegate.backends.torch.spec import TORCH
 from enginegate.drill.trial import altered
 from enginegate.harness.engine import EngineHandle
 
@@ -50,7 +52,7 @@ def test_layout_checks_fail_ranks_that_hold_everything(open_case, monkeypatch):
 
     def unsplit(self, worker, function, *arguments):
         if function == "load":
-            arguments = (*arguments[:3], arguments[3].replace(tp=1), *arguments[4:])
+            arguments = (*arguments[:3], replace(arguments[3], settings=arguments[3].settings.replace(tp=1)))
         return load(self, worker, function, *arguments)
 
     monkeypatch.setattr(EngineHandle, "_call", unsplit)

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from enginegate.contract import Completion, Iteration, Piece, RankReport, Request
-from enginegate.plan.settings import Settings
+from enginegate.contract import Completion, Iteration, Job, Piece, Profile, RankReport, Request
 
 
 class Engine(ABC):
@@ -17,38 +16,42 @@ class Engine(ABC):
         """Run the requests together, batched as the engine sees fit. A bad request fails alone."""
 
     @abstractmethod
-    def submit(self, request: Request) -> Future[Completion]:
-        """Start a request and return at once."""
-
-    @abstractmethod
-    def stream(self, request: Request) -> Iterator[Piece]:
-        """Yield a request's output as it is generated."""
-
-    @abstractmethod
-    def iterations(self) -> list[Iteration]:
-        """The scheduler's steps since the last call."""
-
-    @abstractmethod
     def report(self) -> RankReport: ...
-
-    @abstractmethod
-    def memory_bytes(self) -> int:
-        """The memory that this rank's tensors take now."""
-
-    @abstractmethod
-    def save(self, out: Path) -> None:
-        """Write a checkpoint with one file for each rank and its layout recorded, which `Backend.load` accepts."""
 
     @abstractmethod
     def close(self) -> None:
         """Release the weights and the cache."""
 
+    def profile(self) -> Profile:
+        return Profile()
+
+    # An engine that leaves out any of the rest says that it lacks `async`, `statistics` or `saving`.
+
+    def submit(self, request: Request) -> Future[Completion]:
+        """Start a request and return at once."""
+        raise NotImplementedError
+
+    def stream(self, request: Request) -> Iterator[Piece]:
+        """Yield a request's output as it is generated."""
+        raise NotImplementedError
+
+    def memory_bytes(self) -> int:
+        """The memory that this process's tensors take now."""
+        raise NotImplementedError
+
+    def iterations(self) -> list[Iteration]:
+        """The scheduler's steps since the last call."""
+        raise NotImplementedError
+
+    def save(self, out: Path) -> None:
+        """Write one file for each rank, with the layout recorded, in a form that `Backend.load` accepts."""
+        raise NotImplementedError
+
 
 class Backend(ABC):
     @abstractmethod
-    def build(self, source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
-        """Turn a Hugging Face folder into all that `load` needs, the tokenizer included. Runs on one rank."""
+    def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
+        """Run one of `BackendSpec.stages` on one rank. `folder` is the last stage's result, or the model."""
 
     @abstractmethod
-    def load(self, folder: Path, settings: Settings, device: str, weights_only: bool) -> Engine:
-        """Load a built engine. With `weights_only`, activations and the KV cache are not quantized."""
+    def load(self, folder: Path, job: Job) -> Engine: ...

@@ -69,16 +69,21 @@ def _selection(parser: argparse.ArgumentParser) -> None:
 def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     parser.add_argument("--reference", metavar="MODEL", help="what the engine should equal (default: MODEL)")
-    parser.add_argument("--dtype", metavar="D", help="float32 (default), float16 or bfloat16")
-    parser.add_argument("--quant", metavar="Q", help="fp8, int8_wo, int8_sq or int4_awq")
+    parser.add_argument("--dtype", metavar="D", help="float32 (the default on torch), float16 or bfloat16")
+    parser.add_argument("--quant", metavar="Q", help="fp8, int8_wo, int8_sq, int4_awq, w4a8_awq or nvfp4")
     parser.add_argument("--kv-cache", metavar="Q", help="fp8")
     parser.add_argument("--tp", type=int, metavar="N", help="tensor-parallel ranks")
     parser.add_argument("--pp", type=int, metavar="N", help="pipeline stages")
-    parser.add_argument("--beams", type=int, default=4, metavar="N", help="beam width to probe (default: 4)")
+    parser.add_argument(
+        "--beams", type=int, metavar="N", help="beam width to probe (default: the engine's; 4 on torch)"
+    )
     parser.add_argument(
         "--lora", type=Path, action="append", default=[], metavar="DIR", help="a peft adapter; repeatable"
     )
     parser.add_argument("--engine", type=Path, metavar="DIR", help="an engine already built")
+    parser.add_argument("--engine-options", type=Path, metavar="YAML", help="the file that you give trtllm-serve")
+    parser.add_argument("--url", metavar="URL", help="the running server, for --backend openai")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python code run")
     parser.add_argument("--tier", choices=TIERS, default="pr", help="how long the probes are (default: pr)")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="your own prompts, as text or JSON Lines")
     parser.add_argument("--task", metavar="KIND", help="also measure accuracy: summarization or exact_match")
@@ -98,7 +103,9 @@ def _execution(parser: argparse.ArgumentParser) -> None:
 
 
 def _backend(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", metavar="NAME", help="default: torch")
+    parser.add_argument(
+        "--backend", metavar="NAME", help="torch, trtllm, tensorrt or openai (default: trtllm if installed, else torch)"
+    )
 
 
 def _suites(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import re
 import shlex
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.cli.execute import execute
@@ -17,13 +18,17 @@ from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.plan.records import parse
 from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task
+from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
+from enginegate.plan.yamlfile import YamlFile
 
 _SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
 _REPEATED = (
     "reference",
     *_SETTINGS,
     "engine",
+    "engine_options",
+    "url",
     "tier",
     "prompts",
     "task",
@@ -37,37 +42,40 @@ _REPEATED = (
 
 def main(arguments: Namespace) -> ExitCode:
     backend = choose_backend(arguments.backend)
+    backend.require_installed()
     case = make_case(arguments, backend)
     command = ["enginegate", "check", arguments.model, "--backend", backend.name]
     for name in _REPEATED:
         command += [_flag(name), str(value)] if (value := getattr(arguments, name)) is not None else []
     command += [part for folder in arguments.lora for part in ("--lora", str(folder))]
-    command += ["--share-gpu"] * arguments.share_gpu
+    command += ["--share-gpu"] * arguments.share_gpu + ["--trust-remote-code"] * arguments.trust_remote_code
     plan = Plan({case.suite: Path(__file__).parent / "qualify"}, [case])
     return execute(plan, backend, Machine.detect(), arguments, lambda _: shlex.join(command), verbose=True)
 
 
 def make_case(arguments: Namespace, backend: BackendSpec) -> Case:
-    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
-    settings = parse(Settings, given, lambda keys: _flag(str(keys[0])))
+    flags = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    given = parse(Settings, flags, lambda keys: _flag(str(keys[0]))).model_dump(include=set(flags))
     for folder in arguments.lora:
         adapter_config(folder)
     if arguments.prompts:
         read_prompts(arguments.prompts)
-    tasks = _tasks(arguments)
-    model, reference = Model(source=arguments.model), Model(source=arguments.reference or arguments.model)
+    tasks, options, server = _tasks(arguments), _options(arguments.engine_options), _server(arguments, backend)
+    model, reference = (
+        Model(source=source, trust_remote_code=arguments.trust_remote_code)
+        for source in (arguments.model, arguments.reference or arguments.model)
+    )
     shape = shape_of(model)
-    if reason := shape.impossible(settings):
+    if reason := shape.impossible(Settings(**given)):
         raise InputError(f"{arguments.model}: {reason}. Choose another layout.")
 
     engine = _prebuilt(arguments, model)
-    if engine:
-        quant, kv_cache = exported_formats(engine)
-        if settings.quant not in (None, quant) or settings.kv_cache not in (None, kv_cache):
-            raise InputError(
-                f"{engine} is already built, with --quant {quant} and --kv-cache {kv_cache}. Drop the flags."
-            )
-        settings = settings.replace(quant=quant, kv_cache=kv_cache)
+    fixed = backend.settled(engine, options)
+    for name in given.keys() & fixed.keys():
+        if given[name] != fixed[name]:
+            origin = f"{engine} is already built, with" if engine else f"{arguments.engine_options} gives"
+            raise InputError(f"{origin} {_flag(name)} {fixed[name]}. Drop the flag.")
+    settings = parse(Settings, backend.defaults(locate(model)) | given | fixed)
     if any(exported_formats(locate(reference))):
         raise InputError(f"{reference.source} is quantized. Name the model that it was made from with --reference.")
     if reason := backend.unsupported(shape, settings.replace(lora=len(arguments.lora))):
@@ -86,6 +94,8 @@ def make_case(arguments: Namespace, backend: BackendSpec) -> Case:
         quality_budget=arguments.quality_budget,
         reference=reference if reference != model else None,
         engine=str(engine) if engine else None,
+        options=options,
+        server=server,
         adapters=tuple(map(str, arguments.lora)),
         prompts=str(arguments.prompts) if arguments.prompts else None,
         tasks=tasks,
@@ -103,10 +113,27 @@ def _tasks(arguments: Namespace) -> tuple[Task, ...]:
     return (task,)
 
 
+def _options(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    file = YamlFile.read(path)
+    if not isinstance(file.data, dict) or not all(isinstance(key, str) for key in file.data):
+        raise file.error((), "expected a mapping of option names to values, as trtllm-serve takes")
+    return file.data
+
+
+def _server(arguments: Namespace, backend: BackendSpec) -> Server | None:
+    if (backend.name == "openai") != bool(arguments.url):
+        raise InputError("--url and --backend openai go together. Give both, or neither.")
+    return parse(Server, {"url": arguments.url}, lambda _: "--url") if arguments.url else None
+
+
 def _prebuilt(arguments: Namespace, model: Model) -> Path | None:
     """A MODEL that ModelOpt has already quantized is its own engine."""
     if arguments.engine:
-        return locate(Model(source=str(arguments.engine.absolute())))
+        if not (arguments.engine / "config.json").is_file():
+            raise InputError(f"--engine {arguments.engine}: no such folder, or it has no config.json.")
+        return Path(arguments.engine).resolve()
     folder = locate(model)
     return folder if any(exported_formats(folder)) else None
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from enginegate.backends import TORCH
+from enginegate.backends.torch.spec import TORCH
 from enginegate.cli.plan import make_plan
 from enginegate.errors import INSTALL_HINT, ExitCode, GateError
 from enginegate.launch.mpirun import find_mpirun

@@ -52,6 +52,7 @@ def execute(
 ) -> ExitCode:
     out, terminal = arguments.out, Terminal(verbose)
     prepare_folder(out)
+    backend.require_installed()
     gpus = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU"
     terminal.say(f"{len(plan.cases)} case{'s' * (len(plan.cases) != 1)} on the {backend.name} backend; {gpus}", "bold")
     if plan.left_out:

@@ -8,7 +8,6 @@ from enginegate.backends import BackendSpec, choose_backend
 from enginegate.errors import ExitCode
 from enginegate.models.sources import shape_of
 from enginegate.plan.machine import Machine
-from enginegate.plan.placement import place
 from enginegate.plan.planner import Plan, Planner
 from enginegate.plan.suite import suites_folder
 
@@ -17,6 +16,7 @@ def make_plan(arguments: Namespace, backend: BackendSpec, machine: Machine) -> P
     planner = Planner(
         suites_folder(arguments.suites),
         tier=arguments.tier,
+        backend=backend.name,
         machine=machine,
         shape_of=shape_of,
         unsupported=backend.unsupported,
@@ -28,7 +28,7 @@ def make_plan(arguments: Namespace, backend: BackendSpec, machine: Machine) -> P
 def main(arguments: Namespace) -> ExitCode:
     backend, machine = choose_backend(arguments.backend), Machine.detect()
     plan = make_plan(arguments, backend, machine)
-    placed = [(case, place(case, machine, runs_on_cpu=backend.runs_on_cpu)) for case in plan.cases]
+    placed = [(case, backend.place(case, machine)) for case in plan.cases]
     if arguments.json:
         rows = [
             {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from enginegate.backends import TORCH
+from enginegate.backends.torch.spec import TORCH
 from enginegate.drill.catalogue import DEFECTS, MODELS, SMOLLM2
 from enginegate.drill.trial import Trial
 from enginegate.models.sources import shape_of

@@ -10,7 +10,7 @@ from unittest import mock
 
 from enginegate.backends.torch.backend import TorchBackend
 from enginegate.backends.torch.engine import TorchEngine
-from enginegate.plan.settings import Settings
+from enginegate.contract import Job
 
 
 class Patches(contextlib.ExitStack):
@@ -41,8 +41,8 @@ class AlteredBackend(TorchBackend):
     def __init__(self, alteration: str) -> None:
         self._alter = pkgutil.resolve_name(alteration)
 
-    def load(self, folder: Path, settings: Settings, device: str, weights_only: bool) -> TorchEngine:
-        engine = super().load(folder, settings, device, weights_only)
+    def load(self, folder: Path, job: Job) -> TorchEngine:
+        engine = super().load(folder, job)
         patches = Patches(engine, folder)
         self._alter(patches)
 

@@ -48,7 +48,8 @@ def long_prompts() -> Probe:
         def request(length: int) -> Request:
             return bench.request(length, 12, score_prompt=length <= _LONGEST_SCORED_PROMPT)
 
-        longest = min(bench.budget.prompt, bench.max_length - 12)
+        most = min(bench.max_prompt, bench.max_length - 12)
+        longest = min(bench.budget.prompt, most)
         reached = longest + 12
         boundaries = {
             "the attention window": bench.facts.window,
@@ -56,7 +57,7 @@ def long_prompts() -> Probe:
             "the RoPE limit": bench.facts.rope_limit,
         } | {f"the model's own limit {n}": edge for n, edge in enumerate(bench.facts.other_edges, start=1)}
         for name, edge in boundaries.items():
-            if edge and edge + 8 <= min(bench.budget.boundary, bench.max_length - 12):
+            if edge and edge + 8 <= min(bench.budget.boundary, most):
                 # The first crosses the edge while decoding, the second while prefilling.
                 bench.send(request(max(2, edge - 6)), request(edge + 8))
                 reached = max(reached, edge + 20)
@@ -77,6 +78,7 @@ def long_decode() -> Probe:
         length = max(16, 256 - steps // 2)
         length = limit + 1 if length <= limit < length + steps else length
         sampling = Sampling(temperature=1.0, top_k=8, seed=bench.random.randrange(2**31))
+        sampling = Sampling() if bench.lacks("sampling") else sampling
         bench.send(bench.request(6, steps, sampling=sampling), bench.request(length, steps, sampling=sampling))
 
     return Probe("long decode", script)
@@ -146,6 +148,7 @@ def stopping() -> Probe:
     def script(bench: Bench) -> None:
         # Sampled hot, so that its words differ and a stop string cannot match too early.
         plain = bench.request(6, 10, sampling=Sampling(temperature=2.0, top_k=16, seed=bench.random.randrange(2**31)))
+        plain = replace(plain, sampling=Sampling()) if bench.lacks("sampling") else plain
         (first,) = bench.send(plain)
         requests = [replace(plain, max_tokens=1)]
         for output in first.outputs:
@@ -195,9 +198,10 @@ def user_prompts(prompts: Sequence[Prompt]) -> Probe:
     def script(bench: Bench) -> None:
         requests = []
         for number, (prompt, tokens) in enumerate(zip(prompts, bench.encode(prompts), strict=True), start=1):
-            if len(tokens) >= bench.max_length:
-                bench.unreached(f"prompt {number} past its first {bench.max_length - 16} of {len(tokens)} tokens")
-                prompt = tokens = tokens[: bench.max_length - 16]
+            if len(tokens) >= bench.max_length or len(tokens) > bench.max_prompt:
+                kept = min(bench.max_prompt, bench.max_length - 16)
+                bench.unreached(f"prompt {number} past its first {kept} of {len(tokens)} tokens")
+                prompt = tokens = tokens[:kept]
             steps = bench.room(len(tokens), bench.budget.decode)
             requests.append(
                 Request(prompt, steps, ignore_eos=False, score_prompt=len(tokens) <= _LONGEST_SCORED_PROMPT)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from enginegate.contract import Completion, ModelFacts, Prompt, RankReport, Request, Tokens
+from enginegate.contract import Ability, Chat, Completion, ModelFacts, Profile, Prompt, RankReport, Request, Tokens
 from enginegate.plan.schema import Tier
 from enginegate.plan.settings import Settings
 
@@ -55,6 +55,29 @@ class Run:
     unreached: list[str] = field(default_factory=list)
     """Boundaries that lay beyond the engine's limits or the tier's budget."""
     ranks: Sequence[RankReport] = ()
+    profile: Profile = field(default_factory=Profile)
+
+
+def length_limits(facts: ModelFacts, settings: Settings, profile: Profile) -> tuple[int, int]:
+    """The longest sequence and the longest prompt."""
+    length = min(facts.max_positions, settings.max_seq_len, profile.max_length or settings.max_seq_len)
+    return length, min(filter(None, (length, settings.max_input_len, profile.max_prompt)))
+
+
+def abilities_for(request: Request) -> list[Ability]:
+    used: dict[Ability, object] = {
+        "text prompts": isinstance(request.prompt, str),
+        "chat prompts": isinstance(request.prompt, Chat),
+        "sampling": request.sampling.temperature,
+        "penalties": request.sampling.repetition_penalty != 1,
+        "stop tokens": request.stop_tokens,
+        "stop strings": request.stop,
+        "logit bias": request.logit_bias,
+        "processors": request.processor,
+        "guides": request.guide,
+        "logits": request.return_logits,
+    }
+    return [ability for ability, wanted in used.items() if wanted]
 
 
 class Bench:
@@ -71,7 +94,7 @@ class Bench:
         self.encode = encode
         """The reference's tokenizer."""
         self.facts, self.settings, self.budget = facts, run.settings, budget
-        self.max_length = min(facts.max_positions, run.settings.max_seq_len)
+        self.max_length, self.max_prompt = length_limits(facts, run.settings, run.profile)
         self.random = random.Random(f"{probe} {seed}")
         self._probe, self._run, self._generate = probe, run, generate
         self._sent = 0
@@ -88,12 +111,14 @@ class Bench:
         return (self.facts.start + self.text(length))[:length]
 
     def request(self, length: int, max_tokens: int, **options: Any) -> Request:
-        return Request(self.prompt(min(length, self.max_length - min(max_tokens, 16))), max_tokens, **options)
+        return Request(
+            self.prompt(min(length, self.max_prompt, self.max_length - min(max_tokens, 16))), max_tokens, **options
+        )
 
     def send(self, *requests: Request, shares_prefix: bool = False) -> Sequence[Completion]:
-        """Send the requests as one batch, and keep the results for the gates."""
-        fitted = [self._fit(request) for request in requests]
-        completions = self._generate(fitted)
+        """Send as one batch the requests that the engine can serve, and keep the results for the gates."""
+        fitted = [self._fit(request) for request in requests if self._possible(request)]
+        completions = self._generate(fitted) if fitted else []
         missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
         for request, completion in zip(fitted, [*completions, *missing], strict=False):
             self._sent += 1
@@ -111,10 +136,22 @@ class Bench:
         end = min(self.max_length, limit + 1) if limit and length <= limit else self.max_length
         return max(1, min(max_tokens, end - length))
 
+    def lacks(self, ability: Ability) -> bool:
+        """Whether the engine lacks it, which the verdict then mentions."""
+        if reason := self._run.profile.lacks.get(ability):
+            self.unreached(f"{ability} ({reason})")
+        return bool(reason)
+
+    def _possible(self, request: Request) -> bool:
+        return not any(map(self.lacks, abilities_for(request)))
+
     def _fit(self, request: Request) -> Request:
+        if request.score_prompt and self.lacks("prompt scores"):
+            request = replace(request, score_prompt=False)
         if not isinstance(request.prompt, tuple):
             return request
-        prompt = request.prompt if len(request.prompt) < self.max_length else request.prompt[: self.max_length - 4]
+        prompt = request.prompt[: self.max_prompt]
+        prompt = prompt if len(prompt) < self.max_length else prompt[: self.max_length - 4]
         return replace(request, prompt=prompt, max_tokens=self.room(len(prompt), request.max_tokens))
 
 

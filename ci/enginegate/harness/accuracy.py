@@ -7,6 +7,7 @@ from enginegate.contract import Adapter, Completion, Generated, Request
 from enginegate.data.tasks import examples_of
 from enginegate.errors import CheckFailed
 from enginegate.gates.accuracy import task_prompt
+from enginegate.gates.run import length_limits
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
 from enginegate.plan.schema import Task
@@ -27,7 +28,8 @@ class TaskRun:
 def run_task(context: CaseContext, engine: EngineHandle, task: Task, adapter: Adapter | None = None) -> TaskRun:
     examples, facts = examples_of(task), context.facts
     steps = task.max_tokens or (8 if task.kind == "exact_match" else 32 if task.data == "bundled" else 100)
-    longest = min(task.max_input_tokens, min(facts.max_positions, engine.settings.max_seq_len) - steps)
+    max_length, max_prompt = length_limits(facts, engine.settings, engine.profile())
+    longest = min(task.max_input_tokens, max_prompt, max_length - steps)
     prompts = context.encode([task_prompt(task, example.prompt) for example in examples])
     requests = [Request(prompt[:longest], steps, adapter=adapter, ignore_eos=False) for prompt in prompts]
     size = engine.settings.max_batch_size

@@ -2,21 +2,25 @@
 
 import functools
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from enginegate import data
-from enginegate.contract import Adapter
+from enginegate.contract import Ability, Adapter, Job
+from enginegate.data.tasks import calibration_samples
 from enginegate.errors import CheckFailed, InputError
 from enginegate.harness.session import Session
+from enginegate.harness.workers import Workers
 from enginegate.launch.worker import WorkerLost
 from enginegate.models.folder import model_files
 from enginegate.models.miniatures import miniature_config
-from enginegate.models.sources import locate
+from enginegate.models.sources import locate, locate_adapter
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
+from enginegate.store.store import key_of
 
 _SYNTHETIC = "enginegate.modeling.synthetic"
 
@@ -24,6 +28,7 @@ _SYNTHETIC = "enginegate.modeling.synthetic"
 class Artifacts:
     def __init__(self, session: Session, case: Case, placement: Placement) -> None:
         self._session, self._case, self._placement = session, case, placement
+        self._workers = Workers(session, case, placement)
 
     @functools.cached_property
     def source(self) -> Path:
@@ -33,45 +38,72 @@ class Artifacts:
     def reference(self) -> Path:
         return self._folder(self._case.reference) if self._case.reference else self.source
 
-    def engine(self, settings: Settings) -> Path:
-        session, backend, gpus = self._session, self._session.backend, self._placement.gpus
-        versions = session.versions(backend.packages(settings))
-        if self._case.engine:
-            return Path(self._case.engine)
-        texts = data.calibration_text()
-        calibration = texts[: settings.calibration_samples] if settings.quantized else []
-        inputs = {
-            "backend": backend.name,
-            "weights": self._weights(self.source),
-            "settings": backend.build_inputs(settings),
-            "calibration": calibration,
-            "versions": versions,
-            "code": self._code(*backend.build_code),
-            # Calibration runs on the device, and its arithmetic ends up in the scales.
-            "gpu": gpus[0].name if gpus and settings.quantized else None,
-        }
-        request = (
-            backend.entry,
-            backend.arguments,
-            self.source,
-            settings,
-            self._placement.device,
-            calibration,
+    def job(self, settings: Settings, extras: frozenset[Ability] = frozenset(), weights_only: bool = False) -> Job:
+        case = self._case
+        return Job(
+            source=self.source,
+            name=case.model_name,
+            shape=case.shape,
+            settings=settings,
+            device=self._placement.device,
+            adapters=tuple(self._served(settings)),
+            lora_targets=case.model.lora_targets,
+            extras=extras,
+            weights_only=weights_only,
+            trusted=case.model.trust_remote_code,
+            options=case.options,
+            server=case.server,
         )
-        return self._get("checkpoints", inputs, "enginegate.backends.host:build", *request)
+
+    def engine(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> Path:
+        """The folder that the backend loads."""
+        return Path(self._case.engine) if self._case.engine else self.stages(settings, extras)[-1]
+
+    def stages(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> list[Path]:
+        """The model's folder, then the result of each stage of its build."""
+        backend, gpus = self._session.backend, self._placement.gpus
+        versions = self._session.versions(backend.packages(settings))
+        job, folders = self.job(settings, extras), [self.source]
+        origin = ""
+        for stage in backend.stages(job):
+            texts = tuple(calibration_samples(settings.calibration_samples)) if stage.calibrates else ()
+            inputs = {
+                "backend": backend.name,
+                "weights": origin or self._weights(self.source),
+                "settings": dict(stage.inputs),
+                "calibration": key_of(texts),
+                "adapters": [self._weights(adapter.path) for adapter in job.adapters if stage.holds_adapters],
+                "versions": versions,
+                "code": self._code(*stage.code),
+                "gpu": gpus[0].name if gpus and stage.tied_to_gpu else None,
+            }
+            request = (backend.entry, backend.arguments, stage.kind, folders[-1], replace(job, calibration=texts))
+            folders.append(self._get(stage.kind, inputs, "enginegate.backends.host:build", *request, gpus=stage.gpus))
+            origin = key_of(inputs)
+        return folders
 
     @functools.cached_property
     def adapters(self) -> list[Adapter]:
-        """The user's own, then the synthetic ones that the settings ask for."""
-        own = [Path(folder) for folder in self._case.adapters]
-        names = [folder.name for folder in own]
-        named = [
-            Adapter(folder.name if names.count(folder.name) == 1 else str(folder), folder.resolve()) for folder in own
+        """The user's own and the model's, then the synthetic ones that the settings ask for."""
+        return self._served(self._case.settings)
+
+    def _served(self, settings: Settings) -> list[Adapter]:
+        return self._given_adapters + (self.synthetic_adapters(settings.lora) if settings.lora else [])
+
+    @functools.cached_property
+    def _given_adapters(self) -> list[Adapter]:
+        given = [(folder, Path(folder)) for folder in self._case.adapters]
+        given += [(adapter.source, locate_adapter(adapter)) for adapter in self._case.model.adapters]
+        names = [Path(source).name for source, _ in given]
+        return [
+            Adapter(name if names.count(name) == 1 else source, folder.resolve())
+            for name, (source, folder) in zip(names, given, strict=True)
         ]
-        return named + (self.synthetic_adapters(self._case.settings.lora) if self._case.settings.lora else [])
 
     def synthetic_adapters(self, count: int) -> list[Adapter]:
-        return self._adapters("make_adapters", self._case.model.lora_targets, count)
+        settings = self._case.settings
+        options = (self._case.model.lora_targets, count, settings.lora_rank, settings.lora_dtype)
+        return self._adapters("make_adapters", *options)
 
     def prompt_adapter(self) -> Adapter:
         return self._adapters("make_prompt_adapter")[0]
@@ -114,10 +146,10 @@ class Artifacts:
         specs = [importlib.util.find_spec(module) for module in modules]
         return self._session.store.digest(Path(spec.origin) for spec in specs if spec and spec.origin)
 
-    def _get(self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any) -> Path:
+    def _get(self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any, gpus: int = 1) -> Path:
         def build(out: Path) -> None:
             try:
-                self._session.build_worker(self._placement).call(function, *arguments, out, timeout=self._case.timeout)
+                self._workers.build(gpus).call(function, *arguments, out, timeout=self._case.timeout)
             except WorkerLost as error:
                 raise CheckFailed(f"the build failed: {error}") from None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from enginegate.contract import Adapter
 from enginegate.data.records import read_prompts
-from enginegate.errors import CheckFailed
+from enginegate.errors import CheckFailed, Unsupported
 from enginegate.gates import probes
 from enginegate.gates.run import Probe
 from enginegate.gates.verdict import Finding, Verdict
@@ -88,4 +88,6 @@ def run_checks(context: CaseContext) -> Iterator[tuple[str, Verdict]]:
                 verdict = check.judge(EngineHandle(context), ReferenceHandle(context), context.artifacts.adapters)
             except CheckFailed as error:
                 verdict = Verdict([Finding("engine", "failed", str(error))])
+            except Unsupported:
+                continue
             yield check.name, verdict

@@ -12,6 +12,7 @@ from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.session import Session
+from enginegate.harness.workers import Workers
 from enginegate.launch.worker import WorkerLost
 from enginegate.plan.case import Case
 
@@ -21,6 +22,9 @@ class CaseContext:
         self.session, self.case = session, case
         self.placement = session.place(case)
         self.artifacts = Artifacts(session, case, self.placement)
+        self.workers = Workers(session, case, self.placement)
+        self.beam_width = 1
+        """What was last asked of an engine that cannot mix widths."""
         self.verdicts: list[Verdict] = []
         self.ranks: list[RankReport] = []
         """The engine's latest report on itself."""
@@ -45,11 +49,11 @@ class CaseContext:
             "tasks": (case.tasks, {"ROUGE-1", "exact match"}),
             "prompts": (case.prompts, {"user prompts"}),
         }
-        judged = "fidelity" in self.exercised and not self.broken
+        judged = {"fidelity", "choices"} & self.exercised and not self.broken
         return [name for name, (wanted, shown) in asked.items() if judged and wanted and not shown & self.exercised]
 
     def ask_reference(self, function: str, *arguments: Any) -> Any:
-        worker = self.session.reference_worker(self.placement)
+        worker = self.workers.reference()
         try:
             return worker.call(f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout)[0]
         except WorkerLost as error:
@@ -82,6 +86,10 @@ class CaseContext:
         if self.case.reference is None and self.case.engine is None:
             return facts
         # A boundary that only the model under test has is where it would differ from the reference.
-        own: ModelFacts = self.ask_reference("facts", Path(self.case.engine or self.artifacts.source))
+        # A compiled engine's folder is no model that the reference could read.
+        readable = self.case.engine and any(Path(self.case.engine).glob("model*.safetensors"))
+        own: ModelFacts = self.ask_reference(
+            "facts", Path(self.case.engine or "") if readable else self.artifacts.source
+        )
         edges = {own.window, own.rope_limit, own.max_positions} - {facts.window, facts.rope_limit, facts.max_positions}
         return replace(facts, other_edges=tuple(sorted(filter(None, edges))))

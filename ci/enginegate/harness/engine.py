@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from enginegate.contract import Completion, RankReport, Request
-from enginegate.errors import CheckFailed, GateError
+from enginegate.contract import Ability, Completion, Job, Profile, RankReport, Request
+from enginegate.errors import CheckFailed, GateError, Unsupported
 from enginegate.gates import evidence, fidelity
 from enginegate.gates.run import BUDGETS, Bench, Probe, Run
 from enginegate.gates.verdict import Finding, Verdict
@@ -25,10 +26,11 @@ class EngineHandle:
         settings: Settings | None = None,
         weights_only: bool = False,
         folder: Path | None = None,
+        extras: frozenset[Ability] = frozenset(),
     ) -> None:
         self.context, self._folder = context, folder
         self.settings = settings or context.case.settings
-        self._weights_only = weights_only
+        self._weights_only, self._extras = weights_only, extras
 
     def __enter__(self) -> "EngineHandle":
         self.worker()
@@ -36,13 +38,15 @@ class EngineHandle:
 
     def __exit__(self, *_: object) -> None:
         """End every rank. Using the handle again starts new ones."""
-        self.context.session.pool.end("engine")
+        session = self.context.session
+        if session.used and session.used.alive and session.loaded:
+            self._call(session.used, "unload")
+        session.pool.end("engine")
 
     def run(self, *probes: Probe) -> Run:
         """Send the probes' requests and collect the results, for `reference.judge`."""
         context = self.context
-        self.worker()
-        run = Run(self.settings, self._weights_only)
+        run = Run(self.settings, self._weights_only, profile=self.profile())
         routed = (
             fidelity.sequence_spread(context.case.shape, self.settings, self._weights_only) > fidelity.SEQUENCE_SPREAD
         )
@@ -51,13 +55,33 @@ class EngineHandle:
             bench = Bench(probe.name, run, context.facts, budget, seed, self.generate, context.encode)
             for _ in range(fidelity.ROUTED_ROUNDS if routed and probe.varies else 1):
                 probe.script(bench)
+        if run.unreached and not run.samples:
+            raise Unsupported(f"the engine cannot serve this probe. Not reached: {'; '.join(run.unreached)}")
         context.exercised.update(probe.name for probe in probes)
         run.ranks = self.ranks()
         return run
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        self.context.beam_width = max((request.beams for request in requests), default=1)
         completions: list[Completion] = self.call("invoke", "generate", list(requests))[0]
         return completions
+
+    def profile(self) -> Profile:
+        """The loaded engine's limits, and all that it or its backend lacks."""
+        profile: Profile = self.call("invoke", "profile")[0]
+        return replace(profile, lacks={**self.context.session.backend.lacks(self._job), **profile.lacks})
+
+    def able_to(self, *abilities: Ability) -> "EngineHandle":
+        """This engine, with the abilities switched on if they are optional. Skips the check if it lacks one."""
+        backend = self.context.session.backend
+        extras = self._extras | (backend.optional() & set(abilities))
+        able = EngineHandle(self.context, self.settings, self._weights_only, self._folder, extras)
+        # What the backend can tell beforehand saves a load.
+        for lacks in (lambda: backend.lacks(able._job), lambda: able.profile().lacks):
+            for ability, reason in lacks().items():
+                if ability in abilities:
+                    raise Unsupported(f"no {ability}: {reason}")
+        return able
 
     def ranks(self) -> list[RankReport]:
         """What each rank holds and has done."""
@@ -67,22 +91,24 @@ class EngineHandle:
     def evidence(self) -> Verdict:
         """Were the weights really split or quantized, and did the low-precision kernels run?"""
         self.generate([Request(self.context.facts.passages[0][:8], 2)])
-        return self.context.conclude(
-            rank_evidence(self.context, Run(self.settings, self._weights_only, ranks=self.ranks()))
-        )
+        run = Run(self.settings, self._weights_only, ranks=self.ranks(), profile=self.profile())
+        return self.context.conclude(rank_evidence(self.context, run))
 
     def weights_only(self) -> "EngineHandle":
         """The same checkpoint with activations and cache left unquantized, where a far smaller defect shows."""
-        return EngineHandle(self.context, self.settings, weights_only=True)
+        return EngineHandle(self.context, self.settings, weights_only=True).able_to("weights-only twin")
 
     def variant(self, **settings: Any) -> "EngineHandle":
         """An engine of the same model on the same ranks, with some settings changed."""
-        return EngineHandle(self.context, self.settings.replace(**settings))
+        changed, case = self.settings.replace(**settings), self.context.case
+        if reason := self.context.session.backend.unsupported(case.shape, changed):
+            raise Unsupported(reason)
+        return EngineHandle(self.context, changed, extras=self._extras)
 
     @functools.cached_property
     def folder(self) -> Path:
         """Where the built engine lies."""
-        return self._folder or self.context.artifacts.engine(self.settings)
+        return self._folder or self.context.artifacts.engine(self.settings, self._extras)
 
     def call(self, function: str, *arguments: Any) -> list[Any]:
         """Call a function of `backends.host` on every rank."""
@@ -104,20 +130,30 @@ class EngineHandle:
         return self.worker()
 
     def _load(self) -> Worker:
-        context, session = self.context, self.context.session
-        session.versions(("mpi4py", *session.backend.packages(self.settings)))
+        context, session, backend = self.context, self.context.session, self.context.session.backend
+        session.versions(("mpi4py", *backend.packages(self.settings)))
         context.artifacts.source, context.artifacts.reference  # noqa: B018 - a wrong name fails before any launch
-        # Neither start is waited for, so both overlap the build.
-        worker = session.engine_worker(context.placement, self.settings.ranks)
-        session.reference_worker(context.placement)
-        identity = (worker, context, self.folder, self.settings, self._weights_only)
-        if session.loaded != identity:
+        # No start is waited for, so they overlap the build.
+        context.workers.reference()
+        job = self._job
+        if not backend.mixes_beam_widths(self.settings):
+            job = replace(job, settings=self.settings.replace(beams=context.beam_width))
+        worker = context.workers.engine(job)
+        engine = (context, self.folder, job)
+        if session.loaded != (worker, *engine):
+            if session.used is worker and not backend.reloads():
+                session.pool.end("engine")
+                worker = context.workers.engine(job)
             if session.crowded:
                 session.pool.end("reference")
-            request = (self.folder, self.settings, context.placement.device, self._weights_only)
-            self._call(worker, "load", session.backend.entry, session.backend.arguments, *request)
-            session.loaded = identity
+            session.used = worker
+            self._call(worker, "load", backend.entry, backend.arguments, self.folder, job)
+            session.loaded = (worker, *engine)
         return worker
+
+    @functools.cached_property
+    def _job(self) -> Job:
+        return self.context.artifacts.job(self.settings, self._extras, self._weights_only)
 
     def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:
         try:
@@ -128,7 +164,13 @@ class EngineHandle:
 
 
 def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:
-    if run.settings.ranks == 1 and not run.settings.quantized:
-        return []
-    count = layer_weight_count(context.artifacts.engine(run.settings))
-    return list(evidence.judge_ranks(run.ranks, run.settings, context.case.shape, count, run.weights_only))
+    overridden = run.profile.overridden
+    findings = [Finding("overridden", "passed", "; ".join(overridden), {"settings": len(overridden)})] * bool(
+        overridden
+    )
+    if run.profile.evidence is not None:
+        return findings + [Finding.of(proof.gate, proof.problems, proof.summary) for proof in run.profile.evidence]
+    if run.settings.ranks > 1 or run.settings.quantized:
+        count = layer_weight_count(context.artifacts.engine(run.settings))
+        findings += evidence.judge_ranks(run.ranks, run.settings, context.case.shape, count, run.weights_only)
+    return findings

@@ -10,7 +10,7 @@ from enginegate.launch.pool import Pool
 from enginegate.launch.worker import Worker
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine, installed_version
-from enginegate.plan.placement import Placement, place
+from enginegate.plan.placement import Placement
 from enginegate.store import Store
 
 
@@ -27,6 +27,8 @@ class Session:
     """The GPU has proved too small for an engine and the reference at once, so they take turns."""
     loaded: object = None
     """Identifies the engine that the engine worker holds."""
+    used: Worker | None = None
+    """The last worker to have loaded an engine."""
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.logs)
@@ -38,7 +40,7 @@ class Session:
         self.pool.close()
 
     def place(self, case: Case) -> Placement:
-        placement = place(case, self.machine, runs_on_cpu=self.backend.runs_on_cpu, share_gpu=self.share_gpu)
+        placement = self.backend.place(case, self.machine, self.share_gpu)
         if self.require_gpu and placement.no_gpu:
             raise SetupError(f"--require gpu was given, but this case {placement.no_gpu}.")
         return placement
@@ -48,17 +50,3 @@ class Session:
         if missing := [package for package, version in versions.items() if version is None]:
             raise SetupError(f"this case needs {', '.join(missing)}, which is not installed. {INSTALL_HINT}")
         return versions
-
-    def engine_worker(self, placement: Placement, ranks: int) -> Worker:
-        return self._worker("engine", ranks, placement, self.backend.entry.partition(":")[0])
-
-    def build_worker(self, placement: Placement) -> Worker:
-        # ModelOpt patches the classes that it quantizes, so it stays out of the workers that judge and are judged.
-        return self._worker("build", 1, placement, self.backend.entry.partition(":")[0])
-
-    def reference_worker(self, placement: Placement) -> Worker:
-        return self._worker("reference", 1, placement, "enginegate.reference.host")
-
-    def _worker(self, role: str, ranks: int, placement: Placement, preload: str) -> Worker:
-        devices = ",".join(dict.fromkeys(gpu.uuid for gpu in placement.gpus[:ranks]))
-        return self.pool.get(role, ranks, {"CUDA_VISIBLE_DEVICES": devices}, [preload])

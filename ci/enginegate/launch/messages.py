@@ -5,6 +5,9 @@ from typing import Any
 
 from enginegate.errors import GateError
 
+ORDERS = "ENGINEGATE_WORKER"
+"""The variable that holds a rank's arguments. Some launchers split a command line at spaces."""
+
 
 @dataclass(frozen=True)
 class Hello:

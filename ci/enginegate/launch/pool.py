@@ -13,14 +13,21 @@ class Pool:
         self._workers: dict[str, tuple[object, Worker]] = {}
         self._launches = 0
 
-    def get(self, role: str, ranks: int, environment: Mapping[str, str], preload: Sequence[str] = ()) -> Worker:
+    def get(
+        self,
+        role: str,
+        ranks: int,
+        environment: Mapping[str, str],
+        preload: Sequence[str] = (),
+        wrapper: Sequence[str] = (),
+    ) -> Worker:
         """The role's worker, replaced if it has failed or was started for another layout."""
-        layout = (ranks, dict(environment))
+        layout = (ranks, dict(environment), tuple(wrapper))
         known, worker = self._workers.get(role, (None, None))
         if worker is None or known != layout or not worker.alive:
             self.end(role)
             self._launches += 1
-            worker = Worker(ranks, self._logs / f"{self._launches:03}-{role}", environment, preload)
+            worker = Worker(ranks, self._logs / f"{self._launches:03}-{role}", environment, preload, wrapper=wrapper)
             self._workers[role] = (layout, worker)
         return worker
 

@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import importlib
+import json
 import os
 import pkgutil
 import select
@@ -14,13 +15,15 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 from enginegate.errors import INSTALL_HINT, GateError, SetupError
-from enginegate.launch.messages import Hello, Raised
+from enginegate.launch.messages import ORDERS, Hello, Raised
 
 
-def main(address: str, log_prefix: str, expected: str, *preload: str) -> None:
-    from mpi4py import MPI
+def main(address: str, log_prefix: str, expected: int, in_mpi: bool, preload: list[str]) -> None:
+    rank, size = 0, 1
+    if in_mpi:
+        from mpi4py import MPI
 
-    rank, size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+        rank, size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
     with Path(f"{log_prefix}.rank{rank}.log").open("ab") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
@@ -30,7 +33,7 @@ def main(address: str, log_prefix: str, expected: str, *preload: str) -> None:
 
     controller = Client(address)
     problem = None
-    if size != int(expected):
+    if size != expected:
         problem = (
             f"the world size is {size}, not {expected}: mpirun and mpi4py use different MPI libraries. "
             "Keep one MPI in the environment, or set MPI4PY_LIBMPI to mpirun's."
@@ -54,7 +57,8 @@ def main(address: str, log_prefix: str, expected: str, *preload: str) -> None:
             traceback.print_exc()
             controller.send(_describe(error))
     # Tearing down torch and an engine takes seconds and can hang. MPI alone must say goodbye.
-    MPI.Finalize()
+    if in_mpi:
+        MPI.Finalize()
     os._exit(0)
 
 
@@ -74,4 +78,4 @@ def _exit_with(controller: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(**json.loads(os.environ[ORDERS]))

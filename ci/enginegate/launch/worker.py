@@ -5,6 +5,7 @@ to close names the first rank to die.
 """
 
 import contextlib
+import json
 import os
 import shlex
 import signal
@@ -17,8 +18,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from enginegate.errors import INSTALL_HINT, GateError, SetupError
-from enginegate.launch.messages import Call, Hello, Raised
+from enginegate.launch.messages import ORDERS, Call, Hello, Raised
 from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.process import ProcessTree, tail
 
@@ -39,10 +42,14 @@ class Worker:
         environment: Mapping[str, str] | None = None,
         preload: Sequence[str] = (),
         launcher: Mpirun | None = None,
+        wrapper: Sequence[str] = (),
     ) -> None:
-        """Start the ranks without waiting for them, so that several workers can start at once."""
+        """Start the ranks without waiting for them, so that several workers can start at once.
+
+        A `wrapper` keeps the ranks for its own engine, and runs our program once, outside MPI, to drive them.
+        """
         launcher = launcher or find_mpirun()
-        self.ranks, self.alive = ranks, True
+        self.ranks, self.driven, self.alive = 1 if wrapper else ranks, bool(wrapper), True
         self._log_prefix = log_prefix.absolute()
         self._links: dict[int, Connection] = {}
         self._pids: dict[int, int] = {}
@@ -55,14 +62,19 @@ class Worker:
         self._listener.bind(address)
         self._listener.listen(ranks)
 
-        program = [sys.executable, "-u", "-m", "enginegate.launch.rank", address, str(self._log_prefix)]
-        command = launcher.command(ranks, [*program, str(ranks), *preload])
+        python = Path(sys.executable)
+        program = [*wrapper, python.name if wrapper else str(python), "-u", "-m", "enginegate.launch.rank"]
+        command = launcher.command(ranks, program)
         defaults = {
             "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "TOKENIZERS_PARALLELISM": "false",
         }
         variables = defaults | launcher.environment(os.environ) | dict(environment or {})
+        orders = {"address": address, "log_prefix": str(self._log_prefix), "expected": self.ranks}
+        variables[ORDERS] = json.dumps(orders | {"in_mpi": not wrapper, "preload": list(preload)})
+        # Wrappers and engines call `python3` and their own commands by name.
+        variables["PATH"] = os.pathsep.join((str(python.parent), variables.get("PATH", os.defpath)))
         # peft walks a set of adapter names. Ranks that hash differently would pair the wrong collectives.
         variables["PYTHONHASHSEED"] = "0"
         # Whatever MPI and the ranks leave in their temporary folder goes when the worker does.
@@ -77,6 +89,10 @@ class Worker:
     @property
     def pids(self) -> list[int]:
         return [pid for _, pid in sorted(self._pids.items())]
+
+    def processes(self) -> list[psutil.Process]:
+        """Everything that this job has started and that still runs."""
+        return self._tree.members()
 
     def call(self, function: str, *arguments: Any, timeout: float) -> list[Any]:
         """Run `module:function` on every rank and return the results in rank order."""

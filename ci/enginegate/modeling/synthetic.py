@@ -17,6 +17,7 @@ from enginegate.modeling.linears import is_linear, matrix_of
 from enginegate.modeling.loading import load_model
 from enginegate.models.folder import layer_of
 from enginegate.models.miniatures import SPECIAL_TOKENS, VOCAB
+from enginegate.plan.settings import Dtype
 
 _CHAT_TEMPLATE = (
     "<|begin|>{% for turn in messages %}<|{{ turn.role }}|>{{ turn.content }}<|turn|>{% endfor %}"
@@ -76,7 +77,7 @@ def _make_tokenizer() -> Any:
     )
 
 
-def make_adapters(source: Path, targets: Sequence[str], count: int, out: Path) -> None:
+def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: int, dtype: Dtype, out: Path) -> None:
     """Write `count` LoRA adapters in peft's format. With no targets they cover every linear layer."""
     model = load_model(source, "bfloat16")
     linears = {
@@ -88,6 +89,7 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, out: Path) -
     chosen = sorted(targets or known)
     for index in range(count):
         rank, alpha, stabilised = _ADAPTER_KINDS[index % len(_ADAPTER_KINDS)]
+        rank = only_rank or rank
         scale = alpha / (rank**0.5 if stabilised else rank)
         random = torch.Generator().manual_seed(index)
         tensors = {}
@@ -97,8 +99,8 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, out: Path) -
                 size = ADAPTER_STRENGTH * weight.square().mean(dim=1, keepdim=True).sqrt() / scale
                 down = torch.randn(rank, weight.shape[1], generator=random) / rank**0.5
                 up = torch.randn(weight.shape[0], rank, generator=random) * size
-                tensors[f"base_model.model.{name}.lora_A.weight"] = down
-                tensors[f"base_model.model.{name}.lora_B.weight"] = up
+                tensors[f"base_model.model.{name}.lora_A.weight"] = down.to(getattr(torch, dtype))
+                tensors[f"base_model.model.{name}.lora_B.weight"] = up.to(getattr(torch, dtype))
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "use_rslora": stabilised}
         _save_adapter(out / f"adapter{index}", config | {"target_modules": chosen}, tensors)
 

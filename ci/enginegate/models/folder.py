@@ -20,7 +20,7 @@ _ALGORITHMS: dict[str | None, Quant | None] = {
     "W4A8_AWQ": "w4a8_awq",
     "NVFP4": "nvfp4",
 }
-_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken")
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
 
 
 def read_json(path: Path) -> dict[str, Any]:

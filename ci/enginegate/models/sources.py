@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from enginegate.errors import InputError, SetupError
-from enginegate.models.folder import read_json
+from enginegate.models.folder import adapter_config, read_json
 from enginegate.models.miniatures import miniature_config
-from enginegate.plan.schema import Model
+from enginegate.plan.schema import Model, Published
 from enginegate.plan.shape import Shape
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
@@ -27,27 +27,35 @@ def locate(model: Model) -> Path:
     """The folder of a model that has a `source`, downloaded if need be."""
     folder = _local(model)
     if folder is None:
-        folder = _download(model, [*_SMALL_FILES, "*.safetensors"])
+        small = [*_SMALL_FILES, *["*.py"] * model.trust_remote_code]
+        folder = _download(model, [*small, "*.safetensors"])
         if not any(folder.glob("*.safetensors")):
-            folder = _download(model, [*_SMALL_FILES, "pytorch_model*.bin"])
+            folder = _download(model, [*small, "pytorch_model*.bin"])
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise InputError(f"{folder} holds no weights (*.safetensors or pytorch_model*.bin).")
     return folder
 
 
-def _local(model: Model) -> Path | None:
+def locate_adapter(adapter: Published) -> Path:
+    marker = "adapter_config.json"
+    folder = _local(adapter, marker) or _download(adapter, [marker, "adapter_model.*"], marker)
+    adapter_config(folder)
+    return folder
+
+
+def _local(model: Model | Published, marker: str = "config.json") -> Path | None:
     source = model.source or ""
     folder = next((path for path in _candidates(model) if path.is_dir()), None)
     if folder is None:
         if not _HUB_NAME.fullmatch(source):
             raise InputError(f"{source}: no such folder. Give a model's folder, or a hub name such as org/model.")
         return None
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
+    if not (folder / marker).is_file():
+        raise InputError(f"{folder} has no {marker}. Give the folder that save_pretrained wrote.")
     return folder.resolve()
 
 
-def _candidates(model: Model) -> Iterator[Path]:
+def _candidates(model: Model | Published) -> Iterator[Path]:
     source = model.source or ""
     yield Path(source).expanduser()
     if (root := os.environ.get("LLM_MODELS_ROOT")) and _HUB_NAME.fullmatch(source):
@@ -57,7 +65,7 @@ def _candidates(model: Model) -> Iterator[Path]:
             yield Path(root) / relative
 
 
-def _download(model: Model, patterns: list[str]) -> Path:
+def _download(model: Model | Published, patterns: list[str], marker: str = "config.json") -> Path:
     import huggingface_hub as hub  # slow to import, and planning seldom needs it
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -85,7 +93,7 @@ def _download(model: Model, patterns: list[str]) -> Path:
         raise InputError(f"{source} has no revision {model.revision}. Correct it in models.yaml.") from None
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         with contextlib.suppress(Exception):
-            if ((cached := snapshot(offline=True)) / "config.json").is_file():
+            if ((cached := snapshot(offline=True)) / marker).is_file():
                 return cached
         answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if getattr(answer, "status_code", None) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
@@ -97,8 +105,8 @@ def _download(model: Model, patterns: list[str]) -> Path:
             f"{source} is not in the local cache, and the hub could not be reached ({type(error).__name__}). "
             "Check the network and HF_HUB_OFFLINE, or put the model in a folder under LLM_MODELS_ROOT."
         ) from None
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{source} has no config.json, so it is not a model that transformers can load.")
+    if not (folder / marker).is_file():
+        raise InputError(f"{source} has no {marker}, so transformers cannot load it.")
     return folder
 
 

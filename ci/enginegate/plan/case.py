@@ -1,9 +1,12 @@
 """The unit of the plan: one model, built and run with one set of settings."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from enginegate.plan.machine import NO_NEEDS, Needs
 from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task, Tier
+from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
@@ -25,16 +28,18 @@ class Case:
     """What the engine should equal, when that is not `model` itself."""
     engine: str | None = None
     """A folder with an engine already built."""
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The user's own engine options."""
+    server: Server | None = None
     adapters: tuple[str, ...] = ()
     """Folders with the user's own adapters."""
-
     prompts: str | None = None
     """A file of the user's own prompts."""
     tasks: tuple[Task, ...] = ()
 
     @property
     def has_adapters(self) -> bool:
-        return bool(self.adapters or self.settings.lora)
+        return bool(self.adapters or self.model.adapters or self.settings.lora)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ class Machine:
     gpus: tuple[Gpu, ...] = ()
     driver: str = ""
     cuda: tuple[int, int] = (0, 0)
+    described: bool = False
+    """Not this machine, so its packages are taken to be installed."""
 
     @classmethod
     def detect(cls) -> "Machine":
@@ -122,7 +124,8 @@ class Needs(Record):
         )
 
     def unmet(self, machine: Machine) -> str | None:
-        if missing := [package for package in self.packages if installed_version(package) is None]:
+        missing = [] if machine.described else [name for name in self.packages if installed_version(name) is None]
+        if missing:
             return f"needs the package {', '.join(missing)}"
         found = len(self.suitable(machine))
         if found >= self.gpu_count:

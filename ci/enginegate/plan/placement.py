@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from enginegate.plan.case import Case
-from enginegate.plan.machine import Gpu, Machine, Needs
+from enginegate.plan.machine import NO_NEEDS, Gpu, Machine, Needs
 from enginegate.plan.settings import DTYPE_BYTES, WEIGHT_BITS, Settings
 from enginegate.plan.shape import Shape
 
 # The first compute capability with kernels for each setting.
 MIN_SM = {"bfloat16": 80, "fp8": 89, "w4a8_awq": 89, "nvfp4": 100}
+FP8_ON_ADA_CUDA = (12, 4)
 WEIGHT_SHARE_OF_MEMORY = 0.6
 """`tp: auto` leaves the rest of each GPU to the KV cache and activations."""
 
@@ -26,17 +27,26 @@ class Placement:
         return "cuda" if self.gpus else "cpu"
 
 
-def place(case: Case, machine: Machine, *, runs_on_cpu: bool, share_gpu: bool = False) -> Placement:
+def place(
+    case: Case, machine: Machine, *, runs_on_cpu: bool, share_gpu: bool = False, kernels: Needs = NO_NEEDS
+) -> Placement:
     """Needs that the user wrote are binding. Those that the settings imply only decide between GPU and CPU."""
     if reason := case.needs.unmet(machine):
         return Placement(no_gpu=reason, skip=reason)
     settings = case.settings
     min_sm = max(MIN_SM.get(settings.dtype, 0), MIN_SM.get(settings.quant or "", 0))
-    needs = case.needs | Needs(gpus=1 if share_gpu else settings.ranks, min_sm=min_sm)
-    if reason := needs.unmet(machine):
+    needs = case.needs | kernels | Needs(gpus=1 if share_gpu else settings.ranks, min_sm=min_sm)
+    if reason := needs.unmet(machine) or _old_cuda(settings, needs, machine):
         return Placement(no_gpu=reason, skip=None if runs_on_cpu and not case.needs.gpu_count else reason)
     gpus = needs.suitable(machine)
     return Placement(tuple(gpus[rank % len(gpus)] for rank in range(settings.ranks)))
+
+
+def _old_cuda(settings: Settings, needs: Needs, machine: Machine) -> str | None:
+    on_ada = settings.quant in ("fp8", "w4a8_awq") and any(gpu.sm == 89 for gpu in needs.suitable(machine))
+    if on_ada and machine.cuda < FP8_ON_ADA_CUDA:
+        return f"needs CUDA 12.4 for FP8 on SM 89; this driver has {machine.cuda[0]}.{machine.cuda[1]}"
+    return None
 
 
 def smallest_tp(shape: Shape, settings: Settings, machine: Machine) -> int | None:

@@ -35,11 +35,12 @@ class Planner:
         folder: Path,
         *,
         tier: Tier,
+        backend: str,
         machine: Machine,
         shape_of: Callable[[Model], Shape],
         unsupported: Callable[[Shape, Settings], str | None],
     ) -> None:
-        self._folder, self._tier, self._machine = folder, tier, machine
+        self._folder, self._tier, self._backend, self._machine = folder, tier, backend, machine
         self._shape_of, self._unsupported = shape_of, unsupported
         self._models = read_catalogue(folder)
         self._shapes: dict[str, Shape] = {}
@@ -70,13 +71,13 @@ class Planner:
             twin = cases.get(case.id)
             cases[case.id] = replace(twin, needs=twin.needs | case.needs) if twin else case
 
-        for index, (cell, needs) in enumerate(suite.smoke()):
+        for index, cell, needs in suite.smoke(self._backend):
             case, impossible = self._case(suite, cell, needs)
             if impossible:
                 raise suite.file.error(("smoke", index), f"{case.id} is impossible: {impossible}.")
             if admitted(case, None):
                 keep(case)
-        for matrix in suite.matrices(self._tier):
+        for matrix in suite.matrices(self._tier, self._backend):
             legal: dict[tuple[object, ...], Case] = {}
             for cell, needs in matrix:
                 case, impossible = self._case(suite, cell, needs)
@@ -115,6 +116,7 @@ class Planner:
             timeout=suite.spec.timeout,
             quality_budget=suite.spec.quality_budget,
             prompts=suite.prompts,
+            server=suite.spec.server,
             tasks=suite.tasks(name, self._tier),
         )
         return case, impossible or shape.impossible(settings)

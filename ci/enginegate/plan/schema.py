@@ -7,12 +7,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, mode
 
 from enginegate.plan.machine import NO_NEEDS, Needs
 from enginegate.plan.records import Record, one_of
+from enginegate.plan.server import Server
 from enginegate.plan.settings import AnyDtype, Count, Positive
 from enginegate.plan.shape import Shape
 
 Tier = Literal["smoke", "pr", "nightly"]
 TIERS: tuple[Tier, ...] = ("smoke", "pr", "nightly")
 TaskKind = Literal["summarization", "exact_match"]
+BACKENDS = ("torch", "trtllm", "tensorrt", "openai")
 NAMED_DATA = ("bundled", "cnn_dailymail")
 FORMAT_VERSION = 1
 DEFAULT_TIMEOUT = 1800.0
@@ -41,6 +43,14 @@ Match = dict[str, Values]
 """Matches a case whose every named axis has one of the listed values."""
 
 
+class Published(Record):
+    """An adapter that comes from the hub or a folder."""
+
+    source: str
+    revision: str | None = None
+    root_path: str | None = None
+
+
 class Model(Record):
     source: str | None = None
     """A hub name, or a folder relative to models.yaml."""
@@ -52,7 +62,10 @@ class Model(Record):
     """Lets the planner work without the model's config.json."""
     needs: Needs = NO_NEEDS
     lora_targets: Names = ()
+    adapters: tuple[Published, ...] = ()
+    """Every case of this model serves them."""
     reference_dtype: AnyDtype = "float32"
+    trust_remote_code: bool = False
 
     @model_validator(mode="after")
     def _one_origin(self) -> "Model":
@@ -72,6 +85,8 @@ class Matrix(Record):
     exclude: tuple[Match, ...] = ()
     tier: Literal["pr", "nightly"] = "pr"
     """The first tier that takes cases from it."""
+    backends: Names = ()
+    """The backends that it is for; by default, all."""
     needs: Needs = NO_NEEDS
 
 
@@ -109,6 +124,8 @@ class SuiteFile(Record):
     """The most that quantization may cost, in nats of log-probability error."""
     prompts: str | None = None
     """A file of the user's own prompts, relative to suite.yaml."""
+    server: Server | None = None
+    """For the openai backend."""
     tasks: tuple[Task, ...] = ()
     matrices: tuple[Matrix, ...] = ()
     rules: tuple[Rule, ...] = ()

@@ -11,11 +11,17 @@ Quant = Literal["fp8", "int8_wo", "int8_sq", "int4_awq", "w4a8_awq", "nvfp4"]
 KvCache = Literal["fp8"]
 Attention = Literal["fused", "eager"]
 Embedding = Literal["auto", "whole", "vocab", "hidden"]
+Runtime = Literal["auto", "pytorch"]
+ContextFmha = Literal["on", "fp32_acc", "off"]
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 WEIGHT_BITS = {"fp8": 8, "int8_wo": 8, "int8_sq": 8, "int4_awq": 4, "w4a8_awq": 4, "nvfp4": 4}
 _OFF = {"none": None, "off": None, "false": None}
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+# YAML reads `on` and `off` as booleans.
+_FMHA_ALIASES = {"true": "on", "enable": "on", "false": "off", "disable": "off"}
+ENGINE_AXES = ("gemm_plugin", "attention_plugin", "context_fmha", "build_workers")
+"""What only `trtllm-build` takes."""
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -43,15 +49,26 @@ class Settings(Record):
     beams: Positive = 1
     lora: Count = 0
     """How many synthetic adapters the case serves."""
+    lora_rank: Count = 0
+    """Their rank; 0 for a mix of ranks."""
+    lora_dtype: AnyDtype = "float32"
     adapter_slots: Positive = 2
     """Adapters held on the device at once."""
     max_batch_size: Positive = 16
     max_seq_len: Annotated[int, Field(ge=128)] = 8192
+    max_input_len: Count = 0
+    """The longest prompt; 0 for any that `max_seq_len` allows."""
     prefill_chunk: Count = 0
     """Prompts are prefilled this many tokens at a time; 0 for all at once."""
     block_reuse: bool = True
-    calibration_samples: Annotated[Positive, Field(le=16)] = 16
-    """How many of the bundled calibration passages to use."""
+    calibration_samples: Positive = 16
+    """Up to 16 are bundled passages. More come from CNN/DailyMail."""
+    runtime: Annotated[Runtime, BeforeValidator(one_of(Runtime, "runtime", {}))] = "auto"
+    """TensorRT-LLM's: `auto` builds an engine where the installed release can."""
+    gemm_plugin: bool = True
+    attention_plugin: bool = True
+    context_fmha: Annotated[ContextFmha, BeforeValidator(one_of(ContextFmha, "FMHA mode", _FMHA_ALIASES))] = "on"
+    build_workers: Positive = 1
 
     @property
     def ranks(self) -> int:
@@ -64,6 +81,13 @@ class Settings(Record):
     @property
     def rounds_activations(self) -> bool:
         return self.kv_cache is not None or self.quant not in (None, "int8_wo", "int4_awq")
+
+    def changed(self, *axes: str) -> list[str]:
+        """Those of the axes that are not at their defaults."""
+        return [axis for axis in axes if getattr(self, axis) != _DEFAULTS[axis]]
+
+    def trtllm_only(self) -> list[str]:
+        return self.changed("runtime", *ENGINE_AXES)
 
     def replace(self, **changes: Any) -> "Settings":
         return Settings.model_validate({**self.__dict__, **changes})

@@ -18,6 +18,8 @@ class Shape(Record):
     intermediate: Positive
     vocab: Positive
     experts: Count = 0
+    positions: Count = 0
+    """The longest context; 0 if unknown."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape":
@@ -37,6 +39,7 @@ class Shape(Record):
             intermediate=first("intermediate_size", "n_inner", "ffn_hidden_size", default=4 * hidden),
             vocab=first("vocab_size", "padded_vocab_size"),
             experts=first("num_local_experts", "num_experts", default=0),
+            positions=first("max_position_embeddings", "n_positions", "seq_length", default=0),
         )
 
     @property

@@ -10,7 +10,18 @@ from typing import Any
 from enginegate.errors import InputError, unknown
 from enginegate.plan.machine import NO_NEEDS, Needs
 from enginegate.plan.records import KeyPath, parse
-from enginegate.plan.schema import NAMED_DATA, TIERS, Catalogue, Match, Model, SuiteFile, Task, Tier, file_safe
+from enginegate.plan.schema import (
+    BACKENDS,
+    NAMED_DATA,
+    TIERS,
+    Catalogue,
+    Match,
+    Model,
+    SuiteFile,
+    Task,
+    Tier,
+    file_safe,
+)
 from enginegate.plan.settings import Settings
 from enginegate.plan.yamlfile import YamlFile
 
@@ -38,9 +49,14 @@ def suite_names(folder: Path) -> list[str]:
 
 def read_catalogue(folder: Path) -> dict[str, Model]:
     models = YamlFile.read(folder / "models.yaml").parse(Catalogue).models
+
+    def anchored(source: str | None) -> str | None:
+        is_folder = source and (source.startswith(".") or (folder / source).is_dir())
+        return str((folder / str(source)).resolve()) if is_folder else source
+
     for name, model in models.items():
-        if model.source and (model.source.startswith(".") or (folder / model.source).is_dir()):
-            models[name] = model.model_copy(update={"source": str((folder / model.source).resolve())})
+        adapters = tuple(adapter.model_copy(update={"source": anchored(adapter.source)}) for adapter in model.adapters)
+        models[name] = model.model_copy(update={"source": anchored(model.source), "adapters": adapters})
     return models
 
 
@@ -53,6 +69,8 @@ class _Grid:
     axes: Match
     exclude: list[Match]
     needs: Needs
+    tier: Tier
+    backends: tuple[str, ...]
 
 
 class Suite:
@@ -76,10 +94,7 @@ class Suite:
         self.prompts = self._beside(self.spec.prompts, ("prompts",)) if self.spec.prompts else None
         self._tasks = [self._task(task, ("tasks", n)) for n, task in enumerate(self.spec.tasks)]
         self._grids = [self._grid(n) for n in range(len(self.spec.matrices))]
-        self._smoke = [self._cell(cell, ("smoke", n)) for n, cell in enumerate(self.spec.smoke)]
-        for n, cell in enumerate(self._smoke):
-            if "model" not in cell:
-                raise self.file.error(("smoke", n), "name a `model`")
+        self._smoke = [self._chosen(entry, ("smoke", n)) for n, entry in enumerate(self.spec.smoke)]
         cells = sum(math.prod(map(len, grid.axes.values())) for grid in self._grids)
         if cells > MAX_CELLS:
             raise self.file.error(("matrices",), f"{cells} cases is past the limit of {MAX_CELLS} a suite")
@@ -88,18 +103,35 @@ class Suite:
         due = (task for task in self._tasks if TIERS.index(task.tier) <= TIERS.index(tier))
         return tuple(task for task in due if not task.models or model in task.models)
 
-    def smoke(self) -> Iterator[tuple[Cell, Needs]]:
-        """A smoke case that is also in a matrix has that matrix's needs."""
-        for chosen in self._smoke:
+    def smoke(self, backend: str) -> Iterator[tuple[int, Cell, Needs]]:
+        """Each with its place in the list. A smoke case that is also in a matrix has that matrix's needs."""
+        for index, (chosen, backends) in enumerate(self._smoke):
+            if backends and backend not in backends:
+                continue
             cell, needs = _DEFAULTS | chosen, NO_NEEDS
-            for grid in self._grids:
+            for grid in self._grids_for(backend):
                 if _matches(cell, {axis: (value,) for axis, value in _DEFAULTS.items()} | grid.axes):
                     needs |= grid.needs
-            yield self._apply_rules(cell, needs)
+            yield index, *self._apply_rules(cell, needs)
 
-    def matrices(self, tier: Tier) -> Iterator[Iterator[tuple[Cell, Needs]]]:
-        grids = zip(self._grids, self.spec.matrices, strict=True)
-        return (self._expand(grid) for grid, matrix in grids if TIERS.index(matrix.tier) <= TIERS.index(tier))
+    def matrices(self, tier: Tier, backend: str) -> Iterator[Iterator[tuple[Cell, Needs]]]:
+        return (self._expand(grid) for grid in self._grids_for(backend) if TIERS.index(grid.tier) <= TIERS.index(tier))
+
+    def _grids_for(self, backend: str) -> list[_Grid]:
+        return [grid for grid in self._grids if not grid.backends or backend in grid.backends]
+
+    def _chosen(self, entry: Cell, keys: KeyPath) -> tuple[Cell, tuple[str, ...]]:
+        values = {_spelled(key): value for key, value in entry.items()}
+        backends = self._backends(values.pop("backends", ()), (*keys, "backends"))
+        if "model" not in values:
+            raise self.file.error(keys, "name a `model`")
+        return self._cell(values, keys), backends
+
+    def _backends(self, given: Any, keys: KeyPath) -> tuple[str, ...]:
+        names = tuple(str(name).strip().lower() for name in (given if isinstance(given, list | tuple) else [given]))
+        for name in set(names) - set(BACKENDS):
+            raise self.file.error(keys, unknown("backend", name, BACKENDS))
+        return names
 
     def _expand(self, grid: _Grid) -> Iterator[tuple[Cell, Needs]]:
         for values in itertools.product(*grid.axes.values()):
@@ -131,7 +163,8 @@ class Suite:
         if "model" in axes:
             raise self.file.error((*keys, "axes", "model"), "list models under `models`, not `axes`")
         exclude = [self._match(match, (*keys, "exclude", n)) for n, match in enumerate(matrix.exclude)]
-        return _Grid({"model": models} | axes, exclude, matrix.needs)
+        backends = self._backends(matrix.backends, (*keys, "backends"))
+        return _Grid({"model": models} | axes, exclude, matrix.needs, matrix.tier, backends)
 
     def _match(self, match: Match, keys: KeyPath) -> Match:
         return {

@@ -1,31 +1,31 @@
 """Builds and loads engines of the torch backend."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 import transformers
 
 from enginegate.backends.base import Backend
-from enginegate.backends.torch.build import build
 from enginegate.backends.torch.cache import Scales
 from enginegate.backends.torch.engine import TorchEngine
 from enginegate.backends.torch.linear import QuantizedLinear
 from enginegate.backends.torch.parallel import join_ranks, splitting
 from enginegate.backends.torch.runner import Runner
 from enginegate.backends.torch.shards import LAYOUT, load_shards
+from enginegate.contract import Job
+from enginegate.modeling.checkpoint import make_checkpoint
 from enginegate.modeling.export import Export
 from enginegate.modeling.linears import replace_linears
 from enginegate.modeling.loading import end_tokens, load_model, load_tokenizer
-from enginegate.plan.settings import Settings
 
 
 class TorchBackend(Backend):
-    def build(self, source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
-        build(source, settings, device, calibration, out)
+    def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
+        make_checkpoint(folder, job.settings, job.device, job.calibration, out)
 
-    def load(self, folder: Path, settings: Settings, device: str, weights_only: bool) -> TorchEngine:
-        own_device = join_ranks(settings, device)
+    def load(self, folder: Path, job: Job) -> TorchEngine:
+        settings, weights_only = job.settings, job.weights_only
+        own_device = join_ranks(settings, job.device)
         kernels: Counter[str] = Counter()
         scales: Scales = {}
         with splitting(settings, own_device) as layout:

@@ -11,13 +11,14 @@ from jinja2 import TemplateError
 
 from enginegate.backends.base import Engine
 from enginegate.backends.torch.guides import Guides
-from enginegate.backends.torch.report import report_rank, tensor_bytes
+from enginegate.backends.torch.report import report_rank
 from enginegate.backends.torch.runner import Runner
 from enginegate.backends.torch.sequence import Decoding
 from enginegate.backends.torch.shards import save_shards
 from enginegate.contract import Completion, Iteration, Piece, RankReport, Request, Sampling, Tokens
 from enginegate.errors import InputError
 from enginegate.modeling.loading import encode
+from enginegate.modeling.memory import tensor_bytes
 
 
 class TorchEngine(Engine):

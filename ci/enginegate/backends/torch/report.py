@@ -1,6 +1,5 @@
 """Measures what one rank really holds."""
 
-import gc
 from collections import Counter
 from typing import Any
 
@@ -50,12 +49,3 @@ def report_rank(runner: Runner, kernels: Counter[str]) -> RankReport:
         adapter_loads=runner.adapters.loads,
         adapters_held=len(runner.adapters.held),
     )
-
-
-def tensor_bytes(device: torch.device) -> int:
-    gc.collect()
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
-    # The process's own size follows the allocator's moods more than what is still referenced.
-    storages = [thing.untyped_storage() for thing in gc.get_objects() if type(thing) is torch.Tensor]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

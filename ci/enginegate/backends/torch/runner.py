@@ -10,10 +10,11 @@ import transformers
 
 from enginegate.backends.torch.adapters import AdapterSlots
 from enginegate.backends.torch.cache import KvCache, Pair, PrefixCache, Scales, join
-from enginegate.backends.torch.sequence import Decoding, score
+from enginegate.backends.torch.sequence import Decoding
 from enginegate.contract import Adapter, Completion, Iteration, Output, Tokens
 from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.loading import decode, rope_limit
+from enginegate.modeling.scores import score
 from enginegate.models.folder import layer_of
 from enginegate.plan.settings import Settings
 

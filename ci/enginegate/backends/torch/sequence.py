@@ -6,22 +6,9 @@ import numpy as np
 import torch
 import transformers
 
-from enginegate.contract import TOP_LOGPROBS, Output, Request, Scores, Tokens
+from enginegate.contract import Output, Request, Scores, Tokens
 from enginegate.modeling.loading import decode
-
-_SCORED_AT_ONCE = 64
-
-
-def score(logits: torch.Tensor, following: Tokens) -> Scores:
-    ids, logprobs = [np.empty((0, TOP_LOGPROBS + 1), np.int64)], [np.empty((0, TOP_LOGPROBS + 1))]
-    # A few rows at a time, so that the vocabulary-sized temporaries stay small.
-    for start in range(0, len(following), _SCORED_AT_ONCE):
-        tokens = torch.tensor(following[start : start + _SCORED_AT_ONCE], device=logits.device)[:, None]
-        rows = logits[start : start + len(tokens)].float().log_softmax(dim=-1)
-        wanted = torch.cat((tokens, rows.topk(TOP_LOGPROBS).indices), dim=1)
-        ids.append(wanted.cpu().numpy())
-        logprobs.append(rows.gather(1, wanted).double().cpu().numpy())
-    return Scores(np.concatenate(ids), np.concatenate(logprobs))
+from enginegate.modeling.scores import score
 
 
 class Decoding:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from enginegate.backends.torch.support import INT4_GROUPS
+from enginegate.modeling import INT4_GROUPS
 from enginegate.modeling.linears import is_linear, matrix_of
 from enginegate.modeling.loading import load_model, load_tokenizer, require_device
 from enginegate.plan.settings import Settings
@@ -20,7 +20,7 @@ _RECIPES = {
 }
 
 
-def build(source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
+def make_checkpoint(source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
     tokenizer, model = load_tokenizer(source), load_model(source, settings.dtype)
     if settings.quantized:
         from modelopt.torch.export import export_hf_checkpoint

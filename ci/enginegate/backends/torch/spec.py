@@ -1,0 +1,78 @@
+"""What the torch backend can do and needs. The planner reads this, so it does not import torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from enginegate.backends.spec import BackendSpec, Stage
+from enginegate.contract import Job
+from enginegate.modeling import INT4_GROUPS
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
+
+_NO_PARALLEL_PLAN = ("gpt2", "gptj")
+_BEAMS_TO_CHECK = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchSpec(BackendSpec):
+    name: str = "torch"
+    entry: str = "enginegate.backends.torch.backend:TorchBackend"
+    runs_on_cpu: bool = True
+
+    def unsupported(self, shape: Shape, settings: Settings) -> str | None:
+        if axes := settings.trtllm_only():
+            return f"only the trtllm backend has {', '.join(axes)}"
+        if settings.quant in ("w4a8_awq", "nvfp4"):
+            return f"the torch backend has no {settings.quant} kernels"
+        if settings.ranks > 1 and shape.family in _NO_PARALLEL_PLAN:
+            return f"transformers cannot split {shape.family} models across ranks"
+        if shape.kv_heads % settings.tp:
+            return f"the torch backend does not copy {shape.kv_heads} KV heads to {settings.tp} ranks"
+        if settings.ep not in (1, settings.tp):
+            return "the torch backend needs EP to equal TP"
+        if settings.quant and settings.tp > 1:
+            return "the torch backend does not split quantized matrices; use PP"
+        if settings.lora and settings.pp > 1:
+            return "peft does not load adapters into pipeline stages; use TP"
+        if settings.kv_cache and shape.family == "gptj":
+            return "ModelOpt exports no KV cache scales for gptj models"
+        if settings.quant == "int4_awq" and (shape.hidden % INT4_GROUPS[-1] or shape.intermediate % INT4_GROUPS[-1]):
+            return f"INT4 needs layer widths that are multiples of {INT4_GROUPS[-1]}"
+        return None
+
+    def packages(self, settings: Settings) -> tuple[str, ...]:
+        return ("torch", "transformers", *(["nvidia-modelopt"] if settings.quantized else []))
+
+    def stages(self, job: Job) -> Sequence[Stage]:
+        return [checkpoint_stage(job.settings)]
+
+    def commands(self, job: Job) -> Sequence[str]:
+        settings = job.settings
+        build = f"transformers: save {job.source} in {settings.dtype}"
+        if settings.quantized:
+            formats = " and ".join(
+                filter(None, (settings.quant, settings.kv_cache and f"{settings.kv_cache} KV cache"))
+            )
+            build = f"ModelOpt: calibrate and export {job.source} with {formats} over {settings.dtype}"
+        return [build, f"mpirun -n {settings.ranks} python -m enginegate.launch.rank"]
+
+    def defaults(self, model: Path) -> dict[str, Any]:
+        return {"beams": _BEAMS_TO_CHECK}
+
+
+def checkpoint_stage(settings: Settings) -> Stage:
+    """A Hugging Face checkpoint, converted or quantized. Ranks take their shards as they load, so layouts share it."""
+    names = ("dtype", "quant", "kv_cache") if settings.quantized else ("dtype",)
+    return Stage(
+        kind="checkpoints",
+        inputs={name: getattr(settings, name) for name in names},
+        code=("enginegate.modeling.checkpoint", "enginegate.modeling.loading"),
+        calibrates=settings.quantized,
+        # Calibration runs on the device, and its arithmetic ends up in the scales.
+        tied_to_gpu=settings.quantized,
+    )
+
+
+TORCH = TorchSpec()

@@ -1,0 +1,39 @@
+"""The three workers of a case."""
+
+from collections.abc import Sequence
+
+from enginegate.contract import TRUST_VARIABLE, Job
+from enginegate.harness.session import Session
+from enginegate.launch.worker import Worker
+from enginegate.plan.case import Case
+from enginegate.plan.placement import Placement
+
+
+class Workers:
+    def __init__(self, session: Session, case: Case, placement: Placement) -> None:
+        self._session, self._placement = session, placement
+        self._trusted = case.model.trust_remote_code
+
+    def engine(self, job: Job) -> Worker:
+        wrapper = self._session.backend.driver(job)
+        ranks = 1 if wrapper == () else job.settings.ranks
+        return self._get("engine", ranks, job.settings.ranks, self._backend_module(), wrapper or ())
+
+    def build(self, gpus: int = 1) -> Worker:
+        # ModelOpt patches the classes that it quantizes, so it stays out of the workers that judge and are judged.
+        return self._get("build", 1, gpus, self._backend_module())
+
+    def reference(self) -> Worker:
+        return self._get("reference", 1, 1, "enginegate.reference.host")
+
+    def _backend_module(self) -> str:
+        return self._session.backend.entry.partition(":")[0]
+
+    def _get(self, role: str, ranks: int, gpus: int, preload: str, wrapper: Sequence[str] = ()) -> Worker:
+        environment = {
+            "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpu.uuid for gpu in self._placement.gpus[:gpus])),
+            # A change here replaces the worker, so one model's code is never in another's process.
+            TRUST_VARIABLE: "1" if self._trusted else "",
+            "TRTLLM_NO_USAGE_STATS": "1",
+        }
+        return self._session.pool.get(role, ranks, environment, [preload], wrapper)
