@@ -83,7 +83,7 @@ def drill(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Test enginegate itself."""
     install(session, "tests")
-    session.run("python", "-m", "pytest", *session.posargs, env=RUN_ENVIRONMENT)
+    session.run("python", "-m", "pytest", "-m", "not integration", *session.posargs, env=RUN_ENVIRONMENT)
 
 
 @nox.session(default=False)

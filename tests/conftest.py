@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -67,6 +68,18 @@ def open_case(session):
 def llama(open_case):
     """The folder of the Llama miniature."""
     return open_case("llama").artifacts.source
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program on PATH. Without it the test skips, unless ENGINEGATE_REQUIRE_PROGRAMS is set, as in CI."""
+
+    def program(name):
+        if path := shutil.which(name):
+            return path
+        (pytest.fail if os.environ.get("ENGINEGATE_REQUIRE_PROGRAMS") else pytest.skip)(f"{name} is not on PATH")
+
+    return program
 
 
 @pytest.fixture

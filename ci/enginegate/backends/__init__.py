@@ -7,6 +7,8 @@ from enginegate.backends.spec import BackendSpec
 from enginegate.errors import InputError, unknown
 from enginegate.plan.schema import BACKENDS
 
+__all__ = ["BackendSpec", "choose_backend"]
+
 
 def choose_backend(name: str | None) -> BackendSpec:
     """A named backend never falls back to another."""

@@ -28,6 +28,9 @@ def build_parser() -> argparse.ArgumentParser:
     plan = command("plan", "List the cases that `run` would run, and those left out.")
     _selection(plan)
     plan.add_argument("--json", action="store_true", help="print the cases as JSON")
+    plan.add_argument("--commands", action="store_true", help="also print what each case would run")
+    plan.add_argument("--machine", metavar="GPUS", help="plan for a described machine, such as 8xH100 or 2xsm89:48GB")
+    plan.add_argument("--line", choices=("1.2", "1.3"), help="of TensorRT-LLM (default: the installed one, else 1.2)")
 
     check = command("check", "Qualify one model, with no suite file.")
     _check(check)
@@ -54,6 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     _execution(drill)
 
     doctor = command("doctor", "Say what this machine can run, and how to fix what it cannot.")
+    _backend(doctor)
     _suites(doctor)
     return parser
 
@@ -64,6 +68,7 @@ def _selection(parser: argparse.ArgumentParser) -> None:
     _backend(parser)
     _suites(parser)
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counting from 1")
+    parser.add_argument("--any-sm", action="store_true", help="ignore every max_sm in the suite files")
 
 
 def _check(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 """The `engine` fixture: a handle on an engine that lives in a worker."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,11 +76,8 @@ class EngineHandle:
         backend = self.context.session.backend
         extras = self._extras | (backend.optional() & set(abilities))
         able = EngineHandle(self.context, self.settings, self._weights_only, self._folder, extras)
-        # What the backend can tell beforehand saves a load.
-        for lacks in (lambda: backend.lacks(able._job), lambda: able.profile().lacks):
-            for ability, reason in lacks().items():
-                if ability in abilities:
-                    raise Unsupported(f"no {ability}: {reason}")
+        _require(abilities, backend.lacks(able._job))  # what the backend can tell beforehand saves a load
+        _require(abilities, able.profile().lacks)
         return able
 
     def ranks(self) -> list[RankReport]:
@@ -161,6 +158,11 @@ class EngineHandle:
         except WorkerLost as error:
             self.context.broken = CheckFailed(f"the engine failed: {error}")
             raise self.context.broken from None
+
+
+def _require(abilities: Sequence[Ability], lacks: Mapping[Ability, str]) -> None:
+    for ability in lacks.keys() & set(abilities):
+        raise Unsupported(f"no {ability}: {lacks[ability]}")
 
 
 def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:
