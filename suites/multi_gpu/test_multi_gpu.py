@@ -20,3 +20,8 @@ def test_beams_match_reference(engine, reference):
 @pytest.mark.parametrize("probe", probes.TRIGGERS, ids=lambda probe: probe.__name__)
 def test_trigger(engine, reference, probe):
     reference.judge(engine.run(probe())).require()
+
+
+@pytest.mark.cases(where=lambda case: case.tasks)
+def test_task_accuracy(engine, reference):
+    reference.judge_accuracy(engine).require()

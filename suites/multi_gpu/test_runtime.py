@@ -1,16 +1,21 @@
-"""Runtime behaviour does not depend on the weights, so a miniature in float32 stands for every model."""
+"""Runtime behaviour does not depend on the weights, so one plain case of each layout stands for the rest."""
 
 import pytest
 
 from enginegate import runtime
 
+DENSE = {(name, "float16") for name in ("tinyllama", "llama-7b", "llama-2-7b", "llama-2-13b")} | {
+    ("mini-llama", "float32")
+}
+ROUTED = {("mixtral-8x7b", "bfloat16"), ("mini-mixtral", "float32")}
 
-def layouts(*wanted, smoke=True, model="mini-llama"):
+
+def layouts(*wanted, smoke=True, models=DENSE):
     """Selects cases by (tp, pp, ep)."""
 
     def where(case):
         settings = case.settings
-        plain = case.model_name == model and settings.dtype == "float32" and settings.beams == 1
+        plain = (case.model_name, settings.dtype) in models and settings.beams == 1
         return plain and (settings.tp, settings.pp, settings.ep) in wanted and (smoke or case.tier != "smoke")
 
     return pytest.mark.cases(where=where)
@@ -53,7 +58,7 @@ def test_serving(engine, check):
     getattr(runtime, check)(engine).require()
 
 
-@layouts(EP2, model="mini-mixtral")
+@layouts(EP2, models=ROUTED)
 def test_expert_layout_is_saved(engine):
     runtime.load_paths(engine).require()
 

@@ -12,7 +12,9 @@ def test_beams_match_reference(engine, reference):
     reference.judge(engine.run(probes.beams())).require()
 
 
-@pytest.mark.cases(where=lambda case: case.tier != "smoke" or case.model_name in ("pythia-14m", "mini-phi3"))
+@pytest.mark.cases(
+    where=lambda case: case.tier != "smoke" or case.model_name in ("pythia-14m", "mini-phi3", "tinyllama")
+)
 @pytest.mark.parametrize("probe", probes.TRIGGERS, ids=lambda probe: probe.__name__)
 def test_trigger(engine, reference, probe):
     reference.judge(engine.run(probe())).require()

@@ -1,19 +1,19 @@
 """`enginegate doctor`"""
 
+import contextlib
 import shutil
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from enginegate.backends.torch.spec import TORCH
+from enginegate.backends import BackendSpec, choose_backend
 from enginegate.cli.plan import make_plan
 from enginegate.errors import INSTALL_HINT, ExitCode, GateError
 from enginegate.launch.mpirun import find_mpirun
 from enginegate.launch.worker import Worker
 from enginegate.models.sources import is_local
 from enginegate.plan.machine import Machine, installed_version
-from enginegate.plan.placement import place
 from enginegate.report.terminal import Terminal
 from enginegate.store import Store
 
@@ -30,21 +30,19 @@ _LEAST_SHARED_MEMORY = 2**30
 
 
 def main(arguments: Namespace) -> ExitCode:
-    machine = Machine.detect()
-    rows = [*_hardware(machine), *_packages(), *_workers(machine), *_store(), *_suites(arguments, machine)]
+    backend, machine = choose_backend(arguments.backend), Machine.detect()
+    rows = [*_hardware(machine, backend), *_packages(), *_workers(machine), *_backend(backend), *_store()]
+    rows += _suites(arguments, backend, machine)
     Terminal().table(("", "state", "detail"), rows)
     return ExitCode.NO_VERDICT if any(state == BROKEN for _, state, _ in rows) else ExitCode.PASSED
 
 
-def _hardware(machine: Machine) -> Iterator[Row]:
+def _hardware(machine: Machine, backend: BackendSpec) -> Iterator[Row]:
     for gpu in machine.gpus:
         yield "GPU", OK, f"{gpu.name}, {gpu.memory_gb:.0f} GB, SM {gpu.sm}, driver {machine.driver}"
     if not machine.gpus:
-        yield (
-            "GPU",
-            NOTE,
-            "none, so cases run on the CPU. If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES.",
-        )
+        state, effect = (NOTE, "run on the CPU") if backend.runs_on_cpu else (BROKEN, "cannot run")
+        yield "GPU", state, f"none, so cases {effect}. If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES."
     if len(machine.gpus) > 1 and shutil.disk_usage("/dev/shm").free < _LEAST_SHARED_MEMORY:
         yield (
             "/dev/shm",
@@ -74,11 +72,27 @@ def _workers(machine: Machine) -> Iterator[Row]:
                 yield "MPI", OK, f"{find_mpirun().version} started two ranks"
                 device = "cuda" if machine.gpus else "cpu"
                 worker.call("enginegate.modeling.loading:try_device", device, timeout=300)
-                yield "torch backend", OK, f"computes on {device}"
+                yield "reference", OK, f"computes on {device}"
             finally:
                 worker.close()
     except GateError as error:
         yield "workers", BROKEN, str(error)
+
+
+def _backend(backend: BackendSpec) -> Iterator[Row]:
+    title = f"{backend.name} backend"
+    try:
+        backend.require_installed()
+        if (diagnosis := backend.diagnosis()) is None:
+            yield title, OK, "installed"
+            return
+        with tempfile.TemporaryDirectory() as logs, contextlib.closing(Worker(1, Path(logs) / "doctor")) as worker:
+            checked, problems = worker.call(diagnosis, timeout=600)[0]
+    except GateError as error:
+        yield title, BROKEN, str(error)
+        return
+    yield title, BROKEN if problems else OK, f"checked {checked}"
+    yield from (("", BROKEN, problem) for problem in problems)
 
 
 def _store() -> Iterator[Row]:
@@ -90,9 +104,10 @@ def _store() -> Iterator[Row]:
         yield "store", BROKEN, str(error)
 
 
-def _suites(arguments: Namespace, machine: Machine) -> Iterator[Row]:
+def _suites(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Iterator[Row]:
+    selection = Namespace(suites=arguments.suites, names=(), tier="smoke", shard=None, any_sm=False)
     try:
-        plan = make_plan(Namespace(suites=arguments.suites, names=(), tier="smoke", shard=None), TORCH, machine)
+        plan = make_plan(selection, backend, machine)
         absent = sorted({str(case.model.source) for case in plan.cases if not is_local(case.model)})
     except GateError as error:
         yield "suites", BROKEN, str(error)
@@ -100,8 +115,8 @@ def _suites(arguments: Namespace, machine: Machine) -> Iterator[Row]:
     for suite in plan.suites:
         where: dict[str, int] = {}
         for case in (case for case in plan.cases if case.suite == suite):
-            placement = place(case, machine, runs_on_cpu=TORCH.runs_on_cpu)
-            needed = ("mpi4py", *TORCH.packages(case.settings), *["peft"] * case.has_adapters)
+            placement = backend.place(case, machine)
+            needed = ("mpi4py", *backend.packages(case.settings), *["peft"] * case.has_adapters)
             missing = ", ".join(package for package in needed if not installed_version(package))
             fate = f"cannot run without {missing}" if missing else f"on {placement.device}"
             fate = f"skipped ({placement.skip})" if placement.skip else fate

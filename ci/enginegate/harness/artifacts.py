@@ -10,6 +10,7 @@ from enginegate import data
 from enginegate.contract import Ability, Adapter, Job
 from enginegate.data.tasks import calibration_samples
 from enginegate.errors import CheckFailed, InputError
+from enginegate.harness.jobs import job_of
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
 from enginegate.launch.worker import WorkerLost
@@ -39,21 +40,8 @@ class Artifacts:
         return self._folder(self._case.reference) if self._case.reference else self.source
 
     def job(self, settings: Settings, extras: frozenset[Ability] = frozenset(), weights_only: bool = False) -> Job:
-        case = self._case
-        return Job(
-            source=self.source,
-            name=case.model_name,
-            shape=case.shape,
-            settings=settings,
-            device=self._placement.device,
-            adapters=tuple(self._served(settings)),
-            lora_targets=case.model.lora_targets,
-            extras=extras,
-            weights_only=weights_only,
-            trusted=case.model.trust_remote_code,
-            options=case.options,
-            server=case.server,
-        )
+        job = job_of(self._case, self._placement.device, self.source, self._served(settings))
+        return replace(job, settings=settings, extras=extras, weights_only=weights_only)
 
     def engine(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> Path:
         """The folder that the backend loads."""

@@ -23,6 +23,8 @@ class CaseContext:
         self.placement = session.place(case)
         self.artifacts = Artifacts(session, case, self.placement)
         self.workers = Workers(session, case, self.placement)
+        self.engine_seconds, self.generated_tokens = 0.0, 0
+        """Spent in, and made by, the engine's `generate` during the current check."""
         self.beam_width = 1
         """What was last asked of an engine that cannot mix widths."""
         self.verdicts: list[Verdict] = []

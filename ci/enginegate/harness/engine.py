@@ -1,6 +1,7 @@
 """The `engine` fixture: a handle on an engine that lives in a worker."""
 
 import functools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -63,7 +64,10 @@ class EngineHandle:
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         self.context.beam_width = max((request.beams for request in requests), default=1)
-        completions: list[Completion] = self.call("invoke", "generate", list(requests))[0]
+        worker, started = self.worker(), time.monotonic()
+        completions: list[Completion] = self._call(worker, "invoke", "generate", list(requests))[0]
+        self.context.engine_seconds += time.monotonic() - started
+        self.context.generated_tokens += sum(len(output.tokens) for done in completions for output in done.outputs)
         return completions
 
     def profile(self) -> Profile:

@@ -46,12 +46,13 @@ class Mpirun:
         return [self.path, *flags, "-n", str(ranks), *program]
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        kept = {
-            name: value
-            for name, value in inherited.items()
-            if not name.startswith(_OUTER_JOB) or name.startswith(_KEPT)
-        }
-        return (_OPEN_MPI_DEFAULTS if self.open_mpi else {}) | kept
+        return (_OPEN_MPI_DEFAULTS if self.open_mpi else {}) | without_outer_job(inherited)
+
+
+def without_outer_job(inherited: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in inherited.items() if not name.startswith(_OUTER_JOB) or name.startswith(_KEPT)
+    }
 
 
 @functools.cache

@@ -58,7 +58,7 @@ def layer_weight_count(folder: Path) -> int:
     """How many values the decoder layers' matrices hold, from the safetensors headers."""
     count = 0
     for file in folder.glob("*.safetensors"):
-        for name, tensor in _header(file).items():
+        for name, tensor in tensor_header(file).items():
             if name.endswith(".weight") and layer_of(name) is not None and len(tensor["shape"]) > 1:
                 count += math.prod(tensor["shape"]) * (2 if tensor["dtype"] == "U8" else 1)  # U8 packs INT4
     if not count:
@@ -73,7 +73,7 @@ def adapter_config(folder: Path) -> dict[str, Any]:
     if not any(folder.glob("adapter_model.*")):
         raise InputError(f"{folder} has no adapter_model.safetensors.")
     for file in folder.glob("*.safetensors"):
-        _header(file)
+        tensor_header(file)
     config = read_json(folder / "adapter_config.json")
     if config.get("peft_type") not in ("LORA", "PROMPT_TUNING") or config.get("use_dora"):
         kind = "DoRA" if config.get("use_dora") else config.get("peft_type")
@@ -83,7 +83,7 @@ def adapter_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _header(file: Path) -> dict[str, Any]:
+def tensor_header(file: Path) -> dict[str, Any]:
     with file.open("rb") as stream:
         length = min(int.from_bytes(stream.read(8), "little"), 2**27)
         try:

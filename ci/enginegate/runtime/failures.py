@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
-
 from enginegate.errors import CheckFailed
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.plan.machine import gpu_processes
-from enginegate.runtime.common import conclude, judged, send, short_requests, tokens_of
+from enginegate.runtime.common import conclude, differ, judged, send, short_requests
 
 _ROUNDS = 20
 _PLANTED = "planted by the runtime check"
@@ -38,10 +36,10 @@ def bad_request(engine: EngineHandle) -> Verdict:
         "a token outside the vocabulary": replace(good[0], prompt=(1, facts.vocab + 1000)),
         "a prompt past the length limit": replace(good[0], prompt=(1,) * (engine.settings.max_seq_len + 1)),
     }
-    before = tokens_of(engine.generate(good))
+    before = engine.generate(good)
     first, *refused, last = engine.generate([good[0], *bad.values(), good[1]])
     problems = [f"{name} was not refused" for name, done in zip(bad, refused, strict=True) if not done.error]
-    problems += ["its neighbours' output changed"] * (tokens_of([first, last]) != before)
+    problems += ["its neighbours' output changed"] * differ(engine, before, [first, last])
     return conclude(
         engine,
         "bad request",
@@ -53,9 +51,11 @@ def bad_request(engine: EngineHandle) -> Verdict:
 
 def background_error(engine: EngineHandle) -> Verdict:
     """An error in the thread that serves asynchronous requests reaches the caller, and the engine goes on."""
-    good = short_requests(engine, 1)
+    engine, good = engine.able_to("async", "processors"), short_requests(engine, 1)
     engine.call("submit", [replace(good[0], processor=Raise())])
     (done,) = engine.call("collect")[0]
+    if engine.worker().driven:
+        engine.context.session.pool.end("engine")  # such an error may end TensorRT-LLM's executor, which is no fault
     problems = [f"the caller got {done.error or 'a result'}, not the error"] * (_PLANTED not in (done.error or ""))
     return conclude(
         engine, "background error", problems, "it reached the caller", *judged(engine, send(engine, "afterwards", good))
@@ -64,13 +64,16 @@ def background_error(engine: EngineHandle) -> Verdict:
 
 def worker_error(engine: EngineHandle) -> Verdict:
     """An error on the last rank alone reaches the caller, where the other ranks could hide it by waiting."""
-    request = short_requests(engine, 1, processor=Raise(engine.worker().pids[-1]))
+    engine = engine.able_to("processors")
+    # Which of a driven engine's ranks runs the processor is its own choice.
+    request = short_requests(engine, 1, processor=Raise(None if engine.worker().driven else engine.worker().pids[-1]))
     try:
         told = engine.generate(request)[0].error or "a result"
     except CheckFailed as error:
         told = str(error)
     if _PLANTED in told:
         engine.context.broken = None
+        engine.context.session.pool.end("engine")
     return conclude(
         engine,
         "worker error",
@@ -81,6 +84,7 @@ def worker_error(engine: EngineHandle) -> Verdict:
 
 def no_leaks(engine: EngineHandle) -> Verdict:
     """Twenty rounds of requests leave no result and no tensor behind, on any rank."""
+    engine = engine.able_to("async")
 
     def held_after(rounds: int) -> list[tuple[int, int]]:
         for _ in range(rounds):
@@ -102,7 +106,7 @@ def shutdown(engine: EngineHandle) -> Verdict:
     """Leaving the `with` block ends every rank, and the driver no longer lists them."""
     with engine:
         engine.generate(short_requests(engine, 1))
-        ranks = [psutil.Process(pid) for pid in engine.worker().pids]
+        ranks = engine.worker().processes()
         on_gpu = gpu_processes()
 
     def left() -> list[str]:
@@ -113,4 +117,4 @@ def shutdown(engine: EngineHandle) -> Verdict:
     while left() and time.monotonic() < deadline:
         time.sleep(0.1)
     seen = sum(rank.pid in on_gpu for rank in ranks)
-    return conclude(engine, "shutdown", left(), f"{len(ranks)} ranks ended; the driver had listed {seen} of them")
+    return conclude(engine, "shutdown", left(), f"{len(ranks)} processes ended; the driver had listed {seen} of them")

@@ -1,33 +1,43 @@
 """How an engine is loaded, split and launched."""
 
+import contextlib
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.plan.machine import Gpu, Machine
 from enginegate.plan.placement import WEIGHT_SHARE_OF_MEMORY, smallest_tp
 from enginegate.plan.settings import DTYPE_BYTES
-from enginegate.runtime.common import completions_of, conclude, judged, send, short_requests, tokens_of
+from enginegate.runtime.common import completions_of, conclude, differ, judged, send, short_requests
 
 
 def load_paths(engine: EngineHandle) -> Verdict:
     """A Hugging Face folder, a per-rank checkpoint and the built engine give the same tokens."""
+    engine = engine.able_to("saving")
     context, requests = engine.context, short_requests(engine, 3, score_prompt=True)
     # Load afresh, so that no adapter of an earlier check is saved along.
     context.session.loaded = None
-    built = tokens_of(engine.generate(requests))
+    built = completions_of(send(engine, "built engine", requests))
     problems, findings = [], []
     with tempfile.TemporaryDirectory(prefix="enginegate-") as saved:
         engine.call("invoke", "save", Path(saved))
         if (files := len(list(Path(saved).glob("rank*")))) != engine.settings.ranks:
-            problems.append(f"the checkpoint has {files} rank files for {engine.settings.ranks} ranks")
-        for name, folder in (("Hugging Face folder", context.artifacts.source), ("per-rank checkpoint", Path(saved))):
+            problems.append(f"the saved copy has {files} rank files for {engine.settings.ranks} ranks")
+        source, *steps, _ = context.artifacts.stages(engine.settings)
+        folders = [
+            ("Hugging Face folder", source),
+            *(("checkpoint", step) for step in steps),
+            ("saved copy", Path(saved)),
+        ]
+        for name, folder in folders:
             run = send(EngineHandle(context, engine.settings, folder=folder), name, requests)
             findings += judged(engine, run)
-            if tokens_of(completions_of(run)) != built:
+            if differ(engine, built, completions_of(run)):
                 problems.append(f"the {name} gives other tokens than the built engine")
-    return conclude(engine, "load paths", problems, "all three give the same tokens", *findings)
+    return conclude(engine, "load paths", problems, f"all {len(folders) + 1} give the same tokens", *findings)
 
 
 def embedding_splits(engine: EngineHandle) -> Verdict:
@@ -42,10 +52,25 @@ def embedding_splits(engine: EngineHandle) -> Verdict:
 def outer_launch(engine: EngineHandle) -> Verdict:
     """The engine serves on the ranks that mpirun started, as on several nodes, and starts none of its own."""
     run = send(engine, "outer launch", short_requests(engine, 2))
+    if engine.worker().driven:
+        return conclude(engine, "outer launch", _unlaunched(engine), "the ranks are mpirun's", *judged(engine, run))
     found = [(report.rank, *identity) for report, identity in zip(run.ranks, engine.call("identity"), strict=True)]
     expected = [(rank, rank, engine.settings.ranks, 0) for rank in range(engine.settings.ranks)]
     problems = [f"(engine rank, MPI rank, world size, own processes) are {found}, not {expected}"] * (found != expected)
     return conclude(engine, "outer launch", problems, f"{len(found)} engine ranks are mpirun's", *judged(engine, run))
+
+
+def _unlaunched(engine: EngineHandle) -> list[str]:
+    """A driver cannot be asked about ranks, so look at the processes that the launch has led to."""
+    ranks, spawned = set(), 0
+    for process in engine.worker().processes():
+        with contextlib.suppress(psutil.Error):
+            variables = process.environ()
+            ranks.add(variables.get("OMPI_COMM_WORLD_RANK") or variables.get("PMI_RANK"))
+            spawned += "mpi4py.futures.server" in process.cmdline()
+    found = sorted(map(int, filter(None, ranks)))
+    problems = [f"mpirun's ranks are {found}"] * (found != list(range(engine.settings.ranks)))
+    return problems + [f"the engine spawned {spawned} workers of its own"] * bool(spawned)
 
 
 def automatic_tp(engine: EngineHandle) -> Verdict:
@@ -56,6 +81,14 @@ def automatic_tp(engine: EngineHandle) -> Verdict:
     chosen = smallest_tp(shape, settings.replace(tp=1), machine)
     held = [rank.layer_bytes for rank in engine.ranks()]
     problems = [f"it picked TP {chosen}, not {settings.tp}"] * (chosen != settings.tp)
+    if engine.profile().evidence is not None:
+        return conclude(
+            engine,
+            "automatic TP",
+            problems,
+            f"TP {chosen}",
+            *judged(engine, send(engine, "split", short_requests(engine, 1))),
+        )
     problems += [f"a rank holds {max(held)} bytes where {room:.0f} fit"] * (max(held) > room)
     problems += ["the weights would have fitted with no split"] * (settings.tp > 1 and max(held) * settings.tp <= room)
     return conclude(engine, "automatic TP", problems, f"TP {chosen}: ranks hold {max(held)} of {room:.0f} bytes")

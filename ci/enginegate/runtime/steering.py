@@ -9,7 +9,7 @@ from typing import Any
 from enginegate.contract import Guide, Tokens
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
-from enginegate.runtime.common import completions_of, conclude, judged, send, short_requests, tokens_of
+from enginegate.runtime.common import completions_of, conclude, differ, judged, send, short_requests, tokens_of
 
 _SCHEMA = {
     "type": "object",
@@ -45,19 +45,21 @@ class WrapUp:
 
 def logits_processor(engine: EngineHandle) -> Verdict:
     """A processor decides its own request's tokens, and not its neighbour's."""
+    engine = engine.able_to("processors")
     steered, neighbour = short_requests(engine, 2)
     wanted = engine.context.facts.passages[-1][: steered.max_tokens]
-    before = tokens_of(engine.generate([steered, neighbour]))
+    before = engine.generate([steered, neighbour])
     run = send(engine, "logits processor", [replace(steered, processor=Dictate(wanted)), neighbour])
     after = tokens_of(completions_of(run))
     problems = [f"the processor forced {wanted}, but the output is {after[0]}"] * (after[0] != wanted)
-    problems += ["the model says the same with no processor, so nothing was shown"] * (before[0] == wanted)
-    problems += ["the processor changed another request's output"] * (after[1] != before[1])
+    problems += ["the model says the same with no processor, so nothing was shown"] * (tokens_of(before)[0] == wanted)
+    problems += ["the processor changed another request's output"] * differ(engine, before[1:], completions_of(run)[1:])
     return conclude(engine, "logits processor", problems, "it steered its own request alone", *judged(engine, run))
 
 
 def guided_decoding(engine: EngineHandle) -> Verdict:
     """Output obeys JSON, a schema, a regex and a grammar, as plain Python judges it; unguided output obeys none."""
+    engine = engine.able_to("guides", "processors")
     guides: dict[Guide, Callable[[str], object]] = {
         Guide("json"): lambda text: _json_object(text) is not None,
         Guide("schema", json.dumps(_SCHEMA)): _fits_schema,

@@ -1,0 +1,129 @@
+"""The call that loads an engine or a model, and where it departs from the user's own options."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from enginegate.backends.trtllm.building import VIRTUAL_TOKENS, build_config_call, sequence_limit, token_limit
+from enginegate.backends.trtllm.calls import Call
+from enginegate.backends.trtllm.line import Line, runtime_of
+from enginegate.backends.trtllm.lora import lora_of, tunes_prompts
+from enginegate.contract import Job
+
+KV_CACHE_SHARE = 0.4
+"""Of the free GPU memory. TensorRT-LLM's own 0.9 would leave the reference no room."""
+HOST_ADAPTERS = 8
+LLM_CLASSES = {"engine": "tensorrt_llm._tensorrt_engine:LLM", "pytorch": "tensorrt_llm:LLM"}
+_EMBEDDINGS = {"vocab": "SHARDING_ALONG_VOCAB", "hidden": "SHARDING_ALONG_HIDDEN"}
+_NESTED = {
+    "kv_cache_config": "tensorrt_llm.llmapi:KvCacheConfig",
+    "lora_config": "tensorrt_llm.lora_helper:LoraConfig",
+    "extended_runtime_perf_knob_config": "tensorrt_llm.llmapi:ExtendedRuntimePerfKnobConfig",
+}
+
+
+def runner_call(folder: Path, job: Job, rank: int) -> Call:
+    fp32_acc = job.settings.context_fmha == "fp32_acc"
+    arguments = {"engine_dir": str(folder), "rank": rank, "enable_context_fmha_fp32_acc": fp32_acc}
+    return Call("tensorrt_llm.runtime:ModelRunner.from_dir", arguments)
+
+
+def llm_call(folder: Path, tokenizer: Path, job: Job, line: Line, built: bool) -> tuple[Call, list[str]]:
+    """Also returns what was overridden. The settings come first, then the user's options, then what probes need."""
+    on_engine = runtime_of(line, job.settings) == "engine"
+    ours = _common(job, line) | (_for_engine(job, built) if on_engine else _for_pytorch(job))
+    theirs = {name: value for name, value in job.options.items() if name != "backend"}
+    overridden = _unstated(ours, theirs, built) if job.options else []
+    arguments = ours | theirs
+    for name in _NESTED.keys() & ours.keys():
+        arguments[name] = ours[name] | (theirs.get(name) or {})
+    for name, (value, why) in _required(job, line).items():
+        if job.options and (name not in theirs or theirs[name] != value):
+            overridden.append(f"{name}={value}, {why}")
+        arguments[name] = value
+    for name in _NESTED.keys() & arguments.keys():
+        arguments[name] = arguments[name] and Call(_NESTED[name], arguments[name])
+    places = {"model": str(folder), "tokenizer": str(tokenizer), "trust_remote_code": job.trusted}
+    return Call(LLM_CLASSES["engine" if on_engine else "pytorch"], places | arguments | places), overridden
+
+
+def _common(job: Job, line: Line) -> dict[str, Any]:
+    settings = job.settings
+    arguments: dict[str, Any] = {
+        "tensor_parallel_size": settings.tp,
+        "pipeline_parallel_size": settings.pp,
+        "enable_chunked_prefill": bool(settings.prefill_chunk),
+        "kv_cache_config": {
+            "free_gpu_memory_fraction": KV_CACHE_SHARE,
+            "enable_block_reuse": settings.block_reuse and not tunes_prompts(job),
+        },
+    }
+    if settings.kv_cache and runtime_of(line, settings) == "pytorch":
+        arguments["kv_cache_config"]["dtype"] = settings.kv_cache
+    if settings.ep > 1:
+        arguments |= {"moe_tensor_parallel_size": settings.tp // settings.ep, "moe_expert_parallel_size": settings.ep}
+    if "guides" in job.extras:
+        arguments["guided_decoding_backend"] = "xgrammar"
+    if lora := lora_of(job, runtime_of(line, settings)):
+        # With no lora_dir, an adapter's own tokenizer cannot replace the model's.
+        arguments["enable_lora"] = True
+        arguments["lora_config"] = {
+            "max_lora_rank": lora.rank,
+            "lora_target_modules": list(lora.modules),
+            "trtllm_modules_to_hf_modules": lora.modules,
+            "max_loras": settings.adapter_slots,
+            "max_cpu_loras": max(HOST_ADAPTERS, lora.count, settings.adapter_slots),
+        }
+    return arguments
+
+
+def _for_engine(job: Job, built: bool) -> dict[str, Any]:
+    settings = job.settings
+    arguments: dict[str, Any] = {}
+    if settings.context_fmha == "fp32_acc":
+        arguments["extended_runtime_perf_knob_config"] = {"enable_context_fmha_fp32_acc": True}
+    if tunes_prompts(job):
+        arguments |= {"enable_prompt_adapter": True, "max_prompt_adapter_token": VIRTUAL_TOKENS}
+    if not built:
+        embedding = _EMBEDDINGS.get(settings.embedding, "NONE")
+        arguments |= {"dtype": settings.dtype, "build_config": build_config_call(job)}
+        arguments["embedding_parallel_mode"] = embedding
+    return arguments
+
+
+def _for_pytorch(job: Job) -> dict[str, Any]:
+    settings = job.settings
+    return {
+        "dtype": settings.dtype,
+        "max_batch_size": settings.max_batch_size,
+        "max_seq_len": sequence_limit(job),
+        "max_num_tokens": token_limit(job),
+        "max_beam_width": settings.beams,
+    }
+
+
+def _required(job: Job, line: Line) -> dict[str, tuple[object, str]]:
+    required: dict[str, tuple[object, str]] = {"gather_generation_logits": (True, "to read the logits")}
+    if job.options.get("skip_tokenizer_init"):
+        required["skip_tokenizer_init"] = (False, "to send text")
+    if job.options.get("num_postprocess_workers"):
+        required["num_postprocess_workers"] = (0, "because those workers drop the logits")
+    if runtime_of(line, job.settings) == "pytorch":
+        if job.options.get("max_beam_width", job.settings.beams) != job.settings.beams:
+            required["max_beam_width"] = (job.settings.beams, "because every request must have that width")
+        if "statistics" in job.extras:
+            required["enable_iter_perf_stats"] = (True, "to read the statistics")
+        if "processors" in job.extras:
+            required["disable_overlap_scheduler"] = (True, "because a processor would see its tokens a step late")
+        if line == "1.2" and job.adapters:
+            required["cuda_graph_config"] = (None, "because 1.2 does not capture adapters in CUDA graphs")
+    return required
+
+
+def _unstated(ours: Mapping[str, Any], theirs: Mapping[str, Any], built: bool) -> list[str]:
+    """Limits that the user's options leave to trtllm-serve, whose defaults are not ours."""
+    names = () if built else ("max_batch_size", "max_seq_len")
+    found = [f"{name}={ours[name]}, which the options do not set" for name in names if name in ours.keys() - theirs]
+    if "free_gpu_memory_fraction" not in (theirs.get("kv_cache_config") or {}):
+        found.append(f"kv_cache_config.free_gpu_memory_fraction={KV_CACHE_SHARE}, to leave the reference room")
+    return found

@@ -1,0 +1,67 @@
+"""What TensorRT-LLM must be told about a job's adapters before it serves any."""
+
+from dataclasses import dataclass
+
+from enginegate.backends.trtllm.line import Runtime
+from enginegate.contract import Adapter, Job
+from enginegate.errors import InputError, unknown
+from enginegate.models.folder import adapter_config
+
+FAMILIES_WITHOUT_LORA = ("gpt2", "gptj")
+_DEFAULT_RANK = 64
+_ROLES = {
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "qkv_proj": "attn_qkv",
+    "query_key_value": "attn_qkv",
+    "o_proj": "attn_dense",
+    "dense": "attn_dense",
+    # Upstream's names for these two are the other way round from what they suggest.
+    "gate_proj": "mlp_h_to_4h",
+    "up_proj": "mlp_gate",
+    "gate_up_proj": "mlp_gate_up",
+    "down_proj": "mlp_4h_to_h",
+    "w1": "moe_h_to_4h",
+    "w2": "moe_4h_to_h",
+    "w3": "moe_gate",
+    "gate": "moe_router",
+}
+# The engine's Phi-3 keeps gate and up as one matrix, whatever the checkpoint calls it.
+_PHI3_ENGINE_ROLES = {"gate_up_proj": "mlp_h_to_4h", "up_proj": "mlp_h_to_4h"}
+
+
+@dataclass(frozen=True)
+class Lora:
+    modules: dict[str, str]
+    """From TensorRT-LLM's names to the checkpoint's."""
+    rank: int
+    count: int
+    example: Adapter | None
+
+
+def is_prompt_tuning(adapter: Adapter) -> bool:
+    return adapter.path.is_dir() and adapter_config(adapter.path)["peft_type"] == "PROMPT_TUNING"
+
+
+def tunes_prompts(job: Job) -> bool:
+    return "prompt tuning" in job.extras or any(map(is_prompt_tuning, job.adapters))
+
+
+def lora_of(job: Job, runtime: Runtime) -> Lora | None:
+    """Adapters that are only planned, and not yet on disk, are taken to have the model's `lora_targets`."""
+    adapters = [adapter for adapter in job.adapters if not is_prompt_tuning(adapter)]
+    if not adapters:
+        return None
+    planned = {"r": job.settings.lora_rank or _DEFAULT_RANK, "target_modules": job.lora_targets or ("q_proj",)}
+    roles = _ROLES | (_PHI3_ENGINE_ROLES if runtime != "pytorch" and job.shape.family.startswith("phi3") else {})
+    modules, ranks = {}, []
+    for adapter in adapters:
+        config = adapter_config(adapter.path) if adapter.path.is_dir() else planned
+        ranks += [config.get("r", 8), *config.get("rank_pattern", {}).values()]
+        targets = config.get("target_modules") or ()
+        for target in (name.rpartition(".")[2] for name in ([targets] if isinstance(targets, str) else targets)):
+            if target not in roles:
+                raise InputError(f"{adapter.path}: TensorRT-LLM cannot adapt this: {unknown('module', target, roles)}")
+            modules[roles[target]] = target
+    return Lora(dict(sorted(modules.items())), max(ranks), len(adapters), adapters[0])

@@ -1,0 +1,134 @@
+"""From a request of the contract to the calls that send it."""
+
+import contextlib
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from enginegate.backends.trtllm.calls import Call
+from enginegate.backends.trtllm.line import Runtime
+from enginegate.backends.trtllm.loading import LLM_CLASSES
+from enginegate.backends.trtllm.lora import is_prompt_tuning
+from enginegate.contract import Adapter, Chat, Request, Tokens
+
+NO_END = -1
+_GUIDES = {"json": "json_object", "schema": "json", "regex": "regex", "grammar": "grammar"}
+
+
+@dataclass(frozen=True)
+class Processor:
+    """Gives one of our processors TensorRT-LLM's signature. It is pickled into a worker."""
+
+    edit: Callable[[Sequence[int], Any], None]
+    prompt_length: int
+
+    def __call__(self, req_id: int, logits: Any, token_ids: Any, stream_ptr: int | None, client_id: Any) -> None:
+        import torch
+
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream_ptr)) if stream_ptr else contextlib.nullcontext():
+            self.edit(list(token_ids[0][self.prompt_length :]), logits.view(-1, logits.shape[-1])[-1])
+
+
+def stop_tokens(request: Request, end_tokens: Tokens) -> Tokens:
+    """The first is sent as the end token, which alone finishes a beam."""
+    return request.stop_tokens + (() if request.ignore_eos else end_tokens)
+
+
+def is_steered(request: Request) -> bool:
+    """TensorRT-LLM edits such a request's logits in place, so what it returns may not be the model's."""
+    return bool(request.processor or request.guide or request.logit_bias or request.sampling.repetition_penalty != 1)
+
+
+def sampling_call(request: Request, runtime: Runtime, end_tokens: Tokens, prompt_length: int, bias: Any = None) -> Call:
+    """`bias` is the request's logit bias as a vector."""
+    stops, sampling = stop_tokens(request, end_tokens), request.sampling
+    arguments: dict[str, Any] = {
+        "max_tokens": request.max_tokens,
+        "add_special_tokens": not isinstance(request.prompt, Chat),
+        "return_context_logits": request.score_prompt or request.return_logits,
+        "return_perf_metrics": True,
+    }
+    if stops or request.stop:
+        # ignore_eos would drop the stop words too. What stopped the output stays in it, with its logits.
+        end = (
+            stops[0]
+            if request.beams > 1 and stops
+            else NO_END
+            if request.ignore_eos
+            else next(iter(end_tokens), NO_END)
+        )
+        arguments |= {"end_id": end, "pad_id": max(end, 0), "include_stop_str_in_output": True}
+        arguments |= {"stop_token_ids": [token for token in stops if token != end] or None}
+        arguments |= {"stop": list(request.stop) or None}
+    else:
+        arguments["ignore_eos"] = True
+    if request.beams > 1:
+        # A beam's logits are those of its slot, not of its ancestors, so only its total is asked for.
+        arguments |= {"use_beam_search": True, "n": request.beams, "best_of": request.beams, "length_penalty": 0.0}
+        arguments |= {"logprobs": 1} if runtime == "pytorch" else {"_return_log_probs": True}
+    else:
+        arguments["return_generation_logits"] = not is_steered(request)
+        arguments |= _drawing(request, "seed") if sampling.temperature else {"top_k": 1}
+    if sampling.repetition_penalty != 1:
+        arguments["repetition_penalty"] = float(sampling.repetition_penalty)
+    if request.logit_bias:
+        arguments["embedding_bias"] = bias
+    if request.processor:
+        arguments["logits_processor"] = Processor(request.processor, prompt_length)
+    if guide := request.guide:
+        rule = {_GUIDES[guide.kind]: guide.text or True}
+        arguments["guided_decoding"] = Call("tensorrt_llm.llmapi:GuidedDecodingParams", rule)
+    return Call("tensorrt_llm:SamplingParams", arguments)
+
+
+def generate_call(
+    request: Request,
+    prompt: str | list[int],
+    sampling: Call,
+    runtime: Runtime,
+    ids: Mapping[Adapter, int],
+    stream: bool,
+) -> Call:
+    arguments: dict[str, Any] = {"inputs": prompt, "sampling_params": sampling, "streaming": stream}
+    if sampling.arguments["return_context_logits"] and runtime == "pytorch":
+        # A reused prefix would silently shorten the context logits. A salt of its own shares no block.
+        arguments["cache_salt"] = uuid.uuid4().hex
+    if (adapter := request.adapter) and is_prompt_tuning(adapter):
+        names = ("prompt_adapter_name", "prompt_adapter_id", "prompt_adapter_local_path")
+        fields = dict(zip(names, (adapter.name, ids[adapter], str(adapter.path)), strict=True))
+        arguments["prompt_adapter_request"] = Call("tensorrt_llm.executor.request:PromptAdapterRequest", fields)
+    elif adapter:
+        fields = {"lora_name": adapter.name, "lora_int_id": ids[adapter], "lora_path": str(adapter.path)}
+        arguments["lora_request"] = Call("tensorrt_llm.executor.request:LoRARequest", fields)
+    return Call(f"{LLM_CLASSES[runtime]}.generate_async", arguments)
+
+
+def runner_generate_call(requests: Sequence[Request], prompts: Sequence[Any], end_tokens: Tokens) -> Call:
+    """The older runner takes one set of settings for a whole batch, so these requests differ only in length."""
+    first = requests[0]
+    stops = stop_tokens(first, end_tokens)
+    arguments: dict[str, Any] = {
+        "batch_input_ids": list(prompts),
+        "max_new_tokens": max(request.max_tokens for request in requests),
+        "end_id": stops[0] if stops and first.beams > 1 else NO_END,
+        "pad_id": 0,
+        "num_beams": first.beams,
+        "repetition_penalty": float(first.sampling.repetition_penalty),
+        "return_dict": True,
+        "output_sequence_lengths": True,
+    }
+    if first.beams > 1:
+        arguments |= {"length_penalty": 0.0, "output_cum_log_probs": True}
+    else:
+        arguments |= _drawing(first, "random_seed") if first.sampling.temperature else {"top_k": 1}
+        arguments["output_generation_logits"] = True
+        arguments["stop_words_list"] = [[[token] for token in stops]] * len(requests) if stops else None
+    return Call("tensorrt_llm.runtime:ModelRunner.generate", arguments)
+
+
+def _drawing(request: Request, seed_name: str) -> dict[str, Any]:
+    # With neither top-k nor top-p, an engine is greedy whatever the temperature.
+    sampling = request.sampling
+    drawing = {"temperature": float(sampling.temperature), "top_p": float(sampling.top_p), seed_name: sampling.seed}
+    return drawing | {"top_k": sampling.top_k}

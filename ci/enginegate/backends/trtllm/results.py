@@ -1,0 +1,92 @@
+"""From what TensorRT-LLM returns to the contract's records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from enginegate.backends.trtllm.requests import is_steered, stop_tokens
+from enginegate.contract import Completion, Output, RankReport, Request, Tokens
+from enginegate.errors import SetupError
+from enginegate.modeling import loading
+from enginegate.modeling.scores import score
+from enginegate.plan.machine import Machine
+
+
+@dataclass(frozen=True)
+class Raw:
+    """One beam, as the engine gave it."""
+
+    tokens: Tokens
+    stopped: bool
+    text: str | None
+    logits: Any
+    total: float | None
+
+
+class Reader:
+    def __init__(self, model: Path) -> None:
+        config = loading.load_config(model)
+        self.tokenizer, self.end_tokens = loading.load_tokenizer(model), loading.end_tokens(model, config)
+        self.vocab: int = config.vocab_size
+
+    def completion(
+        self, request: Request, prompt: Tokens, beams: Sequence[Raw], context: Any, end: int, reused: int = 0
+    ) -> Completion:
+        """`end` is the token that was sent as `end_id`."""
+        outputs = tuple(self._output(request, beam, end) for beam in beams)
+        if not request.score_prompt and not request.return_logits:
+            return Completion(prompt, outputs, reused_tokens=reused)
+        rows = self._rows(context, "context")
+        if len(rows) < len(prompt):
+            return Completion(error=f"{len(rows)} rows of context logits for {len(prompt)} tokens: a prefix was reused")
+        rows = rows[-len(prompt) :]  # a tuned prompt's virtual tokens come first
+        scores = score(rows, prompt[1:]) if request.score_prompt else None
+        return Completion(prompt, outputs, scores, rows.numpy() if request.return_logits else None, reused)
+
+    def _output(self, request: Request, raw: Raw, end: int) -> Output:
+        stops, tokens = stop_tokens(request, self.end_tokens), raw.tokens
+        text = self._text(raw)
+        if found := [stop for stop in request.stop if stop in text] if raw.stopped else []:
+            # The engine matches a stop string's tokens. Other spellings of it are cut from the text afterwards.
+            lengths = range(1, len(tokens) + 1)
+            tokens = tokens[: next((n for n in lengths if any(s in self._decode(tokens[:n]) for s in found)), None)]
+            text = text[: min(map(text.index, found))]
+        elif raw.stopped and tokens and tokens[-1] in stops:
+            text = self._decode(tokens[:-1]) if text == self._decode(tokens) else text
+        elif raw.stopped and end in stops:
+            tokens += (end,)  # an engine leaves the end token out, and its logits too
+        scores, logits, total = None, None, raw.total
+        if request.beams == 1 and not is_steered(request) and len(tokens) <= len(raw.tokens):
+            rows = self._rows(raw.logits, "generation")[: len(tokens)]
+            scores, logits = score(rows, tokens[: len(rows)]), rows.numpy() if request.return_logits else None
+            total = float(scores.logprobs[:, 0].sum())
+        return Output(tokens, text, "stop" if raw.stopped else "length", scores, total, logits)
+
+    def _text(self, raw: Raw) -> str:
+        """The engine's own, except that the tokenizer's tidying of spaces is undone."""
+        tidied = self.tokenizer.decode(list(raw.tokens), skip_special_tokens=True)
+        return self._decode(raw.tokens) if raw.text in (None, tidied) else str(raw.text)
+
+    def _decode(self, tokens: Tokens) -> str:
+        return loading.decode(self.tokenizer, tokens)
+
+    def _rows(self, logits: Any, kind: str) -> torch.Tensor:
+        """Without leading axes of size 1, and without the columns that pad the vocabulary."""
+        if logits is None:
+            raise SetupError(
+                f"TensorRT-LLM returned no {kind} logits, so its output cannot be judged. Speculative decoding and "
+                "some other options turn them off. Drop those, or qualify the server with --backend openai."
+            )
+        rows: torch.Tensor = logits.reshape(-1, logits.shape[-1])[:, : self.vocab].float().cpu()
+        return rows
+
+
+def rank_report(rank: int, device: str) -> RankReport:
+    if device != "cuda":
+        return RankReport(rank=rank, device="CPU")
+
+    # NVML, because a driver that made a CUDA context would take memory from the ranks.
+    return RankReport(rank=rank, device=Machine.detect().gpus[0].name)
