@@ -75,9 +75,9 @@ def program():
     """Finds a program on PATH. Without it the test skips, unless ENGINEGATE_REQUIRE_PROGRAMS is set, as in CI."""
 
     def program(name):
-        if path := shutil.which(name):
-            return path
-        (pytest.fail if os.environ.get("ENGINEGATE_REQUIRE_PROGRAMS") else pytest.skip)(f"{name} is not on PATH")
+        if not shutil.which(name):
+            (pytest.fail if os.environ.get("ENGINEGATE_REQUIRE_PROGRAMS") else pytest.skip)(f"{name} is not on PATH")
+        return shutil.which(name)
 
     return program
 

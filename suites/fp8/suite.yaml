@@ -9,14 +9,13 @@ smoke:
 
 tasks:
   - {kind: exact_match, models: [smollm2-135m], tier: pr}
-  # Upstream scores 40 batches of one article.
-  - {kind: summarization, data: cnn_dailymail, tier: nightly, floor: 22, samples: 40, max_input_tokens: 3000, models: [phi-2]}
+  # Upstream scores 40 batches of 16 articles.
+  - {kind: summarization, data: cnn_dailymail, tier: nightly, floor: 22, samples: 640, models: [phi-2]}
   - kind: summarization
     data: cnn_dailymail
     tier: nightly
     floor: 24
-    samples: 40
-    max_input_tokens: 3000
+    samples: 640
     models: [phi-3-mini-128k, phi-3-small-128k, phi-3.5-mini, phi-3.5-moe, phi-4-mini]
 
 matrices:

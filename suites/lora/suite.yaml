@@ -20,7 +20,7 @@ matrices:
   - models: [phi-2, phi-3-mini-128k, phi-3-small-128k, phi-3.5-mini, phi-3.5-moe, phi-4-mini]
     backends: trtllm
     axes:
-      dtype: float16
+      dtype: bfloat16
       quant: fp8
       kv_cache: fp8
       calibration_samples: 512

@@ -48,9 +48,8 @@ def main(arguments: Namespace) -> ExitCode:
                 print(f"    {command}")
     notes = [f"left out: {case.id}: {case.reason}" for case in plan.left_out]
     line = f" ({backend.line} line)" if isinstance(backend, TrtllmSpec) else ""
-    notes.append(
-        f"{len(plan.cases)} cases in the {arguments.tier} tier on the {backend.name} backend{line}; {len(notes)} left out"
-    )
+    where = f"in the {arguments.tier} tier on the {backend.name} backend{line}"
+    notes.append(f"{len(plan.cases)} cases {where}; {len(notes)} left out")
     print("\n".join(notes), file=sys.stderr if arguments.json else sys.stdout)
     return ExitCode.PASSED
 

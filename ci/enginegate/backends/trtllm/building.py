@@ -118,7 +118,7 @@ def build_command(checkpoint: Path, job: Job, out: Path, timing_cache: Path) -> 
         "output_dir": str(out),
         "output_timing_cache": str(timing_cache),
     }
-    if (lora := lora_of(job, "engine")) and lora.example:
+    if lora := lora_of(job, "engine"):
         places["lora_dir"] = str(lora.example.path)
     command = ["trtllm-build"]
     for name, value in (places | build_flags(job)).items():

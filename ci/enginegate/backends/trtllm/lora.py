@@ -1,6 +1,7 @@
 """What TensorRT-LLM must be told about a job's adapters before it serves any."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from enginegate.backends.trtllm.line import Runtime
 from enginegate.contract import Adapter, Job
@@ -37,7 +38,7 @@ class Lora:
     """From TensorRT-LLM's names to the checkpoint's."""
     rank: int
     count: int
-    example: Adapter | None
+    example: Adapter
 
 
 def is_prompt_tuning(adapter: Adapter) -> bool:
@@ -53,7 +54,10 @@ def lora_of(job: Job, runtime: Runtime) -> Lora | None:
     adapters = [adapter for adapter in job.adapters if not is_prompt_tuning(adapter)]
     if not adapters:
         return None
-    planned = {"r": job.settings.lora_rank or _DEFAULT_RANK, "target_modules": job.lora_targets or ("q_proj",)}
+    planned: dict[str, Any] = {
+        "r": job.settings.lora_rank or _DEFAULT_RANK,
+        "target_modules": job.lora_targets or "q_proj",
+    }
     roles = _ROLES | (_PHI3_ENGINE_ROLES if runtime != "pytorch" and job.shape.family.startswith("phi3") else {})
     modules, ranks = {}, []
     for adapter in adapters:

@@ -1,0 +1,43 @@
+"""Real logits, from enginegate's own model code. So a pass here says nothing of the gates' margins."""
+
+from pathlib import Path
+
+import torch
+
+from enginegate.contract import Adapter, Scorer, Venue
+from enginegate.modeling import formats
+from enginegate.reference.model import ReferenceModel
+
+_PADDING_LOGIT = 60.0
+_WEIGHTS = {"FP8": ("fp8", -1), "W8A16": ("int8", 0), "W4A16_AWQ": ("int4", 128)}
+
+
+class Model:
+    def __init__(self, folder, dtype, tp, exported=False):
+        self.inner = ReferenceModel(
+            Scorer(folder=folder, dtype=dtype, export=folder if exported else None), Venue("cpu")
+        )
+        self.vocab, self.padding = self.inner.model.config.vocab_size, 2 * tp
+
+    def logits(self, tokens, rows, adapter):
+        logits = self.inner.logits(tuple(tokens), rows, adapter and Adapter("adapter", Path(adapter)))
+        return torch.nn.functional.pad(logits.float(), (0, self.padding), value=_PADDING_LOGIT)
+
+
+def engine_model(config):
+    model = Model(Path(config["source"]), config["dtype"], config["mapping"]["tp_size"])
+    if algorithm := config["quantization"]["quant_algo"]:
+        number_format, group = _WEIGHTS[algorithm]
+        for module in model.inner.model.model.layers.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.weight.data = _rounded(module.weight, number_format, group)
+                if algorithm == "FP8":
+                    module.register_forward_pre_hook(lambda _, inputs: _rounded(inputs[0], "fp8", -1))
+    return model
+
+
+def _rounded(values, number_format, group):
+    """A group of -1 is the whole tensor, and one of 0 a row."""
+    groups = values.reshape(1, -1) if group < 0 else values.reshape(-1, group or values.shape[-1])
+    scale = formats.full_range_scale(groups.abs().amax(dim=1, keepdim=True), number_format)
+    return formats.rounded(groups, scale, number_format).view(values.shape)

@@ -1,0 +1,95 @@
+"""One request's tokens, ended as TensorRT-LLM ends them."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+
+def decode(model, tokenizer, prompt, params, adapter, on_engine):
+    end = -1 if params.ignore_eos else params.end_id
+    words = [[token] for token in params.stop_token_ids or ()]
+    words += [tokenizer.encode(text, add_special_tokens=False) for text in params.stop or ()]
+    words = [] if params.ignore_eos else words
+    if (params.best_of or 1) > 1:
+        beams = _search(model, prompt, params, adapter, end)
+    else:
+        beams = [_draw(model, tokenizer, prompt, params, adapter, end, words, on_engine)]
+    outputs = []
+    for tokens, logits, total, stopped in beams:
+        if on_engine and tokens[-1] == end:
+            tokens = tokens[:-1]
+        elif stopped and not params.include_stop_str_in_output:
+            tokens = tokens[: len(tokens) - max((len(w) for w in words if tokens[-len(w) :] == w), default=0)]
+        text = tokenizer.decode(tokens, skip_special_tokens=True) if tokenizer else ""
+        for stop in (stop for stop in params.stop or () if stop in text):
+            text, stopped = text[: text.index(stop) + len(stop) * bool(params.include_stop_str_in_output)], True
+        asked = params._return_log_probs if on_engine else params.logprobs
+        outputs.append(
+            SimpleNamespace(
+                token_ids=tokens,
+                text=text,
+                finish_reason="stop" if stopped else "length",
+                generation_logits=logits[: len(tokens)] if params.return_generation_logits else None,
+                cumulative_logprob=total if asked else None,
+            )
+        )
+    return outputs
+
+
+def _draw(model, tokenizer, prompt, params, adapter, end, words, on_engine):
+    tokens, rows, total, stopped = [], [], 0.0, False
+    random, matcher = torch.Generator().manual_seed(params.seed or 0), _matcher(params, tokenizer, model.vocab)
+    while len(tokens) < params.max_tokens and not stopped:
+        rows.append(model.logits(prompt + tokens, 1, adapter)[0])
+        logits = rows[-1][: model.vocab]
+        raw = logits.log_softmax(dim=0)
+        if params.embedding_bias is not None:
+            logits += params.embedding_bias
+        if params.logits_processor:
+            params.logits_processor(0, rows[-1][None, None], [prompt + tokens], None, None)
+        if matcher:
+            logits[
+                torch.from_numpy(np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: model.vocab] == 0)
+            ] = -torch.inf
+        if penalty := params.repetition_penalty:
+            seen = logits[prompt + tokens]
+            logits[prompt + tokens] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        tokens.append(_choose(logits, params, random, on_engine))
+        total += float(raw[tokens[-1]])
+        complete = matcher and matcher.consume_token(tokens[-1]) and matcher.is_stopped()
+        stopped = bool(complete) or tokens[-1] == end or any(tokens[-len(word) :] == word for word in words)
+    return tokens, torch.stack(rows), total, stopped
+
+
+def _choose(logits, params, random, on_engine):
+    unbounded = not params.top_k and not params.top_p
+    if params.top_k == 1 or not params.temperature or (on_engine and unbounded):
+        return int(logits.argmax())
+    best = (logits / params.temperature).topk(params.top_k or len(logits))
+    chances = best.values.softmax(dim=0)
+    chances[chances.cumsum(dim=0) - chances > (params.top_p or 1)] = 0
+    return int(best.indices[torch.multinomial(chances, 1, generator=random)])
+
+
+def _matcher(params, tokenizer, vocab):
+    if not (guide := params.guided_decoding):
+        return None
+    import llguidance.hf
+
+    kinds = {"json_schema": '{"type": "object"}' if guide.json_object else guide.json, "regex": guide.regex}
+    kind, text = next((pair for pair in kinds.items() if pair[1]), ("gbnf", guide.grammar))
+    return llguidance.LLMatcher(llguidance.hf.from_tokenizer(tokenizer, vocab), llguidance.grammar_from(kind, text))
+
+
+def _search(model, prompt, params, adapter, end):
+    beams, slots = [(0.0, [])], []
+    for _ in range(params.max_tokens):
+        candidates = [beam for beam in beams if beam[1][-1:] == [end]]
+        for total, tokens in (beam for beam in beams if beam[1][-1:] != [end]):
+            logits = model.logits(prompt + tokens, 1, adapter)[0]
+            best = logits[: model.vocab].log_softmax(dim=0).topk(params.best_of)
+            candidates += [(total + float(p), [*tokens, int(t)]) for p, t in zip(*best, strict=True)]
+        slots.append(logits)
+        beams = sorted(candidates, reverse=True)[: params.best_of]
+    return [(tokens, torch.stack(slots), total, tokens[-1] == end) for total, tokens in beams]

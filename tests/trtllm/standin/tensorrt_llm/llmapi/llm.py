@@ -1,0 +1,135 @@
+"""The LLM API. This class is the PyTorch runtime; the engine's overrides a few parts."""
+
+import json
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+from tensorrt_llm.llmapi.llm_args import KvCacheConfig, TorchLlmArgs
+from tensorrt_llm.strict import recorded
+
+BLOCK = 32
+
+
+class RequestError(RuntimeError):
+    pass
+
+
+class RequestOutput:
+    def __init__(self, prompt, future, tokenizer):
+        self.prompt_token_ids, self._future, self._tokenizer = prompt, future, tokenizer
+
+    def result(self):
+        try:
+            self.outputs, self.context_logits = self._future.result()
+        except Exception as error:
+            raise RequestError(str(error)) from None
+        return self
+
+    async def __aiter__(self):
+        tokens, sent = self.result().outputs[0].token_ids, ""
+        for count, token in enumerate(tokens, start=1):
+            text = self._tokenizer.decode(tokens[:count], skip_special_tokens=True)
+            text = text if count == len(tokens) else text.rstrip("\ufffd")
+            yield SimpleNamespace(outputs=[SimpleNamespace(token_ids_diff=[token], text_diff=text[len(sent) :])])
+            sent = text
+
+
+class LLM:
+    arguments, on_engine = TorchLlmArgs, False
+
+    def __init__(self, **given):
+        from transformers import AutoTokenizer
+
+        self.args = args = self.arguments(**given)
+        args.kv_cache_config = args.kv_cache_config or KvCacheConfig()
+        self.reuses = args.kv_cache_config.enable_block_reuse
+        self.model = self.load(Path(args.model))
+        ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+        if os.environ.get("tllm_mpi_size") != str(ranks) or "OMPI_COMM_WORLD_RANK" in os.environ:  # noqa: SIM112
+            raise RuntimeError(f"start {ranks} ranks through trtllm-llmapi-launch; the stand-in spawns none")
+        self.tokenizer = AutoTokenizer.from_pretrained(args.tokenizer or args.model)
+        self._executor, self._blocks, self._stats, self._iteration = ThreadPoolExecutor(1), set(), [], 0
+
+    def load(self, folder):
+        from tensorrt_llm.compute import Model
+
+        args, export = self.args, folder / "hf_quant_config.json"
+        if json.loads((folder / "config.json").read_text())["model_type"] not in ("llama", "mixtral", "phi3"):
+            raise NotImplementedError("unknown architecture")
+        formats = json.loads(export.read_text())["quantization"] if export.exists() else {}
+        args.quant_config = SimpleNamespace(**formats)
+        return Model(folder, args.dtype, args.tensor_parallel_size, exported=export.exists())
+
+    def admit(self, prompt, params, lora_request):
+        if (params.best_of or params.n) != self.args.max_beam_width:
+            raise ValueError(f"the beam width must equal max_beam_width, {self.args.max_beam_width}")
+        if len(prompt) > self.args.max_num_tokens and not self.args.enable_chunked_prefill:
+            raise RequestError("the prompt is longer than max_num_tokens")
+        params.max_tokens = min(params.max_tokens, self.args.max_seq_len - len(prompt))
+
+    @recorded("tensorrt_llm.LLM.generate_async")
+    def generate_async(self, inputs, sampling_params, lora_request=None, prompt_adapter_request=None, **more):
+        params, adapter = sampling_params, lora_request or prompt_adapter_request
+        encode = self.tokenizer.encode
+        prompt = encode(inputs, add_special_tokens=params.add_special_tokens) if isinstance(inputs, str) else inputs
+        if not isinstance(prompt, list):
+            raise TypeError("a prompt is a string or a list")
+        self.admit(prompt, params, lora_request)
+        if params.guided_decoding and not self.args.guided_decoding_backend:
+            raise ValueError("guided decoding needs guided_decoding_backend")
+        if lora_request and not self.args.lora_config:
+            raise ValueError("adapters need a lora_config")
+        if prompt_adapter_request and (self.reuses or not getattr(self.args, "enable_prompt_adapter", False)):
+            raise ValueError("a prompt adapter needs enable_prompt_adapter, and block reuse off")
+        params.end_id = self.tokenizer.eos_token_id if params.end_id is None else params.end_id
+        params.logits_processor = pickle.loads(pickle.dumps(params.logits_processor))
+        future = self._executor.submit(self._serve, prompt, params, adapter, more.get("cache_salt"))
+        return RequestOutput(prompt, future, self.tokenizer)
+
+    def _serve(self, prompt, params, adapter, salt):
+        from tensorrt_llm.decoding import decode
+
+        if not prompt or params.max_tokens < 1 or max(prompt) >= self.model.vocab:
+            raise ValueError("the prompt is empty, too long, or out of range")
+        path = adapter and (getattr(adapter, "lora_path", None) or adapter.prompt_adapter_local_path)
+        if hasattr(adapter, "lora_path"):
+            self._check_adapter(Path(path))
+        keys = [(salt, path, tuple(prompt[:end])) for end in range(BLOCK, len(prompt), BLOCK)]
+        reused = sum(key in self._blocks for key in keys) if self.reuses else 0
+        self._blocks.update(keys)
+        outputs = decode(self.model, self.tokenizer, prompt, params, path, self.on_engine)
+        for output in outputs:
+            blocks = SimpleNamespace(num_reused_blocks=reused)
+            output.request_perf_metrics = params.return_perf_metrics and SimpleNamespace(kv_cache_metrics=blocks)
+        self._count(len(prompt) - reused * BLOCK, len(outputs[0].token_ids) - 1)
+        if not params.return_context_logits:
+            return outputs, None
+        context = self.model.logits(prompt, len(prompt), path)[reused * BLOCK :]
+        if hasattr(adapter, "prompt_adapter_id"):
+            context = context[[0] * 8 + list(range(len(context)))]
+        return outputs, context[None]
+
+    def _check_adapter(self, path):
+        config, lora = json.loads((path / "adapter_config.json").read_text()), self.args.lora_config
+        served = {lora.trtllm_modules_to_hf_modules[role] for role in lora.lora_target_modules}
+        if config["r"] > lora.max_lora_rank or set(config["target_modules"]) - served:
+            raise ValueError("the adapter does not fit the lora_config")
+
+    def _count(self, prefilled, decoded):
+        overlaps = not self.on_engine and not self.args.disable_overlap_scheduler
+        for tokens, requests in [(prefilled, 0), *[(0, 1)] * (decoded + overlaps)]:
+            self._iteration += 1
+            if self.on_engine or self.args.enable_iter_perf_stats:
+                batch = {"numCtxTokens": tokens, "numGenRequests": requests}
+                self._stats.append({"iter": self._iteration, "inflightBatchingStats": batch})
+
+    @recorded("tensorrt_llm.LLM.get_stats")
+    def get_stats(self, timeout=2):
+        stats, self._stats = self._stats, []
+        return stats
+
+    def shutdown(self):
+        self._executor.shutdown()

@@ -1,0 +1,3 @@
+from tensorrt_llm.strict import record
+
+LoraConfig = record("tensorrt_llm.lora_helper.LoraConfig")
