@@ -41,6 +41,7 @@ Ability = Literal[
     "statistics",
     "saving",
     "weights-only twin",
+    "live tensors",
 ]
 """What some engines cannot do. Without `full scores`, an output may have no scores, or fewer columns of them."""
 

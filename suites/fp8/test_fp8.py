@@ -16,7 +16,13 @@ def test_exported_scales_are_sound(reference):
     reference.judge_scales().require()
 
 
+@pytest.fixture
+def live_tensors(engine):
+    engine.able_to("live tensors")
+
+
 @pytest.mark.in_worker
+@pytest.mark.usefixtures("live_tensors")
 @pytest.mark.cases(where=lambda case: case.settings.quant == "fp8")
 def test_fp8_kernels_run_or_are_labelled_emulated(engine):
     """The profiler is a witness that does not depend on the engine's own count."""

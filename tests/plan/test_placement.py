@@ -19,6 +19,12 @@ def case(needs=None, **settings):
     return Case(**fields, shape=LLAMA_70B, settings=Settings(**settings), needs=needs or Needs())
 
 
+def test_fp8_on_ada_needs_cuda_12_4():
+    old = Machine(machine(1, sm=89).gpus, cuda=(12, 3))
+    assert "CUDA 12.4" in place(case(quant="fp8"), old, runs_on_cpu=False).skip
+    assert not place(case(), old, runs_on_cpu=False).skip
+
+
 def test_each_rank_gets_its_own_gpu():
     assert [gpu.uuid for gpu in place(case(tp=2), machine(4), runs_on_cpu=True).gpus] == ["GPU-0", "GPU-1"]
 

@@ -73,7 +73,10 @@ class EngineHandle:
     def profile(self) -> Profile:
         """The loaded engine's limits, and all that it or its backend lacks."""
         profile: Profile = self.call("invoke", "profile")[0]
-        return replace(profile, lacks={**self.context.session.backend.lacks(self._job), **profile.lacks})
+        lacks = {**self.context.session.backend.lacks(self._job), **profile.lacks}
+        if profile.evidence is not None:
+            lacks["live tensors"] = "this engine computes out of the worker's reach"
+        return replace(profile, lacks=lacks)
 
     def able_to(self, *abilities: Ability) -> "EngineHandle":
         """This engine, with the abilities switched on if they are optional. Skips the check if it lacks one."""

@@ -1,0 +1,81 @@
+"""The backend end to end, on the stand-in. CI runs each line with the transformers and ModelOpt that it pins."""
+
+import json
+import os
+
+import pytest
+
+pytestmark = pytest.mark.integration
+LINES = os.environ.get("STANDIN_LINES", "1.2 1.3").split()
+FIVE = {"single_gpu", "multi_gpu", "fp8", "quantization", "lora"}
+only_1_2 = pytest.mark.skipif("1.2" not in LINES, reason="engines are the 1.2 line's")
+
+
+def findings(done, gate):
+    return [finding for case in done.cases for finding in case.get("findings", ()) if finding["gate"] == gate]
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_the_five_suites_pass(install, on_cpu, shipped_suites, line):
+    install(line)
+    done = on_cpu("run", "--suites", shipped_suites)
+    assert done.returncode == 0, done.said
+    assert "on the trtllm backend" in done.stdout
+    passed = [case for case in done.cases if case["outcome"] == "passed"]
+    assert all(sum(case["suite"] == suite for case in passed) >= 2 for suite in FIVE)
+    skipped = {case["name"].split("[")[0].removeprefix("test_") for case in done.cases if case["outcome"] == "skipped"}
+    print(skipped)
+    assert findings(done, "prefix reuse")
+    assert findings(done, "engine config" if line == "1.2" else "loaded settings")
+
+
+@only_1_2
+def test_engines_that_the_llm_api_refuses_run_on_every_rank(install, on_cpu, suites):
+    install("1.2")
+    tests = """
+        from enginegate.gates import probes
+
+        def test_probes(engine, reference):
+            reference.judge(engine.run(probes.ragged_batch(), probes.beams(), probes.stopping())).require()
+    """
+    case = "model: tiny, dtype: float16, tp: 2, beams: 2, attention_plugin: off, context_fmha: off, build_workers: 2"
+    done = on_cpu("run", "--suites", suites(f"smoke: [{{{case}}}]", tests))
+    assert done.returncode == 0, done.said
+    assert "ModelRunner" in findings(done, "not reached")[0]["summary"]
+
+
+@only_1_2
+def test_a_flag_that_the_build_rewrites_fails(install, on_cpu, llama, monkeypatch):
+    install("1.2")
+    monkeypatch.setenv("STANDIN_HAS_NO_FMHA", "1")
+    done = on_cpu("check", llama, "--dtype", "bf16", "--beams", "3")
+    assert done.returncode == 1
+    assert "context_fmha is off, not on" in done.stdout
+
+
+@only_1_2
+def test_a_users_engine_is_judged_as_built(install, on_cpu, llama, edited, tmp_path, monkeypatch):
+    """The model names code of its own, which must not reach the quantizer. The engine is then another model's."""
+    install("1.2")
+    monkeypatch.setenv("ENGINEGATE_CACHE", str(tmp_path / "store"))
+    wrong = edited(llama, rope_theta=100.0, rope_parameters={"rope_type": "default", "rope_theta": 100.0})
+    model = edited(wrong, auto_map={"AutoModel": "own.Model"})
+    assert on_cpu("check", model, "--quant", "int8_wo", "--tier", "smoke").returncode == 0
+    (engine,) = (tmp_path / "store").glob("*/trtllm-engines/*/files")
+    assert "already built, with --quant int8_wo" in on_cpu("check", llama, "--engine", engine, "--quant", "fp8").stderr
+    done = on_cpu("check", llama, "--engine", engine, "--tier", "smoke")
+    assert done.returncode == 1
+    assert "worst slice" in done.stdout
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_the_users_options_are_used_and_what_we_override_is_listed(install, on_cpu, llama, tmp_path, line):
+    install(line)
+    options = tmp_path / "serve options.yaml"
+    options.write_text(json.dumps({"max_batch_size": 4, "max_beam_width": 2, "kv_cache_config": {"max_tokens": 4096}}))
+    done = on_cpu("check", llama, "--engine-options", options, "--tier", "smoke")
+    assert done.returncode == 0, done.said
+    overridden = " ".join(finding["summary"] for finding in findings(done, "overridden"))
+    assert all(name in overridden for name in ("max_beam_width=1", "gather_generation_logits", "memory_fraction=0.4"))
+    assert "max_batch_size" not in overridden
+    assert findings(done, "beams")
