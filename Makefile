@@ -6,16 +6,19 @@ SUITES := $(patsubst suites/%/suite.yaml,%,$(wildcard suites/*/suite.yaml))
 # Nothing is bootstrapped when NOX names your own, as in: make smoke NOX="nox --no-venv"
 READY := $(if $(filter $(TOOLS)/bin/nox,$(NOX)),$(TOOLS)/ready)
 
-.PHONY: smoke test lint report drill pins $(SUITES)
+.PHONY: smoke test integration lint report drill pins $(SUITES)
 
 smoke: $(READY)
-	$(NOX) --sessions $(SUITES) report -- $(ARGS)
+	$(NOX) -- $(ARGS)
 
 $(SUITES) lint report drill pins: $(READY)
 	$(NOX) --sessions $@ -- $(ARGS)
 
 test: $(READY)
 	$(NOX) --sessions tests -- $(ARGS)
+
+integration: $(READY)
+	$(NOX) --sessions integration lines -- $(ARGS)
 
 $(TOOLS)/ready: ci/bootstrap.py ci/constraints.txt
 	$(PYTHON) ci/bootstrap.py $(TOOLS)

@@ -1,6 +1,7 @@
-"""One session for each folder in suites/, each in its own environment; then report, drill, tests, lint and pins."""
+"""One session for each folder in suites/, each in its own environment; then the report and our own checks."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,21 +14,43 @@ nox.options.reuse_venv = "yes"
 
 GROUPS = nox.project.load_toml("pyproject.toml")["dependency-groups"]
 PINS = Path("ci/constraints.txt")
-SUITES = sorted(path.parent.name for path in Path("suites").glob("*/suite.yaml"))
+SUITES = {path.parent.name: path.read_bytes() for path in sorted(Path("suites").glob("*/suite.yaml"))}
+LINES = ("1.2", "1.3")
+TRTLLM = os.environ.get("ENGINEGATE_TRTLLM", "")
+"""A release of TensorRT-LLM, or a wheel of it, for the suites to install."""
+if TRTLLM:
+    nox.options.envdir = ".nox/trtllm"
 SUITE_REPORTS = Path("reports/suites")
 # uv writes no bytecode, and torch takes nearly three times as long to import without it.
 RUN_ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
-def install(session: nox.Session, group: str | None = None) -> None:
-    """Install enginegate and one pinned group. Under --no-venv the environment is taken as it is."""
+def install(session: nox.Session, *groups: str, pins: Path = PINS) -> None:
+    """Install enginegate and some pinned groups. Under --no-venv the environment is taken as it is."""
     if session.venv_backend == "none":
         return
     # uv ignores pip's settings, so a local wheel folder has to be passed on.
     links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
     # With --exact, a reused environment loses the packages that its group has dropped.
-    groups = [f"--group={group}"] if group else []
-    session.install("--exact", f"--constraint={PINS}", *links, "--editable=.", *groups)
+    session.install("--exact", f"--constraint={pins}", *links, "--editable=.", *(f"--group={name}" for name in groups))
+
+
+def install_trtllm(session: nox.Session) -> None:
+    """TensorRT-LLM pins torch, transformers and ModelOpt itself, and links to the system's MPI."""
+    is_wheel = TRTLLM.endswith(".whl")
+    if not (Path(TRTLLM).is_file() if is_wheel else re.fullmatch(r"\d[\w.+]*", TRTLLM)):
+        session.error(f"ENGINEGATE_TRTLLM={TRTLLM} is neither a version, such as 1.2.1, nor a wheel that exists.")
+    if session.venv_backend != "none":
+        # The default build of torch is for another CUDA than 1.2's.
+        cuda = os.environ.get("UV_TORCH_BACKEND") or ("cu130" if re.search(r"(^|llm-)1\.2\.", TRTLLM) else "auto")
+        package = TRTLLM if is_wheel else f"tensorrt-llm=={TRTLLM}"
+        session.install("--exact", f"--torch-backend={cuda}", "--editable=.", "--group=beside-trtllm", package)
+
+
+def trtllm_python() -> str | None:
+    """TensorRT-LLM has no wheels for 3.11."""
+    tag = re.search(r"-(?:cp3(\d+)|py3)-[^/]*\.whl$", TRTLLM)
+    return None if not TRTLLM or (tag and not tag[1]) else f"3.{tag[1] if tag else 12}"
 
 
 def enginegate(session: nox.Session, *arguments: str) -> None:
@@ -49,11 +72,17 @@ def define_suite(name: str) -> None:
             # If the install breaks, the folder stays empty and the merged report calls that an error.
             out.mkdir(parents=True, exist_ok=True)
             (out / "junit.xml").unlink(missing_ok=True)
-        install(session, name if name in GROUPS else "default-suite")
+        if TRTLLM:
+            install_trtllm(session)
+        else:
+            chosen = re.search(r"--backend[= ](tensorrt)\b", " ".join(session.posargs))
+            install(session, name if name in GROUPS else "default-suite", *(chosen.groups() if chosen else ()))
         enginegate(session, "run", name, "--out", str(out), *session.posargs)
 
     run.__doc__ = f"Build, run and judge the {name} suite."
-    nox.session(name=name, tags=["suites"])(run)
+    # A native suite needs --source, so it runs only when it is named.
+    native = re.search(rb"(?mi)^kind: *native", SUITES[name])
+    nox.session(name=name, python=trtllm_python(), default=not native, tags=[] if native else ["suites"])(run)
 
 
 for suite in SUITES:
@@ -87,6 +116,24 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def integration(session: nox.Session) -> None:
+    """Run the tests that are slow or need other programs."""
+    install(session, "tests")
+    # The stand-in's longer tests have a session of their own.
+    chosen = ("-m", "integration", "--ignore=tests/lines", "--ignore=tests/trtllm/test_suites.py")
+    session.run("python", "-m", "pytest", *chosen, *session.posargs, env=RUN_ENVIRONMENT)
+
+
+@nox.session(default=False)
+@nox.parametrize("line", LINES, ids=LINES)
+def lines(session: nox.Session, line: str) -> None:
+    """Test the workers and the trtllm backend with the libraries that a line of TensorRT-LLM pins."""
+    install(session, "any-line", pins=Path(f"ci/constraints-{line}.txt"))
+    chosen = ("tests/lines", "tests/trtllm/test_suites.py")
+    session.run("python", "-m", "pytest", *chosen, *session.posargs, env=RUN_ENVIRONMENT | {"STANDIN_LINES": line})
+
+
+@nox.session(default=False)
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
     install(session, "lint")
@@ -98,13 +145,10 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def pins(session: nox.Session) -> None:
-    """Rewrite ci/constraints.txt. Add `-- --upgrade` to move to newer releases."""
-    options = (
-        "--universal",
-        "--python-version=3.10",
-        "--no-annotate",
-        "--quiet",
-        "--custom-compile-command=make pins",
-    )
-    groups = [f"--group={group}" for group in GROUPS]
-    session.run("uv", "pip", "compile", "pyproject.toml", *groups, *options, f"--output-file={PINS}", *session.posargs)
+    """Rewrite ci/constraints*.txt. Add `-- --upgrade` to move to newer releases."""
+    options = ("--universal", "--python-version=3.10", "--no-annotate", "--quiet", "--custom-compile-command=make pins")
+    files = {PINS: [group for group in GROUPS if not group.startswith("line-")]}
+    files |= {Path(f"ci/constraints-{line}.txt"): [f"line-{line.replace('.', '-')}"] for line in LINES}
+    for file, groups in files.items():
+        chosen = [f"--group={group}" for group in groups]
+        session.run("uv", "pip", "compile", "pyproject.toml", *chosen, *options, f"--output-file={file}", *session.posargs)

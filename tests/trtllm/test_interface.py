@@ -126,11 +126,9 @@ def test_any_sm_lifts_only_the_suite_files_limit(cli):
         done = cli("plan", "lora", "--tier", "pr", "--line", "1.2", "--machine", machine, "--json", *flags)
         return {row["skip"] for row in json.loads(done.stdout)}
 
-    assert (skips("B200") > {None}, skips("B200", "--any-sm"), None in skips("B300", "--any-sm")) == (
-        True,
-        {None},
-        False,
-    )
+    assert skips("B200") > {None}
+    assert skips("B200", "--any-sm") == {None}
+    assert any("SM 102 or earlier" in str(skip) for skip in skips("B300", "--any-sm"))
 
 
 @pytest.mark.parametrize("machine", ["8", "0xH100", "8xH101", "sm90"])
