@@ -151,4 +151,6 @@ def pins(session: nox.Session) -> None:
     files |= {Path(f"ci/constraints-{line}.txt"): [f"line-{line.replace('.', '-')}"] for line in LINES}
     for file, groups in files.items():
         chosen = [f"--group={group}" for group in groups]
-        session.run("uv", "pip", "compile", "pyproject.toml", *chosen, *options, f"--output-file={file}", *session.posargs)
+        session.run(
+            "uv", "pip", "compile", "pyproject.toml", *chosen, *options, f"--output-file={file}", *session.posargs
+        )

@@ -47,7 +47,7 @@ class GatePlugin:
             self._context = CaseContext(self._session, case)
         if self._context.placement.skip:
             pytest.skip(self._context.placement.skip)
-        self._context.verdicts.clear()
+        self._context.begin_check()
         return case
 
     @pytest.fixture
@@ -187,6 +187,8 @@ class GatePlugin:
             facts["device"] = ranks[0].device if ranks else None
             facts["emulated"] = sorted({what for rank in ranks for what in rank.emulated})
             facts["reference_dtype"] = (case.reference or case.model).reference_dtype
+            facts["engine_seconds"] = round(self._context.engine_seconds, 4)
+            facts["generated_tokens"] = self._context.generated_tokens
             facts["findings"] = [asdict(finding) for finding in findings]
             lines += map(str, findings)
         return replace(result, output="\n".join(filter(None, lines)), facts=facts)

@@ -37,6 +37,10 @@ class CaseContext:
         self.broken: GateError | None = None
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
 
+    def begin_check(self) -> None:
+        self.verdicts.clear()
+        self.engine_seconds, self.generated_tokens = 0.0, 0
+
     def conclude(self, findings: Iterable[Finding]) -> Verdict:
         self.verdicts.append(Verdict(findings))
         self.exercised.update(finding.gate for finding in self.verdicts[-1].findings)
