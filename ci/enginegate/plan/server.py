@@ -1,10 +1,81 @@
 """The OpenAI-compatible server that a suite or `check` names."""
 
-from enginegate.plan.records import Record
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, PositiveFloat, model_validator
+
+from enginegate.errors import unknown
+from enginegate.plan.records import Record, one_of
+from enginegate.plan.settings import Settings
+
+DialectName = Literal["auto", "llama.cpp", "vllm", "sglang", "trtllm", "generic"]
+_DIALECT_ALIASES = {"llamacpp": "llama.cpp", "llama_server": "llama.cpp", "trtllm_serve": "trtllm"}
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_PLACEHOLDERS = ("host", "port", "model", "name", *Settings.model_fields)
+
+
+def _root(url: str) -> str:
+    """No message here repeats the URL, which may hold a secret."""
+    if set(url) & set("@?#"):
+        raise ValueError("a URL goes into reports, so it takes no credentials or query. Put the key in OPENAI_API_KEY")
+    try:
+        parts = urlsplit(url.strip())
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and len(url.split()) == 1
+    except ValueError:
+        whole = False
+    if not whole:
+        raise ValueError("expected a URL such as http://localhost:8000")
+    return re.sub(r"/v1(/(chat/)?completions|/models)?$", "", parts.geturl().rstrip("/"))
+
+
+def _arguments(command: Any) -> Any:
+    if isinstance(command, str):
+        raise ValueError('no shell reads this, so give a list of arguments: [vllm, serve, "{model}", --port, "{port}"]')
+    for argument in command if isinstance(command, list) else ():
+        if isinstance(argument, Mapping | bool):
+            raise ValueError('YAML reads {port} as a mapping, and on and off as booleans. Put such arguments in ""')
+    return command
+
+
+def _known_placeholders(command: tuple[str, ...]) -> tuple[str, ...]:
+    used = [name for argument in command for name in _PLACEHOLDER.findall(argument)]
+    for name in used:
+        if name not in _PLACEHOLDERS:
+            raise ValueError(unknown("placeholder", name, _PLACEHOLDERS))
+    if command and "port" not in used:
+        raise ValueError('the server must listen where it is told to. Pass it "{port}"')
+    return command
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError("expected the name of an environment variable, in capitals, and not the key itself")
+    return name
 
 
 class Server(Record):
-    url: str | None = None
+    url: Annotated[str, AfterValidator(_root)] | None = None
     """A server that is already running."""
-    command: tuple[str, ...] = ()
+    command: Annotated[tuple[str, ...], BeforeValidator(_arguments), AfterValidator(_known_placeholders)] = ()
     """Starts one for each case."""
+    health: Annotated[str, AfterValidator(lambda path: "/" + path.lstrip("/"))] = "/health"
+    """The path that answers 200 once a started server is ready."""
+    start_timeout: PositiveFloat = 900.0
+    dialect: Annotated[DialectName, BeforeValidator(one_of(DialectName, "dialect", _DIALECT_ALIASES))] = "auto"
+    served_model: str | None = None
+    """The server's name for the model, where it serves several."""
+    key_variable: Annotated[str, AfterValidator(_variable)] = "OPENAI_API_KEY"
+
+    @model_validator(mode="after")
+    def _one_way(self) -> "Server":
+        if bool(self.url) == bool(self.command):
+            raise ValueError("give either the url of a running server, or a command that starts one")
+        return self
+
+    def arguments(self, settings: Settings, **values: object) -> list[str]:
+        """The command, given the placeholders that are not settings."""
+        values |= {name: str(value).lower() for name, value in settings}
+        return [_PLACEHOLDER.sub(lambda found: str(values[found[1]]), argument) for argument in self.command]

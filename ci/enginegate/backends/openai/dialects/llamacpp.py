@@ -1,0 +1,80 @@
+"""llama-server. Only its own /completion lists every token that it generated."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from enginegate.backends.openai.client import Refused
+from enginegate.backends.openai.dialects.base import Dialect, messages, standard_settings, token_ids
+from enginegate.backends.openai.turn import Step, Turn
+from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Request, Tokens
+
+_UNPARSED = ("Failed to parse input", "does not match the expected")
+_NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+
+
+class LlamaCpp(Dialect):
+    name, owner, version_path = "llama.cpp", "llamacpp", "/props"
+    overridden = ()
+    lacks: ClassVar[Mapping[Ability, str]] = {
+        "full scores": "llama-server scores neither part of a character nor a stop string",
+        "prompt scores": "llama-server does not score prompts",
+        "stop tokens": "llama-server takes only stop strings",
+    }
+
+    def generate(self, prompt: Tokens, request: Request) -> Turn:
+        body = standard_settings(request) | {
+            "model": self.model,
+            "prompt": list(prompt),
+            "n_predict": request.max_tokens,
+            "seed": request.sampling.seed,
+            # Naming the samplers turns off all the others.
+            "samplers": ["penalties", "temperature", "top_k", "top_p"],
+            "top_k": request.sampling.top_k,
+            "repeat_penalty": request.sampling.repetition_penalty,
+            "repeat_last_n": len(prompt) + request.max_tokens,
+            "mirostat": 0,
+            "dynatemp_range": 0.0,
+            "min_keep": 0,
+            "ignore_eos": False,
+            "n_probs": TOP_LOGPROBS,
+            "post_sampling_probs": False,
+            "return_tokens": True,
+        }
+        answer = self._complete(body)
+        rows = answer.get("completion_probabilities", ())
+        return Turn(
+            tokens=token_ids(answer["tokens"]),
+            text=answer["content"],
+            stopped=answer["stop_type"] in ("eos", "word"),
+            at_end_token=answer["stop_type"] == "eos",
+            steps=[
+                Step(row["id"], row["logprob"], {t["id"]: t["logprob"] for t in row["top_logprobs"]}) for row in rows
+            ],
+            reused=answer["timings"].get("cache_n"),
+        )
+
+    def passes_ends(self, request: Request) -> bool:
+        """Its `ignore_eos` forbids the end tokens, and so changes what is chosen."""
+        return False
+
+    def tokenize(self, prompt: str | Chat) -> Tokens:
+        if isinstance(prompt, Chat):
+            prompt = self.client.post("/apply-template", {"model": self.model, "messages": messages(prompt)})["prompt"]
+        body = {"model": self.model, "content": prompt, "add_special": True, "parse_special": True}
+        return token_ids(self.client.post("/tokenize", body)["tokens"])
+
+    def max_length(self) -> int | None:
+        """One slot's context, less the position that the server keeps free."""
+        context = self.about.get("default_generation_settings", {}).get("n_ctx")
+        return int(context) - 1 if context else None
+
+    def _complete(self, body: dict[str, Any]) -> Any:
+        try:
+            return self.client.post("/completion", body)
+        except Refused as error:
+            if not any(words in str(error) for words in _UNPARSED):
+                raise
+            # Its chat parser reads plain completions too, and fails on bytes that are not UTF-8.
+            print(f"asking again with no chat parser: {error}", flush=True)
+        return self.client.post("/completion", body | {"chat_parser": _NO_PARSER})

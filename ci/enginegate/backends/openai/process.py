@@ -1,0 +1,101 @@
+"""A server that a suite's command started."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import psutil
+
+from enginegate.backends.openai.client import QUICK_SECONDS, Client, NoAnswer
+from enginegate.backends.openai.key import ApiKey
+from enginegate.backends.openai.spec import HOST
+from enginegate.errors import SetupError
+from enginegate.launch.mpirun import find_mpirun
+
+STOP_SECONDS = 10.0
+_TAIL_LINES = 25
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class ServerProcess:
+    def __init__(self, command: Sequence[str], key: ApiKey) -> None:
+        self._key = key
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        print(key.hide(f"starting {list(command)}"), flush=True)
+        try:
+            self._child = subprocess.Popen(
+                command,
+                # The launch's marker stays, so clean-up finds orphans. A server that uses MPI must not join our job.
+                env=find_mpirun().environment(os.environ),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            )
+        except OSError as error:
+            raise SetupError(
+                f"the server's command cannot start {command[0]} ({error.strerror}). Install it, or give its path."
+            ) from None
+        self._copier = threading.Thread(target=self._copy_output, daemon=True)
+        self._copier.start()
+
+    def wait_until_healthy(self, client: Client, path: str, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                status = client.status(path, min(seconds, QUICK_SECONDS))
+                last = f"{path} last answered HTTP {status}"
+            except NoAnswer as error:
+                status, last = 0, str(error)
+            if ended := self.ending():
+                raise SetupError(f"before it was ready, {ended}")
+            if status == 200:
+                return
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"the server was not ready within {seconds:g} s: {last}. "
+                    f"Check its `health` path, or raise its `start_timeout`.\n{self._excerpt()}"
+                )
+            time.sleep(0.1)
+
+    def ending(self, patience: float = 0) -> str | None:
+        """How the server ended and what it last wrote, if it has ended."""
+        try:
+            code = self._child.wait(patience)
+        except subprocess.TimeoutExpired:
+            return None
+        self._copier.join(1)
+        how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
+        return f"the server {how}.\n{self._excerpt()}"
+
+    def stop(self) -> None:
+        """Its helpers go too: they would hold the GPU that the next case needs."""
+        if self._child.poll() is not None:
+            return
+        root = psutil.Process(self._child.pid)
+        family = [root, *root.children(recursive=True)]
+        for stop in (psutil.Process.terminate, psutil.Process.kill):
+            for process in family:
+                with contextlib.suppress(psutil.Error):
+                    stop(process)
+            _, family = psutil.wait_procs(family, STOP_SECONDS)
+        self._child.poll()
+
+    def _copy_output(self) -> None:
+        assert self._child.stdout is not None
+        with self._child.stdout as lines:
+            for line in map(self._key.hide, lines):
+                self._tail.append(line)
+                print(line, end="", flush=True)
+
+    def _excerpt(self) -> str:
+        return "--- end of the server's output ---\n" + "".join(self._tail.copy()).rstrip()

@@ -1,0 +1,68 @@
+"""What the openai backend can do. The planner reads this, so it starts nothing and asks no server."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from enginegate.backends.spec import BackendSpec, Stage
+from enginegate.contract import Ability, Job
+from enginegate.errors import InputError
+from enginegate.models.folder import read_json
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
+
+HOST = "127.0.0.1"
+NO_SERVER = "the openai backend needs a server. Add `server:` to suite.yaml, with a url or a command."
+_OUT_OF_REACH: tuple[Ability, ...] = ("logits", "processors", "prompt tuning", "statistics", "saving")
+_NOT_SENT: tuple[Ability, ...] = ("guides", "async")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenaiSpec(BackendSpec):
+    name: str = "openai"
+    entry: str = "enginegate.backends.openai.backend:OpenaiBackend"
+    runs_on_cpu: bool = True
+
+    def unsupported(self, shape: Shape, settings: Settings) -> str | None:
+        if axes := settings.trtllm_only():
+            return f"only the trtllm backend has {', '.join(axes)}"
+        if settings.beams > 1:
+            return "the openai backend does not ask a server for beams"
+        if settings.lora:
+            return "the openai backend cannot hand adapters to a server"
+        return None
+
+    def packages(self, settings: Settings) -> tuple[str, ...]:
+        return ("torch", "transformers")
+
+    def stages(self, job: Job) -> Sequence[Stage]:
+        return ()
+
+    def commands(self, job: Job) -> Sequence[str]:
+        if job.server is None:
+            return [NO_SERVER]
+        if job.server.url:
+            return [f"send requests to {job.server.url}"]
+        return [shlex.join(job.server.arguments(job.settings, host=HOST, port="PORT", model=job.source, name=job.name))]
+
+    def lacks(self, job: Job) -> Mapping[Ability, str]:
+        return {
+            **dict.fromkeys(_OUT_OF_REACH, "out of reach over HTTP"),
+            **dict.fromkeys(_NOT_SENT, "the openai backend sends only plain completions"),
+            "weights-only twin": "a server computes as it was started",
+        }
+
+    def driver(self, job: Job) -> tuple[str, ...]:
+        return ()
+
+    def defaults(self, model: Path) -> dict[str, Any]:
+        """Servers take the checkpoint's own precision, but halve float32."""
+        config = read_json(model / "config.json")
+        return {"dtype": "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"}
+
+    def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        if options:
+            raise InputError("--engine-options cannot change a running server. Give the file to the server itself.")
+        return super().settled(engine, options)

@@ -1,0 +1,69 @@
+"""One answer of a server, in terms that all dialects share, and how answers become a completion."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from enginegate.backends.openai.vocabulary import Vocabulary
+from enginegate.contract import TOP_LOGPROBS, Completion, Output, Request, Scores, Tokens
+
+
+@dataclass(frozen=True)
+class Step:
+    """The raw log-probabilities at one position."""
+
+    token: int
+    logprob: float
+    likeliest: Mapping[int, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    tokens: Tokens
+    text: str | None
+    stopped: bool
+    at_end_token: bool = False
+    """The server stopped by itself, and not at a stop string or a stop token of the request."""
+    steps: Sequence[Step] = ()
+    """They count only if every token has one."""
+    prompt_steps: Sequence[Step] = ()
+    reused: int | None = None
+
+
+def complete(request: Request, prompt: Tokens, turns: Sequence[Turn], vocabulary: Vocabulary) -> Completion:
+    """Each turn after the first went on where the one before had stopped."""
+    tokens = tuple(token for turn in turns for token in turn.tokens)
+    steps = [step for turn in turns for step in turn.steps]
+    scores = _scores(steps) if len(steps) == len(tokens) else None
+    stops = request.stop_tokens + (() if request.ignore_eos else vocabulary.end_tokens)
+    ended = bool(tokens) and tokens[-1] in stops
+    stopped = turns[-1].stopped and not (turns[-1].at_end_token and request.ignore_eos)
+    # Servers differ on what to call an end token that is also the last one allowed.
+    stopped = stopped or (ended and len(tokens) == request.max_tokens)
+
+    text = vocabulary.decode(tokens[:-1] if ended else tokens)
+    text = text[: min((text.index(stop) for stop in request.stop if stop in text), default=len(text))]
+    said = "".join(turn.text or "" for turn in turns)
+    if turns[0].text is not None and _legible(said) != _legible(text):
+        text = said
+    total = float(scores.logprobs[:, 0].sum()) if scores else None
+    output = Output(tokens, text, "stop" if stopped else "length", scores, total)
+    return Completion(prompt, (output,), _scores(turns[0].prompt_steps), reused_tokens=turns[0].reused or 0)
+
+
+def _legible(text: str) -> str:
+    """Servers differ harmlessly over half a character, and over the space that starts a SentencePiece word."""
+    return text.replace("\ufffd", "").removeprefix(" ")
+
+
+def _scores(steps: Sequence[Step]) -> Scores | None:
+    if not steps:
+        return None
+    width = min(TOP_LOGPROBS, *(len(step.likeliest) for step in steps))
+    rows = [
+        [(step.token, step.logprob), *sorted(step.likeliest.items(), key=lambda pair: -pair[1])[:width]]
+        for step in steps
+    ]
+    table = np.array(rows, np.float64)
+    return Scores(table[..., 0].astype(np.int64), table[..., 1])
