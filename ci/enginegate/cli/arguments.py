@@ -41,6 +41,11 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them")
     _out(report)
 
+    compare = command("compare", "Set two runs side by side: new failures, lost coverage, moved fidelity and speed.")
+    compare.add_argument("a", type=Path, metavar="RUN_A", help="the baseline: a report folder or its summary.json")
+    compare.add_argument("b", type=Path, metavar="RUN_B", help="the run to judge against it")
+    compare.add_argument("--out", type=Path, metavar="DIR", help="also write compare.json and compare.md there")
+
     drill = command("drill", "Test the tests: plant defects, run the ordinary gates, and see which are caught.")
     drill.add_argument("model", nargs="?", metavar="MODEL", help="plant checkpoint defects in this model instead")
     drill.add_argument("--dtype", metavar="D", help="with MODEL; default: float32")
@@ -69,6 +74,18 @@ def _selection(parser: argparse.ArgumentParser) -> None:
     _suites(parser)
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counting from 1")
     parser.add_argument("--any-sm", action="store_true", help="ignore every max_sm in the suite files")
+    native = parser.add_argument_group("the native suite")
+    native.add_argument("--source", type=Path, metavar="DIR", help="a source checkout of TensorRT-LLM")
+    native.add_argument(
+        "--set",
+        dest="variables",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable of its suite.yaml, such as cuda_architectures=90-real; repeatable",
+    )
+    native.add_argument("--build-only", action="store_true", help="build what the tests need, and run none")
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
@@ -126,6 +143,13 @@ def _shard(text: str) -> tuple[int, int]:
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise argparse.ArgumentTypeError(f"'{text}' is not I/N with I from 1 to N, such as 1/4")
     return int(found[1]), int(found[2])
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"'{text}' is not NAME=VALUE, such as build_dir=/tmp/build")
+    return name.strip().replace("-", "_"), value
 
 
 def _positive(text: str) -> float:

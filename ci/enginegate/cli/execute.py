@@ -5,7 +5,7 @@ import io
 import os
 import signal
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import pytest
@@ -13,6 +13,7 @@ import pytest
 from enginegate.backends import BackendSpec
 from enginegate.errors import ExitCode, InputError
 from enginegate.harness.session import Session
+from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
@@ -49,21 +50,27 @@ def execute(
     repeat: Callable[[Case], str],
     keyword: str | None = None,
     verbose: bool = False,
+    native: Sequence[NativeRunner] = (),
 ) -> ExitCode:
     out, terminal = arguments.out, Terminal(verbose)
     prepare_folder(out)
-    backend.require_installed()
-    gpus = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU"
-    terminal.say(f"{len(plan.cases)} case{'s' * (len(plan.cases) != 1)} on the {backend.name} backend; {gpus}", "bold")
+    if plan.suites or not native:
+        backend.require_installed()
+        gpus, count = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU", len(plan.cases)
+        terminal.say(f"{count} case{'s' * (count != 1)} on the {backend.name} backend; {gpus}", "bold")
     if plan.left_out:
         terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")
     with open_session(arguments, backend, machine) as session:
         plugin = GatePlugin(session, plan, terminal, repeat)
         try:
             broken = _run_pytest(plan, plugin, keyword) if plan.suites else []
+            if native and not broken and not plugin.unfinished():
+                session.close()  # the workers hold GPU memory
+                _run_native(native, terminal)
         finally:
             terminal.end()
         results = plugin.results + plugin.unfinished() + broken
+        results += [result for runner in native for result in runner.results()]
         results += _untested(plan, plugin, results, keyword)
         write_report(results, out)
     terminal.summarise(results, out)
@@ -95,6 +102,13 @@ def _run_pytest(plan: Plan, plugin: GatePlugin, keyword: str | None) -> list[Res
     return []
 
 
+def _run_native(runners: Sequence[NativeRunner], terminal: Terminal) -> None:
+    """They come last, because they install a wheel into the environment that the other suites run in."""
+    with contextlib.suppress(KeyboardInterrupt), _terminate_as_interrupt():
+        for runner in runners:
+            runner.run(terminal)
+
+
 @contextlib.contextmanager
 def _terminate_as_interrupt() -> Iterator[None]:
     """CI cancels a job with SIGTERM. Taken as Ctrl-C, it still ends the workers and leaves a report."""
@@ -108,7 +122,8 @@ def _terminate_as_interrupt() -> Iterator[None]:
 def _untested(plan: Plan, plugin: GatePlugin, results: list[Result], keyword: str | None) -> list[Result]:
     """Green means tested: a suite or a case on which nothing ran is an error."""
     if keyword and not results:
-        return [problem("enginegate", "(run)", f"-k {keyword!r} matches no check. `enginegate plan` lists the cases.")]
+        message = f"-k {keyword!r} matches no check in this tier. `enginegate plan` lists the cases."
+        return [problem("enginegate", "(run)", message)]
     found = []
     for suite in plan.suites:
         own = [result for result in results if result.suite == suite]

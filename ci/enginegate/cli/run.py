@@ -1,32 +1,37 @@
 """`enginegate run`"""
 
+import functools
 import shlex
 from argparse import Namespace
 
 from enginegate.backends import choose_backend
 from enginegate.cli.execute import execute
+from enginegate.cli.native import native_plans
 from enginegate.cli.plan import make_plan
 from enginegate.errors import ExitCode
+from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 
 
 def main(arguments: Namespace) -> ExitCode:
     backend, machine = choose_backend(arguments.backend), Machine.detect()
+    plan = make_plan(arguments, backend, machine)
+
+    def command(suite: str, case_id: str, *flags: str) -> str:
+        folder = ["--suites", str(arguments.suites)] if arguments.suites else []
+        return shlex.join(["enginegate", "run", suite, "--tier", arguments.tier, *flags, "-k", f"[{case_id}]", *folder])
 
     def repeat(case: Case) -> str:
-        command = [
-            "enginegate",
-            "run",
-            case.suite,
-            "--tier",
-            case.tier,
-            "--backend",
-            backend.name,
-            "-k",
-            f"[{case.id}]",
-        ]
-        command += ["--suites", str(arguments.suites)] if arguments.suites else []
-        return shlex.join(command + ["--share-gpu"] * arguments.share_gpu)
+        return command(case.suite, case.id, "--backend", backend.name, *["--share-gpu"] * arguments.share_gpu)
 
-    return execute(make_plan(arguments, backend, machine), backend, machine, arguments, repeat, arguments.keyword)
+    def repeat_step(suite: str, step_id: str) -> str:
+        variables = [f"--set={name}={value}" for name, value in arguments.variables]
+        return command(suite, step_id, "--source", str(arguments.source), *variables)
+
+    logs, require_gpu = arguments.out / "logs", arguments.require == "gpu"
+    native = [
+        NativeRunner(steps, machine, logs, require_gpu, functools.partial(repeat_step, steps.suite))
+        for steps in native_plans(arguments)
+    ]
+    return execute(plan, backend, machine, arguments, repeat, arguments.keyword, native=native)

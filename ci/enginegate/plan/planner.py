@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from enginegate.errors import InputError, unknown
 from enginegate.plan.case import Case, LeftOut
@@ -12,7 +14,15 @@ from enginegate.plan.placement import smallest_tp
 from enginegate.plan.schema import Model, Tier
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
-from enginegate.plan.suite import AUTO, Cell, Suite, read_catalogue, suite_names
+from enginegate.plan.suite import AUTO, Cell, Suite, is_native, read_catalogue, suite_names
+
+T = TypeVar("T")
+
+
+def shard_of(items: Sequence[T], index: int, count: int) -> list[T]:
+    """Shard `index` of `count`, from 1: a run of neighbours, which tend to share builds."""
+    total = len(items)
+    return list(items[-(-total * (index - 1) // count) : -(-total * index // count)])
 
 
 @dataclass
@@ -22,9 +32,7 @@ class Plan:
     left_out: list[LeftOut] = field(default_factory=list)
 
     def shard(self, index: int, count: int) -> "Plan":
-        """Shard `index` of `count`, from 1: a run of neighbours, which tend to share builds."""
-        total = len(self.cases)
-        cases = self.cases[-(-total * (index - 1) // count) : -(-total * index // count)]
+        cases = shard_of(self.cases, index, count)
         suites = {case.suite: self.suites[case.suite] for case in cases}
         return Plan(suites, cases, self.left_out)
 
@@ -42,8 +50,11 @@ class Planner:
     ) -> None:
         self._folder, self._tier, self._backend, self._machine = folder, tier, backend, machine
         self._shape_of, self._unsupported = shape_of, unsupported
-        self._models = read_catalogue(folder)
         self._shapes: dict[str, Shape] = {}
+
+    @cached_property
+    def _models(self) -> dict[str, Model]:
+        return read_catalogue(self._folder)
 
     def plan(self, names: Sequence[str] = ()) -> Plan:
         known = suite_names(self._folder)
@@ -53,6 +64,8 @@ class Planner:
         for name in dict.fromkeys(names or known):
             if name not in known:
                 raise InputError(unknown("suite", name, known))
+            if is_native(self._folder / name):
+                continue
             suite = Suite(self._folder / name, self._models)
             plan.suites[name] = suite.folder
             self._add(suite, plan)

@@ -14,6 +14,8 @@ from enginegate.plan.shape import Shape
 Tier = Literal["smoke", "pr", "nightly"]
 TIERS: tuple[Tier, ...] = ("smoke", "pr", "nightly")
 TaskKind = Literal["summarization", "exact_match"]
+_Kind = Literal["models", "native"]
+SuiteKind = Annotated[_Kind, BeforeValidator(one_of(_Kind, "kind", {}))]
 BACKENDS = ("torch", "trtllm", "tensorrt", "openai")
 NAMED_DATA = ("bundled", "cnn_dailymail")
 FORMAT_VERSION = 1
@@ -117,6 +119,8 @@ class Task(Record):
 
 class SuiteFile(Record):
     version: Version = FORMAT_VERSION
+    kind: SuiteKind = "models"
+    """A native suite has a format of its own, in enginegate.native.schema."""
     description: str = ""
     timeout: PositiveFloat = DEFAULT_TIMEOUT
     """Seconds allowed to each build, load or probe."""

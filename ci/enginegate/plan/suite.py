@@ -47,6 +47,13 @@ def suite_names(folder: Path) -> list[str]:
     return sorted(path.parent.name for path in folder.glob("*/suite.yaml"))
 
 
+def is_native(folder: Path) -> bool:
+    """Such a suite has steps in place of cases, and the planner passes over it."""
+    data = YamlFile.read(folder / "suite.yaml").data
+    entries = data.items() if isinstance(data, dict) else ()
+    return any((_spelled(str(key)), _spelled(str(value))) == ("kind", "native") for key, value in entries)
+
+
 def read_catalogue(folder: Path) -> dict[str, Model]:
     models = YamlFile.read(folder / "models.yaml").parse(Catalogue).models
 

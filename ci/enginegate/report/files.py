@@ -4,7 +4,7 @@ import html
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,13 +15,14 @@ from enginegate.report.model import OUTCOMES, Result, by_cause, by_suite, counts
 SCHEMA = 1
 FILES = ("junit.xml", "summary.json", "summary.md")
 _CAUSES_IN_MARKDOWN = 10
+_OUR_LOG = re.compile(r"(\d{3,}-\w+\.(mpirun|rank\d+)|.+\.native)\.log")
 
 
 def prepare_folder(out: Path, files: Sequence[str] = FILES) -> None:
     """Remove an earlier run's report, so that it cannot stand in for this one's. Other files are left alone."""
     try:
         (out / "logs").mkdir(parents=True, exist_ok=True)
-        ours = [log for log in (out / "logs").iterdir() if re.fullmatch(r"\d{3,}-\w+\.(mpirun|rank\d+)\.log", log.name)]
+        ours = [log for log in (out / "logs").iterdir() if _OUR_LOG.fullmatch(log.name)]
         for stale in [*ours, *(out / name for name in files)]:
             stale.unlink(missing_ok=True)
     except OSError as error:
@@ -31,9 +32,13 @@ def prepare_folder(out: Path, files: Sequence[str] = FILES) -> None:
 def write_report(results: Sequence[Result], out: Path) -> None:
     results = _unique(results)
     texts = (junit_text(results), _summary_json(results), _summary_markdown(results))
+    write_files(dict(zip(FILES, texts, strict=True)), out)
+
+
+def write_files(texts: Mapping[str, str], out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        for name, text in zip(FILES, texts, strict=True):
+        for name, text in texts.items():
             partial = out / f"{name}.partial"
             partial.write_text(text, encoding="utf-8")
             partial.replace(out / name)
@@ -87,16 +92,16 @@ def _summary_markdown(results: Sequence[Result]) -> str:
     ]
     for name, members in by_suite(results).items():
         tally = " | ".join(str(counts(members)[outcome]) for outcome in OUTCOMES)
-        lines.append(f"| {_inline(name)} | {tally} | {_inline(ran_on(members))} |")
+        lines.append(f"| {inline(name)} | {tally} | {inline(ran_on(members))} |")
     causes = list(by_cause(results).items())
     for message, (first, *others) in causes[:_CAUSES_IN_MARKDOWN]:
         text = "\n".join(filter(None, (printable(message)[:1500], first.facts.get("repeat"))))
-        title = _inline(first.name) + (f" and {len(others)} more" if others else "")
+        title = inline(first.name) + (f" and {len(others)} more" if others else "")
         lines += ["", f"**{first.outcome}**: {title}", "", *(f"    {line}" for line in text.splitlines())]
     if len(causes) > _CAUSES_IN_MARKDOWN:
         lines += ["", f"{len(causes) - _CAUSES_IN_MARKDOWN} more causes are in junit.xml."]
     return "\n".join(lines) + "\n"
 
 
-def _inline(text: str) -> str:
+def inline(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|~])", r"\\\1", html.escape(" ".join(printable(text).split()), quote=False))

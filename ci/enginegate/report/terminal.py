@@ -68,7 +68,7 @@ class Terminal:
         self._console.print(table)
 
     def begin(self, total: int) -> None:
-        self._progress.update(self._task, total=total)
+        self._progress.reset(self._task, total=total)
         self._progress.start()
 
     def running(self, name: str) -> None:
@@ -78,8 +78,12 @@ class Terminal:
         self._progress.advance(self._task)
         note = f": {result.message}" if result.outcome == "skipped" else f"  {result.seconds:.1f} s"
         self.say(Text.assemble((f"{result.outcome:8}", _STYLES[result.outcome]), printable(result.name), (note, "dim")))
-        for finding in result.facts.get("findings", ()) if self._verbose else ():
-            if finding["outcome"] == "passed" and finding["figures"]:
+        for finding in result.facts.get("findings", ()):
+            if (
+                finding["outcome"] == "passed"
+                and finding["figures"]
+                and (self._verbose or finding["gate"] == "benchmark")
+            ):
                 self.say(f"{'':10}{finding['gate']}: {finding['summary']}", "dim")
 
     def end(self) -> None:

@@ -1,0 +1,137 @@
+"""Runs the steps of a native plan in order, and gives a result for each step and each test."""
+
+import glob
+import re
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from enginegate.errors import CheckFailed, GateError, Inconclusive
+from enginegate.gates.verdict import Finding
+from enginegate.launch.mpirun import find_mpirun
+from enginegate.launch.process import tail
+from enginegate.native import outcomes, supervise
+from enginegate.native.commands import command_lines, shown
+from enginegate.native.planner import NativePlan
+from enginegate.native.schema import Step
+from enginegate.native.variables import fill
+from enginegate.plan.machine import Machine
+from enginegate.report.model import Result, problem
+from enginegate.report.terminal import Terminal
+
+_PROMPT = "enginegate$ "
+
+
+class NativeRunner:
+    def __init__(
+        self, plan: NativePlan, machine: Machine, logs: Path, require_gpu: bool, repeat: Callable[[str], str]
+    ) -> None:
+        self._plan, self._machine, self._logs = plan, machine, logs.resolve()
+        self._require_gpu, self._repeat = require_gpu, repeat
+        self._values = dict(plan.values)
+        self._done: dict[str, Result] = {}
+        self._tests: dict[str, list[Result]] = {}
+        self._blocked: dict[str, str] = {}
+        """For each step that did not pass, what to tell those that come after it."""
+
+    def run(self, terminal: Terminal) -> None:
+        count = len(self._plan.steps)
+        terminal.say(f"{count} {self._plan.suite} step{'s' * (count != 1)} in {self._plan.source}", "bold")
+        for reason, times in Counter(step.reason for step in self._plan.left_out).items():
+            terminal.say(f"{times} left out: {reason}", "dim")
+        terminal.begin(count)
+        for step in self._plan.steps:
+            terminal.running(self._plan.id(step))
+            result = self._done[step.name] = self._not_run(step) or self._attempt(step)
+            if result.outcome != "passed":
+                self._blocked.setdefault(step.name, f"not run, because {result.name} {result.outcome}")
+            terminal.finished(result)
+
+    def results(self) -> list[Result]:
+        """Steps that `run` never finished are errors."""
+        results = []
+        for step in self._plan.steps:
+            cut_off = replace(
+                self._blank(step), outcome="errored", message="the run was interrupted before this step finished"
+            )
+            own, tests = self._done.get(step.name, cut_off), self._tests.get(step.name, [])
+            facts = {name: value for name, value in own.facts.items() if name != "findings"}
+            results += [replace(test, suite=own.suite, classname=own.classname, facts=facts) for test in tests]
+            # The step keeps the time that is no test's, so that the report's sum is right.
+            results.append(replace(own, seconds=max(0, own.seconds - sum(test.seconds for test in tests))))
+        checks = [self._done.get(step.name) for step in self._plan.steps if not step.builds]
+        skipped = [result for result in checks or self._done.values() if result and result.outcome == "skipped"]
+        if skipped and len(skipped) == len(checks or self._plan.steps):
+            results.append(problem(self._plan.suite, "(suite)", f"every check was skipped: {skipped[0].message}"))
+        return results
+
+    def _not_run(self, step: Step) -> Result | None:
+        blocker = next((name for name in step.after if name in self._blocked), None)
+        if unmet := step.needs.unmet(self._machine):
+            message, skip = unmet, not self._require_gpu
+        elif blocker:
+            message, skip = self._blocked[blocker], self._done[blocker].outcome == "skipped"
+        else:
+            return None
+        self._blocked[step.name] = message
+        return replace(self._blank(step), outcome="skipped" if skip else "errored", message=message)
+
+    def _attempt(self, step: Step) -> Result:
+        result, started = self._blank(step), time.monotonic()
+        log = self._logs / f"{result.name}.native.log"
+        gpus = step.needs.suitable(self._machine) if step.needs.gpu_count else ()
+        facts: dict[str, Any] = result.facts | {"device": gpus[0].name if gpus else "cpu"}
+        try:
+            # XML goes to a new folder, so no earlier run's can count, and `enginegate report` finds none twice.
+            with tempfile.TemporaryDirectory(prefix="enginegate-") as xml:
+                self._execute(step, Path(xml), log)
+            output = _printed(log) if step.figures or step.fails_on else ""
+            if step.fails_on and (found := re.search(step.fails_on, output)):
+                raise CheckFailed(f"it printed {found[0]!r}")
+            if figures := outcomes.read_figures(step.figures, output):
+                summary = ", ".join(f"{name} {value:g}" for name, value in figures.items())
+                facts["findings"] = [asdict(Finding("benchmark", "passed", summary, figures))]
+        except GateError as error:
+            explained = any(test.outcome in ("failed", "errored") for test in self._tests.get(step.name, ()))
+            ending = "" if explained else f"\n{tail(log)}"
+            message = f"{error}. The log is {log}{ending}" if log.exists() else str(error)
+            result = replace(result, outcome="failed" if isinstance(error, CheckFailed) else "errored", message=message)
+        return replace(result, seconds=time.monotonic() - started, facts=facts)
+
+    def _execute(self, step: Step, xml: Path, log: Path) -> None:
+        source, values = self._plan.source, self._values
+        env, mpirun = supervise.environment(step, values), find_mpirun() if step.ranks else None
+        env = mpirun.environment(env) if mpirun else env
+        if step.needs.gpu_count:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in step.needs.suitable(self._machine))
+        supervise.require_targets(step, values, env.get("PATH"))
+        literal = {name: glob.escape(value) for name, value in values.items()}
+        patterns = {name: fill(pattern, literal) for name, pattern in step.makes.items()}
+        before = {name: outcomes.stamps(source, pattern) for name, pattern in patterns.items()}
+        for line in command_lines(step, values, xml, mpirun):
+            with log.open("a", encoding="utf-8") as file:
+                file.write(f"{_PROMPT}{shown(step, values, line)}\n")
+            trouble = supervise.run_command(line, source, env, log, step.timeout or self._plan.timeout)
+            if not step.commands:
+                self._tests[step.name] = outcomes.read_tests(step, xml)
+                outcomes.judge_tests(step, xml, self._tests[step.name], trouble)
+            elif trouble:
+                raise CheckFailed(f"it {trouble}")
+        for name, pattern in patterns.items():
+            if not (written := outcomes.stamps(source, pattern) - before[name]):
+                raise Inconclusive(f"it wrote no {pattern}")
+            values[name] = str(max(written)[1])
+
+    def _blank(self, step: Step) -> Result:
+        suite, case = self._plan.suite, self._plan.id(step)
+        facts = {"case": case, "backend": "native", "repeat": self._repeat(case)}
+        return Result(suite=suite, classname=f"{suite}.{step.name}", name=case, outcome="passed", facts=facts)
+
+
+def _printed(log: Path) -> str:
+    """The log without our own lines, whose arguments a pattern might match."""
+    return re.sub(f"(?m)^{re.escape(_PROMPT)}.*$", "", log.read_text(errors="replace"))
