@@ -65,7 +65,7 @@ def execute(
         try:
             broken = _run_pytest(plan, plugin, keyword) if plan.suites else []
             if native and not broken and not plugin.unfinished():
-                session.close()  # the workers hold GPU memory
+                session.pool.close()  # the workers hold GPU memory
                 _run_native(native, terminal)
         finally:
             terminal.end()

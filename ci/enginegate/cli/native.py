@@ -29,3 +29,10 @@ def native_plans(arguments: Namespace, line: str | None = None) -> list[NativePl
         variables=dict(arguments.variables),
     )
     return [plan_native(folder / name, selection) for name in names]
+
+
+def passed_over(arguments: Namespace) -> list[str]:
+    """A command that names no suite says which it did not take, so that green is not read as covering them."""
+    folder = suites_folder(arguments.suites)
+    names = [] if arguments.names or arguments.source else suite_names(folder)
+    return [f"the {name} suite is not included: it needs --source DIR" for name in names if is_native(folder / name)]

@@ -8,9 +8,11 @@ from typing import Any
 
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.backends.trtllm.spec import TrtllmSpec
+from enginegate.cli.native import native_plans, passed_over
 from enginegate.errors import ExitCode, InputError
 from enginegate.harness.jobs import planned_job
 from enginegate.models.sources import shape_of
+from enginegate.native import plan_rows
 from enginegate.plan.case import Case
 from enginegate.plan.described import described_machine
 from enginegate.plan.machine import Machine
@@ -38,18 +40,21 @@ def main(arguments: Namespace) -> ExitCode:
     machine = described_machine(arguments.machine) if arguments.machine else Machine.detect()
     plan = make_plan(arguments, backend, machine)
     rows = [_row(case, backend, machine, arguments.commands) for case in plan.cases]
+    native = native_plans(arguments, backend.line if isinstance(backend, TrtllmSpec) else "1.2")
+    rows += [row for steps in native for row in plan_rows(steps, machine, arguments.commands)]
     if arguments.json:
         print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
     else:
-        width = max((len(case.id) for case in plan.cases), default=0)
+        width = max((len(row["id"]) for row in rows), default=0)
         for row in rows:
             print(f"{row['id']:{width}}  " + (f"skipped here: {row['skip']}" if row["skip"] else row["device"]))
             for command in row.get("commands", ()):
                 print(f"    {command}")
-    notes = [f"left out: {case.id}: {case.reason}" for case in plan.left_out]
+    left_out = [*plan.left_out, *(step for steps in native for step in steps.left_out)]
+    notes = [f"left out: {case.id}: {case.reason}" for case in left_out]
     line = f" ({backend.line} line)" if isinstance(backend, TrtllmSpec) else ""
     where = f"in the {arguments.tier} tier on the {backend.name} backend{line}"
-    notes.append(f"{len(plan.cases)} cases {where}; {len(notes)} left out")
+    notes += [*passed_over(arguments), f"{len(rows)} cases {where}; {len(left_out)} left out"]
     print("\n".join(notes), file=sys.stderr if arguments.json else sys.stdout)
     return ExitCode.PASSED
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from enginegate.backends import choose_backend
 from enginegate.cli.execute import execute
-from enginegate.cli.native import native_plans
+from enginegate.cli.native import native_plans, passed_over
 from enginegate.cli.plan import make_plan
 from enginegate.errors import ExitCode
 from enginegate.native import NativeRunner
@@ -34,4 +34,6 @@ def main(arguments: Namespace) -> ExitCode:
         NativeRunner(steps, machine, logs, require_gpu, functools.partial(repeat_step, steps.suite))
         for steps in native_plans(arguments)
     ]
+    for note in passed_over(arguments):
+        print(note)
     return execute(plan, backend, machine, arguments, repeat, arguments.keyword, native=native)

@@ -2,13 +2,15 @@
 
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from enginegate.launch.mpirun import Mpirun
 from enginegate.native.planner import NativePlan
 from enginegate.native.schema import Ctest, Step
 from enginegate.native.variables import fill, fill_arguments
+from enginegate.plan.machine import Machine
 
 # CMake registers `<target>_NOT_BUILT` for a missing binary. A filter must not hide it.
 _NOT_BUILT = "_NOT_BUILT$"
@@ -49,10 +51,16 @@ def shown(step: Step, values: Mapping[str, str], line: list[str]) -> str:
     return " ".join([*assignments, shlex.join(line)])
 
 
-def describe(plan: NativePlan) -> dict[str, list[str]]:
-    """Each step's id, with the commands that it would run in the checkout."""
+def plan_rows(plan: NativePlan, machine: Machine, with_commands: bool) -> Iterator[dict[str, Any]]:
+    """Each step as `enginegate plan` lists it."""
     mpirun, xml = Mpirun("mpirun", "Open MPI"), Path("/XML")
-    return {
-        plan.id(step): [shown(step, plan.values, line) for line in command_lines(step, plan.values, xml, mpirun)]
-        for step in plan.steps
-    }
+    skips: dict[str, str | None] = {}
+    for step in plan.steps:
+        skip = skips[step.name] = step.needs.unmet(machine) or next(filter(None, map(skips.get, step.after)), None)
+        device = None if skip else "cuda" if step.needs.gpu_count else "cpu"
+        row: dict[str, Any] = {"id": plan.id(step), "suite": plan.suite, "backend": "native"}
+        row |= {"device": device, "skip": skip}
+        if with_commands:
+            lines = command_lines(step, plan.values, xml, mpirun)
+            row["commands"] = [shown(step, plan.values, line) for line in lines]
+        yield row

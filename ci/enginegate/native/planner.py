@@ -93,8 +93,12 @@ def _impossible(spec: NativeFile, selection: Selection) -> dict[str, str]:
 def _matches(keyword: str | None, text: str) -> bool:
     if not keyword:
         return True
+
+    def holds(word: str, /, **_: object) -> bool:
+        return word.lower() in text.lower()
+
     try:
-        return bool(Expression.compile(keyword).evaluate(lambda word, **_: word.lower() in text.lower()))
+        return bool(Expression.compile(keyword).evaluate(holds))
     except Exception as error:  # pytest 8 and 9 raise different classes
         raise InputError(f"Wrong expression passed to '-k': {keyword}: {error}") from None
 
