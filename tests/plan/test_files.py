@@ -51,4 +51,4 @@ def test_unknown_names_on_the_command_line(cli):
     assert "Did you mean 'lora'?" in cli("plan", "lorra").stderr
     assert cli("plan", "--suites", "nowhere").returncode == 2
     assert cli("plan", "--backend", "troch").returncode == 2
-    assert cli("plan", "--backend", "trtllm").returncode == 3
+    assert cli("run", "--backend", "trtllm").returncode == 3
