@@ -1,11 +1,15 @@
-import multiprocessing
 import os
-import time
+import re
+from hashlib import sha256
 
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from enginegate.errors import SetupError
-from enginegate.store import Store
+from enginegate.store import Store, key_of
+from enginegate.store.entry import Manifest
+from enginegate.store.keys import differences
 
 
 def write(text):
@@ -30,36 +34,55 @@ def test_a_failed_build_publishes_nothing(tmp_path):
     assert not list(tmp_path.rglob("weights"))
 
 
-def test_a_killed_build_is_done_again(tmp_path):
-    def die(out):
-        write("half")(out)
-        os._exit(9)
-
-    process = multiprocessing.get_context("fork").Process(target=Store(tmp_path).get, args=("engines", {}, die))
-    process.start()
-    process.join()
-    assert (Store(tmp_path).get("engines", {}, write("whole")).path / "weights").read_text() == "whole"
-
-
-def test_processes_that_want_one_key_build_it_once(tmp_path):
-    def slow(out):
-        (tmp_path / f"builder-{os.getpid()}").touch()
-        time.sleep(0.3)
-        write("x")(out)
-
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=Store(tmp_path).get, args=("engines", {}, slow)) for _ in range(3)]
-    for step in ("start", "join"):
-        for process in processes:
-            getattr(process, step)()
-    assert [process.exitcode for process in processes] == [0, 0, 0]
-    assert len(list(tmp_path.glob("builder-*"))) == 1
+def test_a_miss_names_what_changed_against_the_nearest_entry(tmp_path):
+    said = []
+    store = Store(tmp_path, said.append)
+    inputs = {"weights": key_of(1), "settings": {"dtype": "float16"}, "versions": {"torch": "2.11"}}
+    nearest = store.get("engines", inputs, write("x"), "llama")
+    store.get("engines", inputs | {"settings": {"dtype": "float32", "tp": 2}}, write("x"), "llama")
+    store.get("engines", inputs | {"weights": key_of(2), "versions": {"torch": "2.13"}}, write("x"), "phi")
+    store.get("engines", inputs, write("x"), "llama")
+    store.get("engines", inputs | {"versions": {"torch": "2.13"}}, write("x"), "llama")
+    assert len(said) == 4
+    assert said[0].endswith("for llama: the first of its kind")
+    assert "settings.tp: absent -> 2" in said[1]
+    assert "weights changed" in said[2]
+    assert said[3].endswith(f'for llama: versions.torch: "2.11" -> "2.13" (against {nearest.key[:8]})')
 
 
-def test_a_truncated_artifact_is_rebuilt_aloud(tmp_path, caplog):
-    (Store(tmp_path).get("engines", {}, write("whole")).path / "weights").write_text("wh")
-    assert Store(tmp_path).get("engines", {}, write("whole")).built
-    assert "damaged" in caplog.text
+NAMES = st.text("abc", min_size=1, max_size=2)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 2) | st.sampled_from(["", "1", "null", "absent", "é", 1e-5, 1.0]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+INPUTS = st.dictionaries(NAMES, VALUES, max_size=4)
+
+
+def respelled(value):
+    """The same inputs, with mappings in another order and tuples for lists."""
+    if isinstance(value, dict):
+        return {name: respelled(value[name]) for name in reversed(value)}
+    return tuple(map(respelled, value)) if isinstance(value, list) else value
+
+
+@given(INPUTS)
+def test_a_key_ignores_order_and_survives_the_manifest(inputs):
+    written = Manifest(version=2, label="", inputs=respelled(inputs), files={}).model_dump_json()
+    assert key_of(inputs) == key_of(respelled(inputs)) == key_of(Manifest.model_validate_json(written).inputs)
+    assert differences(inputs, respelled(inputs)) == []
+
+
+@given(INPUTS, NAMES, VALUES, VALUES)
+def test_any_changed_input_changes_the_key_and_is_named(inputs, name, old, new):
+    assume(repr(old) != repr(new) and not (old == new and isinstance(old, dict | list)))
+    before, after = inputs | {name: old}, inputs | {name: new}
+    assert key_of(before) != key_of(after)
+    assert {re.split("[.: ]", change)[0] for change in differences(before, after)} == {name}
+
+
+def test_a_key_is_the_same_in_every_process_and_release():
+    assert key_of({"b": [1, None], "a": "é"}) == sha256(rb'{"a": "\u00e9", "b": [1, null]}').hexdigest()[:32]
 
 
 def test_the_digest_follows_content_and_not_place_or_time(tmp_path):

@@ -61,6 +61,13 @@ def build_parser() -> argparse.ArgumentParser:
     _backend(drill)
     _execution(drill)
 
+    cache = command("cache", "List, check or shrink the store of built artifacts.")
+    actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions.add_parser("ls", help="list the entries")
+    actions.add_parser("verify", help="read every file and compare it with its hash; exit 1 on damage")
+    prune = actions.add_parser("prune", help="remove the least recently used entries that no live run holds")
+    prune.add_argument("--max-size", required=True, metavar="SIZE", help="what may stay, such as 50GB, or 0")
+
     doctor = command("doctor", "Say what this machine can run, and how to fix what it cannot.")
     _backend(doctor)
     _suites(doctor)

@@ -21,7 +21,7 @@ from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
-from enginegate.store.store import key_of
+from enginegate.store import key_of
 
 _SYNTHETIC = "enginegate.modeling.synthetic"
 
@@ -141,4 +141,4 @@ class Artifacts:
             except WorkerLost as error:
                 raise CheckFailed(f"the build failed: {error}") from None
 
-        return self._session.store.get(kind, inputs, build).path
+        return self._session.store.get(kind, inputs, build, self._case.model_name).path

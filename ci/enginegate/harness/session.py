@@ -38,6 +38,7 @@ class Session:
 
     def __exit__(self, *_: Any) -> None:
         self.pool.close()
+        self.store.close()
 
     def place(self, case: Case) -> Placement:
         placement = self.backend.place(case, self.machine, self.share_gpu)

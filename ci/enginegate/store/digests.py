@@ -1,0 +1,43 @@
+"""Hashes of files. Weights are large, so theirs are remembered."""
+
+import contextlib
+import hashlib
+import os
+import time
+from pathlib import Path
+
+from enginegate.store.keys import key_of
+
+REMEMBERED_ABOVE = 2**24
+_KEPT_SECONDS = 30 * 86400
+
+
+class Digests:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def of(self, file: Path, reread: bool = False) -> str:
+        stat = file.stat()
+        # Every write moves ctime, and no program can set it back. Renaming the file's folder leaves it alone.
+        identity = [file.name, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        memo = self._folder / key_of(identity) if stat.st_size > REMEMBERED_ABOVE else None
+        if memo and not reread:
+            with contextlib.suppress(OSError, ValueError):
+                if len(known := memo.read_text()) == 64 and int(known, 16):
+                    return known
+        digest = hashlib.sha256()
+        with file.open("rb") as stream:
+            while block := stream.read(2**22):
+                digest.update(block)
+            if memo:
+                with contextlib.suppress(OSError):  # with no room for the memo, the file is read again next time
+                    os.fsync(stream.fileno())  # or after a power cut the memo could vouch for data never written
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    memo.write_text(digest.hexdigest())
+        return digest.hexdigest()
+
+    def forget_old(self) -> None:
+        for memo in self._folder.glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - memo.stat().st_mtime > _KEPT_SECONDS:
+                    memo.unlink()
