@@ -270,6 +270,8 @@ class Query:
     tokens: Tokens
     ids: NDArray[np.int64]
     adapter: Adapter | None = None
+    likeliest: int = 0
+    """Add this many columns, for the model's own likeliest tokens."""
 
 
 @dataclass(frozen=True)
@@ -277,6 +279,7 @@ class Answer:
     logprobs: Floats
     normaliser: Floats
     """Adding it to a row of `logprobs` gives logits."""
+    ids: NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True)

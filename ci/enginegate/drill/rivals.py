@@ -33,5 +33,6 @@ def _leaves_top_five(completion: Completion, reference: Generated) -> bool:
     output = completion.outputs[0]
     for step, (ours, theirs) in enumerate(zip(output.tokens, reference.tokens, strict=False)):
         if ours != theirs:
-            return ours not in reference.likeliest[step] or theirs not in output.scores.ids[step, 1:6]
+            listed = output.scores.ids[step, 1:6] if output.scores else ()
+            return ours not in reference.likeliest[step] or (len(listed) == 5 and theirs not in listed)
     return False

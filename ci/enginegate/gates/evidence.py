@@ -80,11 +80,7 @@ def judge_adapter_effect(
     `from_base` holds the engine's distances from the base model, and `effects` the adapted reference's.
     """
     if stray:
-        return Finding(
-            "adapter",
-            "failed",
-            f"{name} does not load whole: {len(stray)} keys are unused or missing, such as {stray[0]}",
-        )
+        return stray_adapter(name, stray)
     moved = nearer_to(
         [replace(t, engine=errors, control=t.engine) for t, errors in zip(traces, from_base, strict=True)]
     )
@@ -101,6 +97,11 @@ def judge_adapter_effect(
     if due.excess > 1:
         return Finding("adapter", "failed", f"{summary}. The engine ignored it.", figures)
     return Finding("adapter", "inconclusive", f"{summary}, which hides it. Try a wider precision.", figures)
+
+
+def stray_adapter(name: str, stray: Sequence[str]) -> Finding:
+    message = f"{name} does not load whole: {len(stray)} keys are unused or missing, such as {stray[0]}"
+    return Finding("adapter", "failed", message)
 
 
 def judge_reuse(samples: Sequence[Sample]) -> Finding:

@@ -11,13 +11,13 @@ from enginegate.gates.verdict import Finding
 SCORE_TOLERANCE = 1e-3
 
 
-def judge_form(samples: Sequence[Sample]) -> Finding:
+def judge_form(samples: Sequence[Sample], full_scores: bool = True) -> Finding:
     """Refused, empty, misaligned or non-finite results, which no other gate could read."""
-    problems = [f"{sample.name}: {problem}" for sample in samples for problem in _malformed(sample)]
+    problems = [f"{sample.name}: {problem}" for sample in samples for problem in _malformed(sample, full_scores)]
     return Finding.of("outputs", problems if samples else ["no request was sent"], f"{len(samples)} results are whole")
 
 
-def _malformed(sample: Sample) -> Iterator[str]:
+def _malformed(sample: Sample, full_scores: bool) -> Iterator[str]:
     request, completion = sample.request, sample.completion
     if completion.error:
         yield f"the engine refused it: {completion.error}"
@@ -28,15 +28,18 @@ def _malformed(sample: Sample) -> Iterator[str]:
         yield "the output is empty"
         return
     for output in completion.outputs:
-        yield from _bad_scores(output.scores, output.tokens)
+        if full_scores and (output.scores is None or output.cumulative_logprob is None):
+            yield "no log-probabilities came back, although the engine does not lack full scores"
+        elif output.scores is not None:
+            yield from _bad_scores(output.scores, output.tokens, full_scores)
     if request.score_prompt:
-        yield from _bad_scores(completion.prompt_scores, completion.prompt_tokens[1:])
+        yield from _bad_scores(completion.prompt_scores, completion.prompt_tokens[1:], full_scores)
 
 
-def _bad_scores(scores: Scores | None, tokens: Tokens) -> Iterator[str]:
-    if scores is None or scores.ids.shape != scores.logprobs.shape or tuple(scores.ids[:, 0]) != tokens:
+def _bad_scores(scores: Scores | None, tokens: Tokens, full: bool) -> Iterator[str]:
+    if scores is None or scores.ids.shape != scores.logprobs.shape or tuple(scores.ids[:, :1].flat) != tokens:
         yield "the log-probabilities do not line up with the tokens"
-    elif scores.ids.shape[1] <= TOP_LOGPROBS:
+    elif full and scores.ids.shape[1] <= TOP_LOGPROBS:
         yield f"only {scores.ids.shape[1] - 1} of the {TOP_LOGPROBS} likeliest tokens were reported"
     elif not np.isfinite(scores.logprobs).all():
         yield "the log-probabilities hold NaN or infinity"
@@ -101,15 +104,22 @@ def judge_beams(samples: Sequence[Sample]) -> Finding:
     problems = []
     for sample in samples:
         outputs = sample.completion.outputs
-        totals = [output.cumulative_logprob for output in outputs]
+        totals = [output.cumulative_logprob for output in outputs if output.cumulative_logprob is not None]
         if len({output.tokens for output in outputs}) < len(outputs):
             problems.append(f"{sample.name}: two beams are the same")
         if totals != sorted(totals, reverse=True):
             problems.append(f"{sample.name}: the beams are not in order of score")
         for beam, output in enumerate(outputs):
+            if output.scores is None or output.cumulative_logprob is None:
+                continue
             total = output.scores.logprobs[:, 0].sum()
             if not abs(total - output.cumulative_logprob) <= SCORE_TOLERANCE * len(output.tokens):
                 problems.append(
                     f"{sample.name}: beam {beam} scores {output.cumulative_logprob:.3f}; its tokens sum to {total:.3f}"
                 )
-    return Finding.of("beams", problems, "beams are distinct, in order, and scored as the sum of their tokens")
+    every = [output for sample in samples for output in sample.completion.outputs]
+    summary = "beams are distinct"
+    if all(output.cumulative_logprob is not None for output in every):
+        summed = all(output.scores for output in every)
+        summary += ", in order, and scored as the sum of their tokens" if summed else " and in order"
+    return Finding.of("beams", problems, summary)

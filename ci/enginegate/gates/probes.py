@@ -79,7 +79,10 @@ def long_decode() -> Probe:
         length = limit + 1 if length <= limit < length + steps else length
         sampling = Sampling(temperature=1.0, top_k=8, seed=bench.random.randrange(2**31))
         sampling = Sampling() if bench.lacks("sampling") else sampling
-        bench.send(bench.request(6, steps, sampling=sampling), bench.request(length, steps, sampling=sampling))
+        requests = [bench.request(6, steps, sampling=sampling), bench.request(length, steps, sampling=sampling)]
+        bench.send(*requests)
+        if sampling.temperature:
+            bench.again_greedily(steps, *requests)
 
     return Probe("long decode", script)
 
@@ -138,6 +141,7 @@ def sampling_settings() -> Probe:
         twins = [Request(prompt, 10, seeded(hot)) for _ in range(2)]
         bench.send(*twins)
         bench.send(*twins)
+        bench.again_greedily(24, twins[0])
 
     return Probe("sampling", script)
 
@@ -159,6 +163,7 @@ def stopping() -> Probe:
             ending = bench.request(4, 3, logit_bias=((token, FORCED),))
             requests += [ending, replace(ending, ignore_eos=False)]
         bench.send(*requests)
+        bench.again_greedily(48, plain)
 
     return Probe("stopping", script)
 
@@ -187,7 +192,9 @@ def rare_tokens() -> Probe:
         vocab = bench.facts.spelled
         tokens = [bench.random.randrange(vocab * n // 120, vocab * (n + 1) // 120 + 1) % vocab for n in range(120)]
         tokens = bench.random.sample([*tokens, vocab - 1], k=len(tokens) + 1)
-        bench.send(*(Request(bench.prompt(4) + tuple(tokens[n::3]), 2, score_prompt=True) for n in range(3)))
+        requests = [Request(bench.prompt(4) + tuple(tokens[n::3]), 2, score_prompt=True) for n in range(3)]
+        bench.send(*requests)
+        bench.again_greedily(16, *requests)
 
     return Probe("rare tokens", script)
 

@@ -57,6 +57,10 @@ class Run:
     ranks: Sequence[RankReport] = ()
     profile: Profile = field(default_factory=Profile)
 
+    @property
+    def full_scores(self) -> bool:
+        return "full scores" not in self.profile.lacks
+
 
 def length_limits(facts: ModelFacts, settings: Settings, profile: Profile) -> tuple[int, int]:
     """The longest sequence and the longest prompt."""
@@ -124,6 +128,12 @@ class Bench:
             self._sent += 1
             self._run.samples.append(Sample(self._probe, self._sent, request, completion, len(fitted), shares_prefix))
         return [*completions, *missing]
+
+    def again_greedily(self, max_tokens: int, *requests: Request) -> None:
+        """Where no scores came back only greedy tokens show an error, so send a probe with few of them some more."""
+        done = [sample.completion for sample in self._run.samples if sample.probe == self._probe]
+        if not any(output.scores for completion in done for output in completion.outputs):
+            self.send(*(Request(request.prompt, max_tokens, adapter=request.adapter) for request in requests))
 
     def unreached(self, boundary: str) -> None:
         if boundary not in self._run.unreached:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from enginegate.contract import Floats, Output, Request, Sampling
+from enginegate.contract import Floats, Output, Request, Sampling, Scores
 from enginegate.gates.probes import FORCED
 from enginegate.gates.run import Sample
 from enginegate.gates.verdict import ALPHA, Finding
@@ -29,6 +29,7 @@ class Draws:
     """One sequence's generated tokens."""
 
     sample: Sample
+    scores: Scores
     normaliser: Floats
     """The reference's, at each step."""
 
@@ -43,32 +44,37 @@ class Draws:
 
 def judge_sampling(sequences: Sequence[Draws]) -> Finding:
     free = [s for s in sequences if s.request.beams == 1 and not s.request.processor and not s.request.guide]
-    problems = [f"{s.sample.name}: {problem}" for s in free for problem in itertools.islice(_forbidden(s), 1)]
+    problems = [
+        f"{s.sample.name}: {problem}"
+        for s in free
+        for problem in itertools.islice(forbidden(s.sample, s.scores, s.normaliser, np.zeros_like(s.normaliser)), 1)
+    ]
     problems = problems or [*_wrong_temperature(free), *_wrong_seeds(free)]
     return Finding.of("sampling", problems, f"{len(free)} sequences chose their tokens as their settings say")
 
 
-def _forbidden(draws: Draws) -> Iterator[str]:
-    request, scores, settings = draws.request, draws.output.scores, draws.request.sampling
+def forbidden(sample: Sample, scores: Scores, normaliser: Floats, noise: Floats) -> Iterator[str]:
+    """`noise` is how far, at each step, the scores may be from those that the engine chose by."""
+    request, settings = sample.request, sample.request.sampling
     forced = [token for token, bias in request.logit_bias if bias >= FORCED]
-    seen = set(draws.sample.completion.prompt_tokens)
+    seen = set(sample.completion.prompt_tokens)
     for step, (ids, logprobs) in enumerate(zip(scores.ids, scores.logprobs, strict=True)):
-        better = logprobs[1:][logprobs[1:] > logprobs[0] + TIE]
+        better = logprobs[1:][logprobs[1:] > logprobs[0] + TIE + noise[step]]
         if request.logit_bias:
             if forced and ids[0] not in forced:
                 yield f"token {step} ignored the logit bias"
         elif settings.repetition_penalty != 1:
-            penalty, logits = settings.repetition_penalty, logprobs + draws.normaliser[step]
+            penalty, logits = settings.repetition_penalty, logprobs + normaliser[step]
             penalised = np.where(logits > 0, logits / penalty, logits * penalty)
             logits = np.where(np.isin(ids, list(seen)), penalised, logits)
-            slack = 0.25 + PENALTY_SLACK * abs(draws.normaliser[step])
+            slack = 0.25 + PENALTY_SLACK * abs(normaliser[step]) + noise[step] * max(penalty, 1 / penalty)
             if not settings.temperature and logits[0] < logits.max() - slack:
                 yield f"token {step} is not the best under a repetition penalty of {penalty:g}"
         elif not settings.temperature and len(better):
             yield f"greedy token {step} is not the engine's likeliest"
         elif settings.top_k and len(better) >= settings.top_k:
             yield f"token {step} is outside the top {settings.top_k}"
-        elif settings.temperature == 1 and np.exp(better).sum() > settings.top_p + 10 * TIE:
+        elif settings.temperature == 1 and np.exp(better - noise[step]).sum() > settings.top_p + 10 * TIE:
             yield f"token {step} is outside the top-p of {settings.top_p:g}"
         seen.add(ids[0])
 
@@ -77,11 +83,11 @@ def _fully_known(draws: Draws) -> bool:
     """Whether the reported top tokens hold the whole distribution that was sampled from."""
     settings = draws.request.sampling
     plain = settings.top_p == 1 and settings.repetition_penalty == 1 and not draws.request.logit_bias
-    return plain and settings.temperature > 0 and 0 < settings.top_k < draws.output.scores.ids.shape[1] - 1
+    return plain and settings.temperature > 0 and 0 < settings.top_k < draws.scores.ids.shape[1] - 1
 
 
 def _log_likelihood(draws: Draws, temperature: float) -> float:
-    logprobs = draws.output.scores.logprobs
+    logprobs = draws.scores.logprobs
     top = logprobs[:, 1:]
     allowed = np.where(top >= top[:, [draws.request.sampling.top_k - 1]], top, -np.inf)
     return float((logprobs[:, 0] / temperature - np.logaddexp.reduce(allowed / temperature, axis=1)).sum())
@@ -114,7 +120,7 @@ def _wrong_seeds(sequences: Sequence[Draws]) -> Iterator[str]:
         elif first.sample.batch == second.sample.batch:
             step = next((n for n, (a, b) in enumerate(zip(one.tokens, other.tokens, strict=False)) if a != b), None)
             # Kernels that are not deterministic may tip a draw; that shows in the log-probabilities.
-            if step is not None and np.array_equal(one.scores.logprobs[step, 1:], other.scores.logprobs[step, 1:]):
+            if step is not None and np.array_equal(first.scores.logprobs[step, 1:], second.scores.logprobs[step, 1:]):
                 yield f"{pair} have the same seed but differ from token {step}"
 
 

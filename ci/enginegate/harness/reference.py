@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from enginegate.contract import Answer, Query, Scorer
-from enginegate.errors import Inconclusive
-from enginegate.gates import accuracy, evidence, fidelity, outputs, quantization, sampling
+from enginegate.contract import Adapter, Answer, Query, Scorer
+from enginegate.errors import Inconclusive, Unsupported
+from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, sampling
 from enginegate.gates.run import Run
 from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.accuracy import run_task
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, rank_evidence
-from enginegate.harness.scoring import Scored, scored_outputs
+from enginegate.harness.scoring import Scored, Unscored, scored_outputs, unscored_outputs
 from enginegate.plan.schema import Task
 
 
@@ -28,10 +28,11 @@ class ReferenceHandle:
 
     def judge_quality(self, run: Run) -> Verdict:
         """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
-        if (form := outputs.judge_form(run.samples)).outcome != "passed":
+        if (form := outputs.judge_form(run.samples, run.full_scores)).outcome != "passed":
             return self._context.conclude([form])
         nearest = replace(self._control(run), round_to_nearest=True, control=False)
-        scored = scored_outputs(run.samples)
+        if not (scored := scored_outputs(run.samples)):
+            raise Unsupported("the engine gives no log-probabilities, from which a recipe's cost is measured")
         traces, _ = self._traces(scored, self._context.original, nearest)
         findings = [quantization.judge_quality(traces, self._context.case.quality_budget)]
         if run.settings.kv_cache:
@@ -62,7 +63,7 @@ class ReferenceHandle:
 
     def _findings(self, run: Run) -> Iterator[Finding]:
         context, samples = self._context, run.samples
-        if (form := outputs.judge_form(samples)).outcome != "passed":
+        if (form := outputs.judge_form(samples, run.full_scores)).outcome != "passed":
             yield form
             return
         folder, needed = context.artifacts.reference, outputs.texts_needed(samples)
@@ -72,33 +73,57 @@ class ReferenceHandle:
             return
         texts = dict(zip(needed, context.ask_reference("decode", folder, needed), strict=True))
 
-        scored = scored_outputs(samples)
-        if any(max(item.query.tokens) >= context.facts.vocab for item in scored):
+        scored, unscored = scored_outputs(samples), unscored_outputs(samples)
+        fed = [item.query.tokens for item in scored] + [item.output.tokens for item in unscored]
+        if any(max(tokens) >= context.facts.vocab for tokens in fed):
             yield Finding("outputs", "failed", f"a generated token is outside the vocabulary of {context.facts.vocab}")
             return
-        controls = [self._control(run)]
-        if context.case.shape.experts:
-            controls.append(replace(self._exact(run), near_tie=fidelity.NEAR_TIE[run.settings.dtype]))
-        traces, answers = self._traces(scored, self._exact(run), *controls)
-        noisy = run.settings.rounds_activations and not run.weights_only
-        spread = fidelity.sequence_spread(context.case.shape, run.settings, run.weights_only)
-        blind = fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND
-        earlier = context.passed.setdefault((run.settings, run.weights_only), [])
-        yield (finding := fidelity.judge_fidelity(traces, blind, spread, earlier))
-        earlier += traces if finding.outcome == "passed" else []
-        steps = zip(scored, answers, strict=True)
-        yield sampling.judge_sampling(
-            [sampling.Draws(s.sample, a.normaliser[-len(s.output.tokens) :]) for s, a in steps]
-        )
+        traces, answers = self._traces(scored, self._exact(run), *self._controls(run))
+        if scored:
+            earlier = context.passed.setdefault((run.settings, run.weights_only), [])
+            yield (finding := fidelity.judge_fidelity(traces, *self._limits(run), earlier))
+            earlier += traces if finding.outcome == "passed" else []
+        if unscored:
+            yield self._choices(run, unscored, alone=not scored)
+        steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]
+        if draws := [sampling.Draws(sample, own, a.normaliser[-len(own.ids) :]) for sample, own, a in steps]:
+            yield sampling.judge_sampling(draws)
         yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
         yield from self._adapter_effects(run, scored, traces, answers)
+        yield from self._adapter_choices(run, unscored, {item.query.adapter for item in scored})
+        unreached = list(run.unreached)
         if run.settings.block_reuse and (sharing := [sample for sample in samples if sample.shares_prefix]):
-            yield evidence.judge_reuse(sharing)
+            if "reuse counts" in run.profile.lacks:
+                unreached.append(f"proof that a prefix was reused ({run.profile.lacks['reuse counts']})")
+            else:
+                yield evidence.judge_reuse(sharing)
+        if not scored and not unscored:
+            unreached.append("the reference, since these steered outputs have no scores")
         yield from rank_evidence(context, run)
-        if run.unreached:
-            yield Finding("not reached", "passed", "; ".join(run.unreached), {"boundaries": len(run.unreached)})
+        if unreached:
+            yield Finding("not reached", "passed", "; ".join(unreached), {"boundaries": len(unreached)})
+
+    def _choices(self, run: Run, unscored: Sequence[Unscored], alone: bool = True, base: bool = False) -> Finding:
+        queries = [replace(item.query, adapter=None) if base else item.query for item in unscored]
+        answers = self._answers(self._exact(run), queries)
+        queries = [replace(query, ids=answer.ids, likeliest=0) for query, answer in zip(queries, answers, strict=True)]
+        rows = zip(unscored, answers, *(self._score(control, queries) for control in self._controls(run)), strict=True)
+        chosen = [item.chosen(answer, controlled) for item, answer, *controlled in rows]
+        return choices.judge_choices(chosen, *self._limits(run), alone)
+
+    def _adapter_choices(
+        self, run: Run, unscored: Sequence[Unscored], judged: set[Adapter | None]
+    ) -> Iterator[Finding]:
+        for adapter in dict.fromkeys(item.query.adapter for item in unscored):
+            if adapter and adapter not in judged:
+                own = [item for item in unscored if item.query.adapter == adapter]
+                if stray := self._context.compute("stray_keys", self._exact(run), adapter):
+                    yield evidence.stray_adapter(adapter.name, stray)
+                else:
+                    adapted, base = self._choices(run, own), self._choices(run, own, base=True)
+                    yield choices.judge_adapter_choices(adapter.name, adapted, base)
 
     def _adapter_effects(
         self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace], answers: Sequence[Answer]
@@ -119,11 +144,15 @@ class ReferenceHandle:
 
     def _traces(self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer) -> tuple[list[Trace], list[Answer]]:
         queries = [item.query for item in scored]
+        answers = self._answers(exact, queries)
+        rows = zip(scored, answers, *(self._score(control, queries) for control in controls), strict=True)
+        return [item.trace(answer, controlled) for item, answer, *controlled in rows], answers
+
+    def _answers(self, exact: Scorer, queries: Sequence[Query]) -> list[Answer]:
         answers = self._score(exact, queries)
         if not all(np.isfinite(answer.logprobs).all() for answer in answers):
             raise Inconclusive("the reference itself gives NaN or infinity. Check its weights and its reference_dtype.")
-        rows = zip(scored, answers, *(self._score(control, queries) for control in controls), strict=True)
-        return [item.trace(answer, controlled) for item, answer, *controlled in rows], answers
+        return answers
 
     def _score(self, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
         answers: list[Answer] = self._context.compute("score", scorer, queries)
@@ -136,3 +165,13 @@ class ReferenceHandle:
 
     def _control(self, run: Run) -> Scorer:
         return replace(self._exact(run), dtype=run.settings.dtype, attention=run.settings.attention, control=True)
+
+    def _controls(self, run: Run) -> list[Scorer]:
+        routed = replace(self._exact(run), near_tie=fidelity.NEAR_TIE[run.settings.dtype])
+        return [self._control(run), *([routed] if self._context.case.shape.experts else [])]
+
+    def _limits(self, run: Run) -> tuple[float, float]:
+        """The error that a gate must be able to see, and how far a healthy sequence strays."""
+        noisy = run.settings.rounds_activations and not run.weights_only
+        spread = fidelity.sequence_spread(self._context.case.shape, run.settings, run.weights_only)
+        return fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND, spread

@@ -1,11 +1,12 @@
 """Turns a run's results into questions for the reference, and the answers into distances."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from enginegate.contract import BLOCK_TOKENS, Answer, Floats, Output, Query
+from enginegate.contract import BLOCK_TOKENS, TOP_LOGPROBS, Answer, Floats, Output, Query, Scores
+from enginegate.gates.choices import Chosen
 from enginegate.gates.run import Sample
 from enginegate.gates.traces import Trace, distance
 
@@ -16,7 +17,8 @@ class Scored:
 
     sample: Sample
     beam: int
-    output: Output
+    generated: Scores | None
+    """The last rows, unless all are the prompt's."""
     query: Query
     logprobs: Floats
 
@@ -42,13 +44,63 @@ class Scored:
 
 
 def scored_outputs(samples: Sequence[Sample]) -> list[Scored]:
+    """A prompt's scores join those of its first output, unless that has fewer or more columns, or none."""
     scored = []
     for sample in samples:
         completion = sample.completion
         for beam, output in enumerate(completion.outputs):
             parts = [completion.prompt_scores] if completion.prompt_scores and beam == 0 else []
+            if parts and (output.scores is None or output.scores.ids.shape[1] != parts[0].ids.shape[1]):
+                alone = parts.pop()
+                query = Query(completion.prompt_tokens[:-1], alone.ids, sample.request.adapter)
+                scored += [Scored(sample, beam, None, query, alone.logprobs)] if query.tokens else []
+            if output.scores is None:
+                continue
             parts.append(output.scores)
             ids = np.concatenate([part.ids for part in parts])
             query = Query(completion.prompt_tokens + output.tokens[:-1], ids, sample.request.adapter)
-            scored.append(Scored(sample, beam, output, query, np.concatenate([part.logprobs for part in parts])))
+            logprobs = np.concatenate([part.logprobs for part in parts])
+            scored.append(Scored(sample, beam, output.scores, query, logprobs))
     return scored
+
+
+@dataclass(frozen=True)
+class Unscored:
+    """One output whose own scores are too few to show that its tokens were the right ones."""
+
+    sample: Sample
+    beam: int
+
+    @property
+    def output(self) -> Output:
+        return self.sample.completion.outputs[self.beam]
+
+    @property
+    def query(self) -> Query:
+        tokens, request = self.output.tokens, self.sample.request
+        ids = np.array(tokens, np.int64)[:, None]
+        return Query(self.sample.completion.prompt_tokens + tokens[:-1], ids, request.adapter, TOP_LOGPROBS)
+
+    def chosen(self, reference: Answer, controls: Sequence[Answer]) -> Chosen:
+        """The controls answer for the ids that the reference named."""
+        logprobs = reference.logprobs
+        trace = Scored(self.sample, self.beam, None, self.query, logprobs).trace(reference, controls)
+        return Chosen(
+            sample=self.sample,
+            output=self.output,
+            reference=Scores(reference.ids, logprobs),
+            normaliser=reference.normaliser,
+            trace=replace(trace, engine=logprobs[:, 1] - logprobs[:, 0]),
+            chosen_noise=np.max([abs(control.logprobs[:, 0] - logprobs[:, 0]) for control in controls], axis=0),
+        )
+
+
+def unscored_outputs(samples: Sequence[Sample]) -> list[Unscored]:
+    """Leaves out what a guide or a processor steered, which may be any token."""
+    return [
+        Unscored(sample, beam)
+        for sample in samples
+        for beam, output in enumerate(sample.completion.outputs)
+        if (output.scores is None or output.scores.ids.shape[1] <= TOP_LOGPROBS)
+        and not (sample.request.guide or sample.request.processor)
+    ]

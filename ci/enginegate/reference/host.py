@@ -68,7 +68,7 @@ def decode(folder: Path, sequences: Sequence[Tokens]) -> list[str]:
 
 def score(venue: Venue, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
     def answer(query: Query) -> Answer:
-        key = (scorer, query.tokens, query.ids.tobytes(), query.adapter)
+        key = (scorer, query.tokens, query.ids.shape, query.ids.tobytes(), query.adapter, query.likeliest)
         return _remembered(key, venue, scorer, lambda model: model.answer(scorer, query))
 
     return [answer(query) for query in queries]

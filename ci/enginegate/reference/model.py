@@ -57,8 +57,10 @@ class ReferenceModel:
         normaliser = torch.cat([rows.float().logsumexp(dim=-1) for rows in logits.split(_ROWS_AT_ONCE)]).double()
         # An engine with a wider vocabulary may name a token that this model cannot produce.
         ids, width = torch.from_numpy(query.ids).to(logits.device), logits.shape[1]
+        if query.likeliest:
+            ids = torch.cat((ids, logits.topk(query.likeliest).indices), dim=1)
         picked = logits.gather(1, ids.clamp(0, width - 1)).double().masked_fill(ids >= width, -1e4)
-        return Answer((picked - normaliser[:, None]).cpu().numpy(), normaliser.cpu().numpy())
+        return Answer((picked - normaliser[:, None]).cpu().numpy(), normaliser.cpu().numpy(), ids.cpu().numpy())
 
     @torch.no_grad()
     def greedy(self, prompt: Tokens, steps: int, ends: Tokens, adapter: Adapter | None) -> Iterator[Tokens]:
