@@ -15,6 +15,7 @@ from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.harness.session import Session
+from enginegate.helpers import HelperFixtures
 from enginegate.plan.case import Case
 from enginegate.plan.planner import Plan
 from enginegate.plan.settings import Settings
@@ -72,6 +73,7 @@ class GatePlugin:
         return read_prompts(Path(case.prompts)) if case.prompts else ()
 
     def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(HelperFixtures())
         for marker in MARKERS:
             config.addinivalue_line("markers", marker)
 

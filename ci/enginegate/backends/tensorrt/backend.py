@@ -1,0 +1,56 @@
+"""Builds and loads engines of the tensorrt backend."""
+
+import shutil
+from pathlib import Path
+
+import onnx
+
+from enginegate.backends.base import Backend
+from enginegate.backends.tensorrt.builder import build
+from enginegate.backends.tensorrt.engine import TensorrtEngine
+from enginegate.backends.tensorrt.export import export_graph
+from enginegate.backends.tensorrt.layout import ENGINE_AXES, GRAPH, GRAPHS, MANIFEST, PLAN, Manifest
+from enginegate.backends.tensorrt.library import load_tensorrt
+from enginegate.backends.tensorrt.profiles import Plan
+from enginegate.backends.tensorrt.runtime import TensorrtRuntime
+from enginegate.contract import Job
+from enginegate.errors import SetupError
+from enginegate.modeling.loading import load_config, require_device
+
+
+class TensorrtBackend(Backend):
+    def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
+        if stage == GRAPHS:
+            export_graph(folder, job.settings, out)
+        else:
+            _compile(folder, job, out)
+
+    def load(self, folder: Path, job: Job) -> TensorrtEngine:
+        manifest, device = Manifest.read(folder), require_device(job.device)
+        if device.type == "cuda":
+            plan = Plan((folder / PLAN).read_bytes(), manifest.profiles())
+            step = TensorrtRuntime(load_tensorrt(on_gpu=True), plan, device)
+            return TensorrtEngine(folder, manifest, job.settings, step, device)
+        if not (folder / GRAPH).is_file():
+            raise SetupError(f"{folder} was built for a GPU by {manifest.library}, and no GPU here can run it.")
+        from enginegate.backends.tensorrt.emulation import OnnxRuntime
+
+        emulated = (f"the {manifest.library} engine was built and not executed, ONNX Runtime ran its graph",)
+        return TensorrtEngine(folder, manifest, job.settings, OnnxRuntime(folder / GRAPH), device, emulated)
+
+
+def _compile(graph: Path, job: Job, out: Path) -> None:
+    on_gpu, longest = require_device(job.device).type == "cuda", job.settings.max_seq_len
+    trt = load_tensorrt(on_gpu)
+    inputs = onnx.load(graph / GRAPH, load_external_data=False).graph.input
+    past = [value.type.tensor_type.shape.dim for value in inputs if value.name.startswith("past.")]
+    manifest = Manifest(
+        **{axis: getattr(job.settings, axis) for axis in ENGINE_AXES},
+        max_length=min(longest, getattr(load_config(graph), "max_position_embeddings", longest)),
+        cache=tuple((shape[1].dim_value, shape[3].dim_value) for shape in past),
+        library=trt.name,
+    )
+    written = (out / PLAN).write_bytes(build(trt, graph / GRAPH, profiles=manifest.profiles()).data)
+    # Only ONNX Runtime needs the graph, whose weights would double the folder.
+    shutil.copytree(graph, out, ignore=shutil.ignore_patterns(f"{GRAPH}*") if on_gpu else None, dirs_exist_ok=True)
+    (out / MANIFEST).write_text(manifest.model_copy(update={"plan_bytes": written}).model_dump_json(indent=1))

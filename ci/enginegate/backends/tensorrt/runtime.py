@@ -1,0 +1,130 @@
+"""Runs a TensorRT engine on torch tensors."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from enginegate.backends.tensorrt.library import Tensorrt
+from enginegate.backends.tensorrt.profiles import Plan, Sizes, choose_profile
+from enginegate.errors import InputError, unknown
+
+Tensors = Mapping[str, torch.Tensor]
+
+_DTYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "FP8": torch.float8_e4m3fn,
+    "INT8": torch.int8,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "UINT8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class TensorrtRuntime:
+    def __init__(self, trt: Tensorrt, plan: Plan, device: torch.device) -> None:
+        trt.forget_errors()
+        self._trt, self._profiles, self._device = trt, plan.profiles, device
+        self._stream = torch.cuda.Stream(device)
+        self._runtime = trt.api.Runtime(trt.logger)
+        self._engine = engine = trt.require(self._runtime.deserialize_cuda_engine(plan.data), "load the engine")
+        # TensorRT's own scratch memory would be sized for the largest shapes of any profile, which can be tens of GB.
+        strategy = trt.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._context = trt.require(engine.create_execution_context(strategy), "create an execution context")
+        self._profile: int | None = None
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self._inputs = [name for name in names if engine.get_tensor_mode(name) == trt.api.TensorIOMode.INPUT]
+        self._outputs = [name for name in names if name not in self._inputs]
+
+    def __call__(self, inputs: Tensors, output_shapes: Mapping[str, Sizes] | None = None) -> dict[str, torch.Tensor]:
+        """Returns when the outputs are ready. They are new tensors each time."""
+        trt, context, shapes = self._trt, self._context, output_shapes or {}
+        trt.forget_errors()
+        self._check(inputs, shapes)
+        profile = self._select_profile(inputs)
+        # TensorRT holds only addresses, so these must live until the stream has finished.
+        held = [self._bind_input(name, inputs[name]) for name in self._inputs]
+        try:
+            unspecified = context.infer_shapes()
+        except RuntimeError:
+            unspecified = True
+        trt.require(not unspecified, "work out the shapes from these inputs")
+        outputs = {name: self._bind_output(name, shapes.get(name), held) for name in self._outputs}
+        size = context.update_device_memory_size_for_shapes()
+        size = size or self._engine.get_device_memory_size_for_profile_v2(profile)
+        held.append(_buffer(size, self._device))
+        context.set_device_memory(held[-1].data_ptr(), size)
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        started = context.execute_async_v3(self._stream.cuda_stream)
+        self._stream.synchronize()
+        trt.require(started, "run the engine")
+        return outputs
+
+    def close(self) -> None:
+        # Each must go before the one that made it.
+        del self._context, self._engine, self._runtime
+
+    def _check(self, inputs: Tensors, shapes: Mapping[str, Sizes]) -> None:
+        for kind, given, known in (("input", inputs, self._inputs), ("output", shapes, self._outputs)):
+            if strays := [name for name in given if name not in known]:
+                raise InputError(unknown(kind, strays[0], known))
+        for name in self._inputs:
+            if name not in inputs:
+                raise InputError(f"the engine needs the input {name}.")
+            if inputs[name].dtype != self._dtype(name):
+                raise InputError(f"the engine takes {name} as {self._dtype(name)}, not {inputs[name].dtype}.")
+
+    def _select_profile(self, inputs: Tensors) -> int:
+        sizes = {
+            name: tensor.flatten().tolist() if self._engine.is_shape_inference_io(name) else tensor.shape
+            for name, tensor in inputs.items()
+        }
+        profile = choose_profile(self._profiles, sizes)
+        if profile != self._profile:
+            switched = self._context.set_optimization_profile_async(profile, self._stream.cuda_stream)
+            self._trt.require(switched, f"switch to profile {profile}")
+            self._profile = profile
+        return profile
+
+    def _bind_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        self._trt.require(self._context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}")
+        tensor = tensor.to(self._place(name)).contiguous()
+        if not tensor.numel():
+            tensor = _buffer(0, tensor.device)
+        elif tensor.storage_offset():  # a view need not start at the 256-byte boundary that TensorRT requires
+            tensor = tensor.clone()
+        self._trt.require(self._context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+        return tensor
+
+    def _bind_output(self, name: str, wanted: Sizes | None, held: list[torch.Tensor]) -> torch.Tensor:
+        inferred, dtype = tuple(self._context.get_tensor_shape(name)), self._dtype(name)
+        known = -1 not in inferred
+        if wanted is None and not known:
+            raise InputError(f"the shape of {name} depends on the data: {inferred}. Give it in output_shapes.")
+        shape = inferred if wanted is None else tuple(wanted)
+        written = math.prod(inferred) * dtype.itemsize if known else self._context.get_max_output_size(name)
+        size = math.prod(shape) * dtype.itemsize
+        if min(shape, default=0) < 0 or size > written or (known and size < written):
+            raise InputError(f"output_shapes gives {name} the shape {shape}, but the engine writes {inferred}.")
+        held.append(_buffer(written, self._place(name)))
+        self._trt.require(self._context.set_tensor_address(name, held[-1].data_ptr()), f"bind {name}")
+        return held[-1][:size].view(dtype).view(shape)
+
+    def _dtype(self, name: str) -> torch.dtype:
+        kind = self._engine.get_tensor_dtype(name).name
+        if kind not in _DTYPES:
+            raise InputError(f"{name} is of type {kind}, which torch has no tensors of. Cast it inside the network.")
+        return _DTYPES[kind]
+
+    def _place(self, name: str) -> torch.device:
+        """Shape tensors are read and written on the host."""
+        on_host = self._engine.get_tensor_location(name) == self._trt.api.TensorLocation.HOST
+        return torch.device("cpu") if on_host else self._device
+
+
+def _buffer(size: int, device: torch.device) -> torch.Tensor:
+    """Never empty: torch gives an empty tensor a null address, which TensorRT takes for one that was not set."""
+    return torch.empty(max(size, 1), dtype=torch.uint8, device=device)
