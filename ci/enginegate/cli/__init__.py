@@ -5,10 +5,13 @@ import io
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 from enginegate.cli.arguments import build_parser
 from enginegate.errors import ExitCode, GateError
+from enginegate.report.redact import redact
+from enginegate.report.text import inert
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,11 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # model output reaches consoles that are not UTF-8
     arguments = build_parser().parse_args(argv)
+    arguments.argv = ["enginegate", *(sys.argv[1:] if argv is None else argv)]
     try:
         # Each command imports only what it uses, which keeps `plan` quick.
         return int(importlib.import_module(f"enginegate.cli.{arguments.command}").main(arguments))
     except GateError as error:
-        print(f"enginegate: {error}", file=sys.stderr)
+        print(inert(redact(f"enginegate: {error}")), file=sys.stderr)
         return int(error.exit_code)
     except KeyboardInterrupt:
         print("enginegate: interrupted", file=sys.stderr)
@@ -30,5 +34,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except Exception:
         # Python's own exit code of 1 would say that a check had failed.
-        sys.excepthook(*sys.exc_info())
+        print(inert(redact(traceback.format_exc())), end="", file=sys.stderr)
         return int(ExitCode.NO_VERDICT)

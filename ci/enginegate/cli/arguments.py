@@ -39,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     report = command("report", "Merge JUnit reports into one.")
     report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them")
+    report.add_argument("--expect", type=_count, default=0, metavar="N", help="fewer than N reports is an error")
     _out(report)
 
     compare = command("compare", "Set two runs side by side: new failures, lost coverage, moved fidelity and speed.")
@@ -157,6 +158,12 @@ def _assignment(text: str) -> tuple[str, str]:
     if not equals:
         raise argparse.ArgumentTypeError(f"'{text}' is not NAME=VALUE, such as build_dir=/tmp/build")
     return name.strip().replace("-", "_"), value
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1")
+    return int(text)
 
 
 def _positive(text: str) -> float:

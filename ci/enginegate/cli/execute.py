@@ -20,6 +20,8 @@ from enginegate.plan.planner import Plan
 from enginegate.plugin import GatePlugin
 from enginegate.report.files import prepare_folder, write_report
 from enginegate.report.model import Result, problem, verdict
+from enginegate.report.redact import redacting_logs
+from enginegate.report.runs import start_run
 from enginegate.report.terminal import Terminal
 
 _EXIT_CODES = {"passed": ExitCode.PASSED, "failed": ExitCode.FAILED, "inconclusive": ExitCode.NO_VERDICT}
@@ -54,13 +56,22 @@ def execute(
 ) -> ExitCode:
     out, terminal = arguments.out, Terminal(verbose)
     prepare_folder(out)
+    run = start_run(
+        arguments.argv,
+        machine,
+        tier=arguments.tier,
+        backend=backend.name,
+        suites=getattr(arguments, "names", list(plan.suites)),
+        keyword=keyword,
+        shard=getattr(arguments, "shard", None),
+    )
     if plan.suites or not native:
         backend.require_installed()
         gpus, count = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU", len(plan.cases)
         terminal.say(f"{count} case{'s' * (count != 1)} on the {backend.name} backend; {gpus}", "bold")
     if plan.left_out:
         terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")
-    with open_session(arguments, backend, machine) as session:
+    with redacting_logs(out), open_session(arguments, backend, machine) as session:
         plugin = GatePlugin(session, plan, terminal, repeat)
         try:
             broken = _run_pytest(plan, plugin, keyword) if plan.suites else []
@@ -72,7 +83,7 @@ def execute(
         results = plugin.results + plugin.unfinished() + broken
         results += [result for runner in native for result in runner.results()]
         results += _untested(plan, plugin, results, keyword)
-        write_report(results, out)
+        write_report(run.claim(results), out, [run.finished()])
     terminal.summarise(results, out)
     code = _EXIT_CODES[verdict(results)]
     return ExitCode.BAD_INPUT if plugin.bad_input and code != ExitCode.FAILED else code

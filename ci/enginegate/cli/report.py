@@ -10,10 +10,11 @@ from enginegate.report.terminal import Terminal
 
 
 def main(arguments: Namespace) -> ExitCode:
-    results = gather(arguments.paths, arguments.out)
-    write_report(results, arguments.out)
-    Terminal().summarise(results, arguments.out)
-    tally = counts(results)
+    report, terminal = gather(arguments.paths, arguments.out, arguments.expect), Terminal()
+    if note := write_report(report.results, arguments.out, report.runs):
+        terminal.say(note, "yellow")
+    terminal.summarise(report.results, arguments.out)
+    tally = counts(report.results)
     if tally["failed"] or tally["errored"]:
         return ExitCode.FAILED
     return ExitCode.PASSED if tally["passed"] else ExitCode.NO_VERDICT

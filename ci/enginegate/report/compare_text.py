@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from enginegate.report.compare import KINDS, Change, Comparison
-from enginegate.report.files import inline
 from enginegate.report.moves import FIDELITY_FACTOR, SPEED_FACTOR, Move
+from enginegate.report.text import inline
 
 SCHEMA = 1
 _ROWS_SHOWN = 40

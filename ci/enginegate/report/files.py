@@ -1,20 +1,20 @@
 """Writes the report folder."""
 
-import html
 import json
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from enginegate.errors import InputError
-from enginegate.report.junit import junit_text, printable
-from enginegate.report.model import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, verdict
+from enginegate.report.clean import cleaned
+from enginegate.report.junit_writer import junit_text
+from enginegate.report.markdown import summary_markdown
+from enginegate.report.model import Result, counts, ran_on, skip_reasons, verdict
+from enginegate.report.redact import redact, redact_logs
+from enginegate.report.runs import RunRecord
 
 SCHEMA = 1
-FILES = ("junit.xml", "summary.json", "summary.md")
-_CAUSES_IN_MARKDOWN = 10
+FILES = ("junit.xml", "summary.json", "summary.md", "index.html")
 _OUR_LOG = re.compile(r"(\d{3,}-\w+\.(mpirun|rank\d+)|.+\.native)\.log")
 
 
@@ -29,10 +29,14 @@ def prepare_folder(out: Path, files: Sequence[str] = FILES) -> None:
         raise _unwritable(out, error) from None
 
 
-def write_report(results: Sequence[Result], out: Path) -> None:
-    results = _unique(results)
-    texts = (junit_text(results), _summary_json(results), _summary_markdown(results))
-    write_files(dict(zip(FILES, texts, strict=True)), out)
+def write_report(results: Sequence[Result], out: Path, runs: Sequence[RunRecord] = ()) -> str | None:
+    """Returns a note for the user if junit.xml had to be cut down."""
+    redact_logs(out)
+    results, runs = cleaned(results), [RunRecord.model_validate(redact(run.model_dump())) for run in runs]
+    junit, note = junit_text(results, runs)
+    write_files({"junit.xml": junit}, out)
+    write_files({"summary.json": _summary_json(results, runs), "summary.md": summary_markdown(results, runs)}, out)
+    return note
 
 
 def write_files(texts: Mapping[str, str], out: Path) -> None:
@@ -50,19 +54,8 @@ def _unwritable(out: Path, error: OSError) -> InputError:
     return InputError(f"cannot write the report to {out} ({error.strerror}). Give --out a writable folder.")
 
 
-def _unique(results: Sequence[Result]) -> list[Result]:
-    """GitLab silently keeps only one of several cases with the same class and name."""
-    seen: Counter[tuple[str, str]] = Counter()
-    unique = []
-    for result in results:
-        key = (result.classname, result.name)
-        seen[key] += 1
-        unique.append(replace(result, name=f"{result.name} ({seen[key]})") if seen[key] > 1 else result)
-    return unique
-
-
-def _summary_json(results: Sequence[Result]) -> str:
-    cases = [
+def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> str:
+    cases = (
         {
             **result.facts,
             "suite": result.suite,
@@ -70,38 +63,18 @@ def _summary_json(results: Sequence[Result]) -> str:
             "name": result.name,
             "outcome": result.outcome,
             "seconds": round(result.seconds, 3),
-            "message": printable(result.message),
+            "message": result.message,
         }
         for result in results
-    ]
-    summary = {
+    )
+    head = {
         "schema": SCHEMA,
         "verdict": verdict(results),
         "counts": counts(results),
         "ran_on": ran_on(results),
+        "skipped_because": skip_reasons(results),
+        "runs": [run.model_dump() for run in runs],
     }
-    return json.dumps(summary | {"cases": cases}, indent=1) + "\n"
-
-
-def _summary_markdown(results: Sequence[Result]) -> str:
-    lines = [
-        f"## enginegate: {verdict(results)}",
-        "",
-        f"| Suite | {' | '.join(OUTCOMES)} | Ran on |",
-        "|---" * 6 + "|",
-    ]
-    for name, members in by_suite(results).items():
-        tally = " | ".join(str(counts(members)[outcome]) for outcome in OUTCOMES)
-        lines.append(f"| {inline(name)} | {tally} | {inline(ran_on(members))} |")
-    causes = list(by_cause(results).items())
-    for message, (first, *others) in causes[:_CAUSES_IN_MARKDOWN]:
-        text = "\n".join(filter(None, (printable(message)[:1500], first.facts.get("repeat"))))
-        title = inline(first.name) + (f" and {len(others)} more" if others else "")
-        lines += ["", f"**{first.outcome}**: {title}", "", *(f"    {line}" for line in text.splitlines())]
-    if len(causes) > _CAUSES_IN_MARKDOWN:
-        lines += ["", f"{len(causes) - _CAUSES_IN_MARKDOWN} more causes are in junit.xml."]
-    return "\n".join(lines) + "\n"
-
-
-def inline(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]|~])", r"\\\1", html.escape(" ".join(printable(text).split()), quote=False))
+    # A line for each case: `indent` would take Python's slow encoder, and three times the space.
+    lines = ",".join(f"\n  {json.dumps(case)}" for case in cases)
+    return json.dumps(head, indent=1).removesuffix("\n}") + f',\n "cases": [{lines}\n ]\n}}\n'

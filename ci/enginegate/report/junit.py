@@ -1,101 +1,149 @@
-"""Reads any producer's JUnit XML with junitparser, and writes ours with junit-xml."""
+"""Reads any producer's JUnit XML, with junitparser."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element
 
-import junit_xml
 import junitparser
+from pydantic import ValidationError
 
-from enginegate.report.model import Outcome, Result, by_suite, problem, ran_on
+from enginegate.report.clean import MAX_FACTS, well_formed
+from enginegate.report.model import RED, Outcome, Result, problem
+from enginegate.report.runs import RunRecord
+from enginegate.report.xmlfile import MAX_DEPTH, Refused, parse_xml
 
 # JUnit has no portable place for a case's own data, so it travels as the last line of the case's output.
 FACTS_MARK = "enginegate-facts-v1: "
 REPEAT_MARK = "\n\nRepeat with: "
-MAX_TEXT = 16_000
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef\ufffe\uffff]")
-_RESULT_TAGS: tuple[tuple[Any, Outcome], ...] = (
-    (junitparser.Error, "errored"),
-    (junitparser.Failure, "failed"),
-    (junitparser.Skipped, "skipped"),
-)
+RUN_PROPERTY = "enginegate.run."
+_RESULT_TAGS: dict[str, Outcome] = {"error": "errored", "failure": "failed", "skipped": "skipped"}
+_NOT_SUITES = {"properties", "system-out", "system-err"}
+_MAX_SECONDS = 1e9
+
+
+@dataclass(frozen=True)
+class Report:
+    results: list[Result] = field(default_factory=list)
+    runs: list[RunRecord] = field(default_factory=list)
 
 
 def read_junit(path: Path) -> list[Result]:
+    return read_report(path).results
+
+
+def read_report(path: Path) -> Report:
     """Count from the cases. What else shows that a run broke becomes an error."""
     try:
-        root = junitparser.JUnitXml.fromfile(str(path))
-    except Exception as error:  # ElementTree, lxml and junitparser each raise their own
-        return [problem(path.parent.name or path.stem, path.name, f"{path} is not a whole JUnit report: {error}")]
-    results = [result for suite in root for result in _read_suite(suite, path)]
-    return results + _errors_outside_cases(root, path.stem)
+        root = parse_xml(path)
+        if root.tag not in ("testsuites", "testsuite"):
+            raise Refused(f"is not a JUnit report: its root is <{root.tag}>. Name only JUnit files and their folders.")
+        report = Report(_read_suite(root, path.stem, path, 0))
+    except Refused as refusal:
+        return Report([file_problem(path, str(refusal))])
+    for entry in root.iter("property"):
+        if entry.get("name", "").startswith(RUN_PROPERTY):
+            try:
+                report.runs.append(RunRecord.model_validate_json(entry.get("value", "")))
+            except ValidationError as error:
+                first = error.errors()[0]
+                reason = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+                report.results.append(file_problem(path, f"has a run record that cannot be read: {reason}"))
+    return report
 
 
-def _read_suite(suite: Any, path: Path) -> Iterator[Result]:
-    name = suite.name or path.stem
-    results = [_read_case(case, name) for case in suite.iterchildren(junitparser.TestCase)]
-    results += [result for child in suite.testsuites() for result in _read_suite(child, path)]
-    results += _errors_outside_cases(suite, name)
-    claimed = sum(_number(_attribute(suite, key)) for key in ("failures", "errors"))
-    if claimed and not any(result.outcome in ("failed", "errored") for result in results):
+def file_problem(path: Path, what: str) -> Result:
+    return problem(path.parent.name or path.stem, path.name, f"{path} {what}")
+
+
+def _read_suite(suite: Element, name: str, path: Path, depth: int) -> list[Result]:
+    """The root, a suite or anything else that may hold cases, for a case counts at any depth."""
+    if depth > MAX_DEPTH:
+        raise Refused(f"nests more than {MAX_DEPTH} levels deep.")
+    name = suite.get("name") or name if suite.tag == "testsuite" else name
+    results, log = [], None
+    for child in suite:
+        if child.tag == "testcase":
+            for result in _read_cases(child, name):
+                if result.outcome in RED and not result.output and not result.facts:
+                    log = _output(suite) if log is None else log  # where Bazel puts it
+                    result = replace(result, output=log)
+                results.append(result)
+        elif child.tag in ("error", "failure"):
+            results.append(problem(name, "(suite)", _message(child) or "an error outside any test case"))
+        elif child.tag not in _NOT_SUITES:
+            results += _read_suite(child, name, path, depth + 1)
+    claimed = sum(_number(suite.get(key, "")) for key in ("failures", "errors"))
+    if claimed and not any(result.outcome in RED for result in results):
         results.append(problem(name, "(suite)", f"{path} claims {claimed:g} failures or errors, but lists none"))
-    yield from results
+    return results
 
 
-def _errors_outside_cases(parent: Any, name: str) -> list[Result]:
-    found = [*parent.iterchildren(junitparser.Error), *parent.iterchildren(junitparser.Failure)]
-    return [problem(name, "(suite)", _message(entry) or "an error outside any test case") for entry in found]
+def _read_cases(outer: Element, suite: str) -> Iterator[Result]:
+    for element in outer.iter("testcase"):
+        case = junitparser.TestCase.fromelem(element)
+        outcome, message = _outcome(element)
+        output, facts = _split_facts(_output(element))
+        if facts.get("repeat") and REPEAT_MARK in message:
+            message = message.rpartition(REPEAT_MARK)[0]
+        # ctest exits non-zero for these, but writes them as skips.
+        if outcome == "skipped" and re.match("Unable to find executable|Fixture dependency failed", message):
+            outcome = "errored"
+        yield Result(
+            suite=suite,
+            classname=case.classname or "",
+            name=case.name or "(unnamed)",
+            outcome=outcome,
+            seconds=_number(element.get("time", "")),  # junitparser's own `time` raises on "2,503.1"
+            message=message,
+            output=output,
+            facts=facts,
+        )
 
 
-def _read_case(case: Any, suite: str) -> Result:
-    outcome: Outcome = "passed"
-    message = ""
-    for tag, meaning in _RESULT_TAGS:
-        if entries := list(case.iterchildren(tag)):
-            outcome, message = meaning, "\n".join(map(_message, entries))
-            break
-    else:
-        if _attribute(case, "status") in ("notrun", "disabled") or _attribute(case, "result") in (
-            "suppressed",
-            "skipped",
-        ):
-            outcome = "skipped"
-    # ctest exits non-zero for these, but writes them as skips.
-    if outcome == "skipped" and re.match("Unable to find executable|Fixture dependency failed", message):
-        outcome = "errored"
-    output, facts = _split_facts("\n".join(filter(None, (case.system_out, case.system_err))))
-    return Result(
-        suite=suite,
-        classname=case.classname or "",
-        name=case.name or "(unnamed)",
-        outcome=outcome,
-        seconds=_number(_attribute(case, "time")),
-        message=message.rpartition(REPEAT_MARK)[0] if facts and REPEAT_MARK in message else message,
-        output=output,
-        facts=facts,
-    )
+def _outcome(case: Element) -> tuple[Outcome, str]:
+    for tag, outcome in _RESULT_TAGS.items():
+        if entries := case.findall(tag):
+            return outcome, "\n".join(map(_message, entries))
+    if case.get("status") in ("notrun", "disabled") or case.get("result") == "suppressed":
+        return "skipped", "disabled"
+    return "skipped" if case.get("result") == "skipped" else "passed", ""
+
+
+def _output(element: Element) -> str:
+    return "\n".join(part.text for tag in ("system-out", "system-err") for part in element.findall(tag) if part.text)
 
 
 def _split_facts(output: str) -> tuple[str, dict[str, Any]]:
-    before, mark, after = output.rpartition(FACTS_MARK)
+    before, _, last = output.rstrip().rpartition("\n")
+    if not last.startswith(FACTS_MARK) or len(last) > 2 * MAX_FACTS:
+        return output, {}
     try:
-        facts = json.loads(after) if mark else None
-    except ValueError:
-        facts = None
-    return (before.removesuffix("\n"), facts) if isinstance(facts, dict) else (output, {})
+        facts = json.loads(last.removeprefix(FACTS_MARK))
+    except (ValueError, RecursionError):
+        return output, {}
+    return (before, well_formed(facts)) if isinstance(facts, dict) and _shallow(last, facts) else (output, {})
 
 
-def _message(entry: Any) -> str:
-    summary, text = entry.message or "", (entry.text or "").strip()
+def _shallow(dumped: str, facts: dict[str, Any]) -> bool:
+    """Whether the writers, which recurse, can take them."""
+    if dumped.count("[") + dumped.count("{") <= MAX_DEPTH:
+        return True
+    level: list[Any] = [facts]
+    for _ in range(MAX_DEPTH):
+        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return True
+    return False
+
+
+def _message(entry: Element) -> str:
+    summary, text = entry.get("message", ""), (entry.text or "").strip()
     return text if summary in text else f"{summary}\n{text}".strip()
-
-
-def _attribute(element: Any, name: str) -> str:
-    # junitparser's typed attributes raise on "2,503.1", and it has none for `status`.
-    return str(element._elem.get(name, ""))
 
 
 def _number(text: str) -> float:
@@ -103,40 +151,4 @@ def _number(text: str) -> float:
         value = float(text.replace(",", "" if "." in text else "."))
     except ValueError:
         return 0.0
-    return value if math.isfinite(value) and value > 0 else 0.0
-
-
-def junit_text(results: Sequence[Result]) -> str:
-    suites = [
-        junit_xml.TestSuite(
-            printable(name),
-            [_write_case(result) for result in members],
-            properties={"ran_on": printable(ran_on(members))} if ran_on(members) else None,
-        )
-        for name, members in by_suite(results).items()
-    ]
-    return str(junit_xml.to_xml_report_string(suites, prettyprint=False, encoding="utf-8"))
-
-
-def _write_case(result: Result) -> Any:
-    lines = [printable(result.output), FACTS_MARK + json.dumps(result.facts) if result.facts else ""]
-    output = "\n".join(filter(None, lines))
-    case = junit_xml.TestCase(printable(result.name), printable(result.classname), result.seconds, output)
-    if result.outcome != "passed":
-        # GitLab shows the element's text and ignores its message.
-        text = printable(result.message).strip() or result.outcome
-        repeat = REPEAT_MARK + printable(result.facts["repeat"]) if result.facts.get("repeat") else ""
-        add = {
-            "failed": case.add_failure_info,
-            "errored": case.add_error_info,
-            "skipped": case.add_skipped_info,
-        }
-        add[result.outcome](text.splitlines()[0][:200], text + repeat)
-    return case
-
-
-def printable(text: str) -> str:
-    """Bounded, and with the characters that XML forbids spelled out."""
-    if len(text) > MAX_TEXT:
-        text = f"{text[: MAX_TEXT // 3]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
-    return _NOT_XML.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return min(value, _MAX_SECONDS) if math.isfinite(value) and value > 0 else 0.0

@@ -1,28 +1,97 @@
-"""Gathers the JUnit files under some paths."""
+"""Gathers the JUnit files under some paths, and notices those that should be there and are not."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from enginegate.errors import InputError
-from enginegate.report.junit import read_junit
+from enginegate.report.junit import Report, file_problem, read_report
 from enginegate.report.model import Result, problem
+from enginegate.report.runs import RunRecord
+
+_SHARDS_NAMED = 20
 
 
-def gather(paths: Sequence[Path], out: Path) -> list[Result]:
-    merged = (out / "junit.xml").resolve()
-    files: dict[Path, Path] = {}
-    results = []
+def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
+    """`expect` is the least number of reports. Each run is one, and so is each file of another producer."""
+    files, results = _find(paths, out, expect)
+    runs: dict[str, RunRecord] = {}
+    seen: set[tuple[str, ...]] = set()
+    foreign = 0
+    for file in files:
+        report = read_report(file)
+        foreign += not report.runs
+        if not report.results and len(files) > 1 and not any(run.shard for run in report.runs):
+            results.append(file_problem(file, "lists no test case."))
+        folder = os.path.relpath(file.parent, out)
+        # Lost shards are found anew, since this merge may hold them.
+        own = [(_identity(result), result) for result in report.results if not result.facts.get("shard_missing")]
+        results += [_moved(result, folder) for identity, result in own if identity not in seen]
+        seen.update(identity for identity, _ in own if identity)
+        runs = {run.id: run for run in report.runs} | runs
+    ordered = sorted(runs.values(), key=lambda run: (run.started, run.id))
+    results += _lost_shards(ordered)
+    if (found := len(runs) + foreign) < expect:
+        message = f"only {found} of the {expect} reports that were expected are here. A job broke or never started."
+        results.append(problem("enginegate", "(reports)", message))
+    return Report(results, ordered)
+
+
+def _find(paths: Sequence[Path], out: Path, expect: int) -> tuple[list[Path], list[Result]]:
+    merged = os.path.realpath(out / "junit.xml")
+    files: dict[str, Path] = {}
+    problems = []
     for path in paths:
-        if not path.exists():
+        if not path.exists() and not expect:
             raise InputError(f"{path}: no such file or folder. Give JUnit files, or folders that hold them.")
-        found = sorted(path.rglob("*.xml")) if path.is_dir() else [path]
-        if path.is_dir() and len(found) > 1:
-            # An earlier merge into this folder would count every case twice.
-            found = [file for file in found if file.resolve() != merged]
-        if not found and len(paths) > 1:
-            results.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
-        files |= {file.resolve(): file for file in found}
-    for file in files.values():
-        empty = [problem(file.parent.name or file.stem, file.name, f"{file} lists no test case.")] * (len(files) > 1)
-        results += read_junit(file) or empty
-    return results
+        found = _xml_under(path) if path.is_dir() else [path] * path.exists()
+        if path.is_dir() and (len(found) > 1 or expect > 1):
+            # An earlier merge into this folder would count every case twice, or stand in for what is missing.
+            found = [file for file in found if os.path.realpath(file) != merged]
+        if not found and (len(paths) > 1 or not path.exists()):
+            problems.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
+        files |= {os.path.realpath(file): file for file in found}
+    return list(files.values()), problems
+
+
+def _xml_under(folder: Path) -> list[Path]:
+    """A link to nothing is kept, to become an error."""
+    return sorted(file for file in folder.rglob("*.[xX][mM][lL]") if file.is_file() or not file.exists())
+
+
+def _identity(result: Result) -> tuple[str, ...] | None:
+    """A run's result counts once, though both the run's own report and a merge of it are here."""
+    if not (run := result.facts.get("run")):
+        return None
+    name = re.sub(r"( \(\d+\))+$", "", result.name) if result.name.endswith(")") else result.name
+    return run, result.classname, name, result.outcome
+
+
+def _moved(result: Result, folder: str) -> Result:
+    """Logs stay where they are, so their paths must now start from the merged report."""
+    if not result.facts.get("logs"):
+        return result
+    logs = [os.path.normpath(f"{folder}/{log}") for log in result.facts["logs"]]
+    return replace(result, facts=result.facts | {"logs": logs})
+
+
+def _lost_shards(runs: Sequence[RunRecord]) -> Iterator[Result]:
+    groups: dict[tuple[str, int], list[RunRecord]] = {}
+    for run in runs:
+        if run.shard:
+            what = ", ".join(run.suites) or "every suite"
+            what += f" ({run.tier} tier, {run.backend} backend" + (f", -k {run.keyword})" if run.keyword else ")")
+            groups.setdefault((what, run.shard[1]), []).append(run)
+    for (what, count), members in groups.items():
+        lost = sorted(set(range(1, count + 1)) - {run.shard[0] for run in members if run.shard})
+        messages = []
+        if lost:
+            names = ", ".join(f"{index}/{count}" for index in lost[:_SHARDS_NAMED])
+            names += f" and {len(lost) - _SHARDS_NAMED} more" if len(lost) > _SHARDS_NAMED else ""
+            messages.append(f"no report from shard {names} of {what}. Its job broke, or its files were not fetched.")
+        if len(commits := sorted({run.commit[:12] for run in members if run.commit})) > 1:
+            messages.append(f"the shards of {what} ran on different commits: {', '.join(commits)}. Remove old reports.")
+        for message in messages:
+            yield replace(problem("enginegate", f"(shards of {what})", message), facts={"shard_missing": True})

@@ -1,5 +1,6 @@
 """Results, and the one place where they become counts and a verdict."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, Literal
 
 Outcome = Literal["passed", "failed", "errored", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "errored", "skipped")
+RED: tuple[Outcome, ...] = ("failed", "errored")
 Verdict = Literal["passed", "failed", "inconclusive"]
 
 
@@ -21,7 +23,7 @@ class Result:
     """Why it did not pass."""
     output: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
-    """For our own checks: case, backend, device, emulated, findings and repeat."""
+    """For our own checks; docs/reports.md lists them."""
 
 
 def problem(suite: str, name: str, message: str) -> Result:
@@ -50,15 +52,40 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def ran_on(results: Sequence[Result]) -> str:
     """The backends and devices behind these results, and what was emulated."""
-    places = dict.fromkeys(f"{r.facts['backend']} on {r.facts['device']}" for r in results if r.facts.get("device"))
+    places = dict.fromkeys(f"{r.facts.get('backend')} on {r.facts['device']}" for r in results if r.facts.get("device"))
     emulated = dict.fromkeys(what for result in results for what in result.facts.get("emulated", ()))
     return ", ".join(places) + (f" (emulated: {'; '.join(emulated)})" if emulated else "")
 
 
-def by_cause(results: Sequence[Result]) -> dict[str, list[Result]]:
-    """Failures and errors, grouped so that one cause is told once."""
+def by_cause(results: Sequence[Result], loosely: bool = False) -> dict[str, list[Result]]:
+    """Failures and errors, grouped so that one cause is told once.
+
+    Loosely, two have one cause when their headlines differ only in numbers and in the case's id.
+    """
     causes: dict[str, list[Result]] = {}
     for result in results:
-        if result.outcome in ("failed", "errored"):
-            causes.setdefault(result.message, []).append(result)
+        if result.outcome in RED:
+            key = result.message
+            if loosely:
+                line = headline(result).replace(result.facts.get("case") or "\0", "")
+                key = result.outcome + re.sub(r"0x[0-9a-f]+|(?<![\w.])\d[\d.]*(e[-+]?\d+)?", "#", line)
+            causes.setdefault(key, []).append(result)
     return causes
+
+
+def headline(result: Result) -> str:
+    """The line that says most. pytest marks it with E, a Python traceback ends with it, and the rest start with it."""
+    text = result.message or result.output.strip().rpartition("\n")[2]
+    if marked := re.search(r"(?m)^E {3,}(\S.*)", text):
+        return marked[1][:300]
+    lines = text.strip().splitlines() or [f"{result.outcome}, with no message"]
+    raised = "Traceback (most recent call last):" in lines[:2] and re.findall(
+        r"(?m)^[\w.]+(?:Error|Exception)\b.*", text
+    )
+    return (raised[-1] if raised else lines[0])[:300]
+
+
+def skip_reasons(results: Sequence[Result]) -> dict[str, int]:
+    """The commonest first."""
+    lines = (result.message.partition("\n")[0][:200] for result in results if result.outcome == "skipped")
+    return dict(Counter("no reason given" if line in ("", "skipped") else line for line in lines).most_common())

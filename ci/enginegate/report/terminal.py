@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich import box
@@ -18,8 +19,9 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from enginegate.report.junit import printable
-from enginegate.report.model import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, verdict
+from enginegate.report.model import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
+from enginegate.report.redact import Secrets, redact
+from enginegate.report.text import inert, printable
 
 _STYLES = {
     "passed": "green",
@@ -28,7 +30,12 @@ _STYLES = {
     "skipped": "dim",
     "inconclusive": "bold yellow",
 }
-_CAUSES_SHOWN = 20
+_CAUSES_SHOWN, _REASONS_SHOWN, _SUITES_SHOWN = 20, 5, 40
+
+
+def shown(text: str) -> str:
+    """With no secret, no control character and no line that a CI runner would obey."""
+    return inert(printable(redact(text)))
 
 
 class Terminal:
@@ -57,14 +64,14 @@ class Terminal:
         self._verbose = verbose
 
     def say(self, text: str | Text, style: str = "") -> None:
-        self._console.print(text, style=style, soft_wrap=True)
+        self._console.print(shown(text) if isinstance(text, str) else text, style=style, soft_wrap=True)
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
         for heading in headings:
             table.add_column(heading, overflow="fold")
         for row in rows:
-            table.add_row(*map(printable, row))
+            table.add_row(*map(shown, row))
         self._console.print(table)
 
     def begin(self, total: int) -> None:
@@ -72,12 +79,14 @@ class Terminal:
         self._progress.start()
 
     def running(self, name: str) -> None:
-        self._progress.update(self._task, description=name)
+        self._progress.update(self._task, description=shown(name))
 
     def finished(self, result: Result) -> None:
         self._progress.advance(self._task)
         note = f": {result.message}" if result.outcome == "skipped" else f"  {result.seconds:.1f} s"
-        self.say(Text.assemble((f"{result.outcome:8}", _STYLES[result.outcome]), printable(result.name), (note, "dim")))
+        self.say(
+            Text.assemble((f"{result.outcome:8}", _STYLES[result.outcome]), shown(result.name), (shown(note), "dim"))
+        )
         for finding in result.facts.get("findings", ()):
             if (
                 finding["outcome"] == "passed"
@@ -91,15 +100,27 @@ class Terminal:
             self._progress.stop()
 
     def summarise(self, results: Sequence[Result], out: Path) -> None:
+        # Redacted before anything here shortens a text.
+        hide = Secrets.here().hide
+        results = [
+            r if r.outcome == "passed" else replace(r, message=hide(r.message), output=hide(r.output)) for r in results
+        ]
         causes = list(by_cause(results).items())
         for message, (first, *others) in causes[:_CAUSES_SHOWN]:
             title = f"{first.outcome}: {first.name}" + (f" and {len(others)} more" if others else "")
-            self.say(f"\n{printable(title)}", _STYLES[first.outcome])
-            self.say(printable(message))
+            self.say(f"\n{title}", _STYLES[first.outcome])
+            self.say(message or first.output[-2000:])
             if repeat := first.facts.get("repeat"):
-                self.say(f"Repeat with: {printable(repeat)}")
+                self.say(f"Repeat with: {repeat}")
         if len(causes) > _CAUSES_SHOWN:
             self.say(f"\n{len(causes) - _CAUSES_SHOWN} more causes are in the report.")
+        for place, (reason, times) in enumerate(list(skip_reasons(results).items())[:_REASONS_SHOWN]):
+            self.say("\n" * (not place) + f"{times} skipped: {reason}", "dim")
+        suites = list(by_suite(results).items())
+        if len(suites) > _SUITES_SHOWN:
+            suites.sort(key=lambda suite: verdict(suite[1]) == "passed")
+            rest = [result for _, members in suites[_SUITES_SHOWN:] for result in members]
+            suites[_SUITES_SHOWN:] = [(f"{len(suites) - _SUITES_SHOWN} more", rest)]
         rows = [
             (
                 name,
@@ -107,7 +128,7 @@ class Terminal:
                 f"{sum(r.seconds for r in members):.0f} s",
                 ran_on(members),
             )
-            for name, members in by_suite(results).items()
+            for name, members in suites
         ]
         if rows:
             self.table(("suite", *OUTCOMES, "time", "ran on"), rows)

@@ -1,0 +1,86 @@
+"""What every result goes through before it is written: redacted, bounded, and named apart from the rest."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from enginegate.report.model import Result
+from enginegate.report.redact import Secrets
+from enginegate.report.text import one_line, printable
+
+MAX_NAME = 1000
+MAX_FACTS = 64_000
+
+
+def _texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _finding(value: Any) -> bool:
+    fields = [value.get(key) for key in ("gate", "outcome", "summary")] if isinstance(value, dict) else None
+    return _texts(fields) and isinstance(value.get("figures"), dict)
+
+
+_TEXT_FACTS = ("case", "run", "backend", "device", "repeat", "model", "configuration", "waiver")
+_SHAPES: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(_TEXT_FACTS, lambda value: value is None or isinstance(value, str)),
+    **dict.fromkeys(("emulated", "logs", "retries"), _texts),
+    "started": lambda value: isinstance(value, int | float) and 0 <= value < 1e11,
+    "findings": lambda value: isinstance(value, list) and all(map(_finding, value)),
+}
+
+
+def well_formed(facts: dict[str, Any]) -> dict[str, Any]:
+    """Facts from a file may have been edited. Those that the writers depend on must have the right type."""
+    return {key: value for key, value in facts.items() if key not in _SHAPES or _SHAPES[key](value)}
+
+
+def cleaned(results: Sequence[Result]) -> list[Result]:
+    secrets = Secrets.here()
+    return list(_unique([_clean(result, secrets) for result in results]))
+
+
+def _clean(result: Result, secrets: Secrets) -> Result:
+    return Result(
+        suite=one_line(secrets.hide(result.suite), MAX_NAME) or "(unnamed)",
+        classname=one_line(secrets.hide(result.classname), MAX_NAME),
+        name=one_line(secrets.hide(result.name), MAX_NAME) or "(unnamed)",
+        outcome=result.outcome,
+        seconds=result.seconds,
+        message=printable(secrets.hide(result.message)).strip(),
+        output=printable(secrets.hide(result.output)),
+        facts=_clean_facts(result.facts, secrets) if result.facts else {},
+    )
+
+
+def _clean_facts(facts: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
+    dumped = json.dumps(facts)
+    if "NaN" in dumped or "Infinity" in dumped:
+        facts = json.loads(dumped, parse_constant=str)  # JSON has no such numbers
+    if secrets.may_be_in(dumped):
+        facts = secrets.hide(facts)
+    if len(dumped) > MAX_FACTS:
+        sizes = {key: len(json.dumps({key: value})) for key, value in facts.items()}
+        room, kept = MAX_FACTS, set()
+        for key in sorted(sizes, key=sizes.__getitem__):
+            if (room := room - sizes[key]) >= 0:
+                kept.add(key)
+        facts = {key: value for key, value in facts.items() if key in kept}
+    return facts
+
+
+def _unique(results: Sequence[Result]) -> Iterator[Result]:
+    """GitLab silently keeps only one of several cases with the same class and name."""
+    taken = {(result.classname, result.name) for result in results}
+    seen: Counter[tuple[str, str]] = Counter()
+    for result in results:
+        key = (result.classname, result.name)
+        seen[key] += 1
+        if seen[key] > 1:
+            while (result.classname, name := f"{result.name[: MAX_NAME - 12]} ({seen[key]})") in taken:
+                seen[key] += 1
+            taken.add((result.classname, name))
+            result = replace(result, name=name)
+        yield result
