@@ -10,6 +10,7 @@ from enginegate.report.clean import cleaned
 from enginegate.report.junit_writer import junit_text
 from enginegate.report.markdown import summary_markdown
 from enginegate.report.model import Result, counts, ran_on, skip_reasons, verdict
+from enginegate.report.page import page_html
 from enginegate.report.redact import redact, redact_logs
 from enginegate.report.runs import RunRecord
 
@@ -36,6 +37,7 @@ def write_report(results: Sequence[Result], out: Path, runs: Sequence[RunRecord]
     junit, note = junit_text(results, runs)
     write_files({"junit.xml": junit}, out)
     write_files({"summary.json": _summary_json(results, runs), "summary.md": summary_markdown(results, runs)}, out)
+    write_files({"index.html": page_html(results, runs)}, out)
     return note
 
 

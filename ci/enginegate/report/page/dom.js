@@ -1,0 +1,86 @@
+// Every node is built here, from text. Nothing in the page is ever parsed as HTML.
+const REPORT = JSON.parse(document.getElementById("data").textContent);
+const OUTCOMES = ["failed", "errored", "passed", "skipped"];
+const GLYPHS = { failed: "✕", errored: "!", inconclusive: "!", passed: "✓", skipped: "–" };
+const SHAPES = new Set(["svg", "path", "line", "rect", "circle", "text", "title"]);
+
+/** `el("p.quiet", {title, onclick}, ...children)`; children that are false, null or "" are dropped. */
+function el(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = SHAPES.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  if (classes.length) node.setAttribute("class", classes.join(" "));
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node[name] = value;
+    else node.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child || child === 0) node.append(child);
+  return node;
+}
+
+function groupBy(items, key) {
+  const groups = new Map();
+  for (const item of items) {
+    const name = key(item);
+    if (groups.has(name)) groups.get(name).push(item);
+    else groups.set(name, [item]);
+  }
+  return groups;
+}
+
+const rank = (outcome) => OUTCOMES.indexOf(outcome);
+const isRed = (outcome) => rank(outcome) < 2;
+const worstOf = (checks) => OUTCOMES.find((outcome) => checks.some((check) => check.outcome === outcome));
+const worstFirst = (checks) => [...checks].sort((a, b) => rank(a.outcome) - rank(b.outcome));
+const natural = new Intl.Collator("en", { numeric: true }).compare;
+const count = (number) => number.toLocaleString("en");
+const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const when = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+const titled = (title, ...content) => el("div", el("h4", title), content);
+
+function mark(outcome) {
+  const known = Object.hasOwn(GLYPHS, outcome) ? outcome : "skipped";
+  return el(`span.mark.${known}`, { role: "img", "aria-label": outcome, title: outcome }, GLYPHS[known]);
+}
+
+function tallyOf(checks) {
+  return [...groupBy(worstFirst(checks), (check) => check.outcome)].map(([name, own]) => `${count(own.length)} ${name}`).join(", ");
+}
+
+function duration(seconds) {
+  if (seconds < 59.5) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  const whole = Math.round(seconds), minutes = Math.floor(whole / 60);
+  return minutes < 60 ? `${minutes} min ${whole % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/** Fills `holder` a page at a time, which is what keeps a long report quick. Returns the button for more. */
+function paged(holder, items, size, draw) {
+  let shown = 0;
+  const more = el("button.more", { onclick: next });
+  function next() {
+    for (const item of items.slice(shown, shown + size)) holder.append(draw(item, shown++));
+    more.textContent = `Show ${count(Math.min(size, items.length - shown))} more of ${count(items.length - shown)}`;
+    more.hidden = shown >= items.length;
+  }
+  next();
+  return more;
+}
+
+function fill(id, ...content) {
+  const section = document.getElementById(id), body = el("div", content);
+  section.lastElementChild.replaceWith(body);
+  section.hidden = !body.hasChildNodes();
+}
+
+function copyable(command) {
+  const text = el("pre", command);
+  async function copy(event) {
+    const button = event.currentTarget;
+    getSelection().selectAllChildren(text);
+    // The clipboard's own interface is missing on a page served over plain HTTP.
+    const done = await navigator.clipboard?.writeText(command).then(() => true, () => false) || document.execCommand("copy");
+    button.textContent = done ? "Copied" : "Press Ctrl+C";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  }
+  return el("div.repeat", text, el("button", { onclick: copy }, "Copy"));
+}

@@ -1,0 +1,34 @@
+// When each check ran: a lane for each suite of each run.
+function timeline(checks) {
+  const timed = checks.filter((check) => check.facts.started > 0);
+  if (!timed.length) return null;
+  const runs = new Map(REPORT.runs.map((run) => [run.id, run]));
+  const lanes = [...groupBy(timed, (check) => `${check.facts.run} ${check.suite} ${Boolean(check.facts.resumed)}`).values()].map((own) => ({
+    own,
+    start: own.reduce((first, check) => Math.min(first, check.facts.started), Infinity),
+    end: own.reduce((last, check) => Math.max(last, check.facts.started + check.seconds), 0),
+  })).sort((a, b) => a.start - b.start);
+  // Time in which nothing ran is left out, or a report of two nights' runs would be all gap.
+  let idle = 0, reached = lanes[0].start;
+  for (const lane of lanes) {
+    idle += Math.max(0, lane.start - reached);
+    reached = Math.max(reached, lane.end);
+    lane.origin = lanes[0].start + idle;
+  }
+  const span = Math.max(reached - lanes[0].start - idle, 0.001), holder = el("div.lanes");
+  const more = paged(holder, lanes, 40, ({ own, start, end, origin }) => {
+    const shard = runs.get(own[0].facts.run)?.shard, row = new DocumentFragment();
+    // Red bars come last, so that no neighbour covers them.
+    const bars = [...own].sort((a, b) => isRed(a.outcome) - isRed(b.outcome)).map((check) =>
+      el(`rect.${check.outcome}`, {
+        x: (1000 * (check.facts.started - origin)) / span, width: Math.max((1000 * check.seconds) / span, isRed(check.outcome) ? 2 : 0.5), height: 1,
+        onclick: () => openCheck(check),
+      }, el("title", `${check.name}: ${check.outcome}, ${duration(check.seconds)}`)));
+    row.append(el("span", { title: when(start) }, own[0].suite, shard && ` ${shard.join("/")}`, own[0].facts.resumed && " (before resuming)"),
+      el("svg", { viewBox: "0 0 1000 1", preserveAspectRatio: "none", role: "img", "aria-label": tallyOf(own) }, bars),
+      el("span.quiet.number", duration(end - start)));
+    return row;
+  });
+  const note = `${duration(span)} from ${when(lanes[0].start)}${idle >= 60 ? `, leaving out ${duration(idle)} between runs` : ""}`;
+  return el("div.card.stack", holder, el("p.quiet", note), more);
+}
