@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 DEFAULT_TIMEOUT = 1800.0
 
 
-def _supported(version: int) -> int:
+def supported_version(version: int) -> int:
     if version != FORMAT_VERSION:
         raise ValueError(f"this release reads format version {FORMAT_VERSION}, not {version}; upgrade enginegate")
     return version
@@ -38,7 +38,7 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Version = Annotated[int, AfterValidator(_supported)]
+Version = Annotated[int, AfterValidator(supported_version)]
 Values = Annotated[tuple[Any, ...], BeforeValidator(_listed), Field(min_length=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Match = dict[str, Values]

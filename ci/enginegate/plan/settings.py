@@ -17,7 +17,7 @@ ContextFmha = Literal["on", "fp32_acc", "off"]
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 WEIGHT_BITS = {"fp8": 8, "int8_wo": 8, "int8_sq": 8, "int4_awq": 4, "w4a8_awq": 4, "nvfp4": 4}
 _OFF = {"none": None, "off": None, "false": None}
-_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # YAML reads `on` and `off` as booleans.
 _FMHA_ALIASES = {"true": "on", "enable": "on", "false": "off", "disable": "off"}
 ENGINE_AXES = ("gemm_plugin", "attention_plugin", "context_fmha", "build_workers")
@@ -31,7 +31,7 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-AnyDtype = Annotated[Dtype, BeforeValidator(one_of(Dtype, "dtype", _DTYPE_ALIASES))]
+AnyDtype = Annotated[Dtype, BeforeValidator(one_of(Dtype, "dtype", DTYPE_ALIASES))]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Positive = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 
