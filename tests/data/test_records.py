@@ -31,8 +31,13 @@ def saved(tmp_path, name, text, encoding="utf-8"):
             '{"Prompt": "Rain, then sun", "answer": "Mixed"}\n\n{"prompt": "Café\\nau lait", "answer": 42}',
             "utf-8",
         ),
+        (
+            "a.json",
+            '[\n{"prompt": "Rain, then sun", "answer": "Mixed"},\n{"prompt": "Café\\nau lait", "answer": 42}\n]',
+            "utf-8-sig",
+        ),
     ],
-    ids=["csv", "spreadsheet", "tsv", "jsonl"],
+    ids=["csv", "spreadsheet", "tsv", "jsonl", "array"],
 )
 def test_each_way_of_saving_gives_the_same_examples(tmp_path, name, text, encoding):
     assert read_examples(saved(tmp_path, name, text, encoding)) == EXAMPLES
@@ -47,6 +52,11 @@ def test_each_way_of_saving_gives_the_same_examples(tmp_path, name, text, encodi
         ("a.csv", "prompt,answer\n", "holds no example"),
         ("a.jsonl", '{"prompt": "a", "answer": "b"}\n{"prompt": "a"', "a.jsonl:2: not valid JSON"),
         ("a.jsonl", '{"prompt": "a", "reply": "b"}', "a.jsonl:1: expected one of answer"),
+        ("a.csv", 'prompt,answer\na,b\nc,"d\ne,f\n', "a.csv:3: a quote is never closed"),
+        ("a.csv", "prompt,answer,Answer\na,b,c\n", "a.csv:1: 'answer' appears twice"),
+        ("a.jsonl", '\n{"prompt": "a", "answer": "b", "answer": "c"}', "a.jsonl:2: 'answer' appears twice"),
+        ("a.jsonl", '{"prompt": "\\ud83d", "answer": "b"}', "a.jsonl:1: 'prompt' holds half of a surrogate"),
+        ("a.json", '[\n{"prompt": "a", "answer": "b"},\n{oops}]', "a.json:3: not valid JSON"),
         ("a.xlsx", "", "not a kind of file"),
     ],
 )
@@ -55,9 +65,11 @@ def test_a_bad_file_names_its_line_and_cause(tmp_path, name, text, message):
         read_examples(saved(tmp_path, name, text))
 
 
-def test_prompts_as_text_or_json_lines(tmp_path):
+def test_prompts_as_text_a_table_or_json_lines(tmp_path):
+    assert read_prompts(saved(tmp_path, "a.csv", "Id;Prompt\n1;One, two\n2;Three")) == ("One, two", "Three")
+    assert read_prompts(saved(tmp_path, "joined.txt", "\ufeffOne\n\ufeffTwo")) == ("One", "Two")
     assert read_prompts(saved(tmp_path, "a.txt", "One\r\n\r\nTwo\r\n", "utf-16")) == ("One", "Two")
-    lines = '{"prompt": " One\\n"}\n{"messages": [{"role": "user", "content": "Hi"}]}'
+    lines = '{"prompt": " One\\n"}\n{"messages": [{"role": "User", "content": "Hi"}]}'
     assert read_prompts(saved(tmp_path, "a.jsonl", lines)) == (" One\n", Chat((("user", "Hi"),)))
 
 

@@ -1,5 +1,9 @@
 import pytest
 
+from enginegate.errors import InputError
+from enginegate.plan.suite import Suite, read_catalogue
+from enginegate.plan.yamlfile import YamlFile
+
 CLEAN = "smoke:\n  - {model: tiny, dtype: float16}\n"
 
 
@@ -19,7 +23,25 @@ CLEAN = "smoke:\n  - {model: tiny, dtype: float16}\n"
         ("smoke:\n\t- model: tiny", "Use spaces, not tabs"),
         ("version: 2", "reads format version 1, not 2"),
         ("", "the file is empty"),
-        ("a: &a [*a]", "expands past the limit"),
+        ("a: &a [*a]", "suite.yaml:1: expands past the limit"),
+        (
+            "k0: &k0 [x]\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n},' * 9}]\n" for n in range(9)),
+            "50,000 keys and values",
+        ),
+        (
+            "k0: &k0 [x]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}]\n" for n in range(30)),
+            ":20: expands past the limit of 20",
+        ),
+        ("a: " + "[" * 500_000, "20 levels"),
+        (f"a: &a {'x' * 500_000}\nb: [{'*a,' * 9}]", "suite.yaml:2: expands past the limit of 4,194,304 characters"),
+        ("#" * 2**20 + "\n", "larger than the limit of 1 MiB"),
+        ("smoke:\n- model: tiny\n  kv_cache: fp8\n  KV-cache: none", "suite.yaml:4: duplicate key 'KV-cache'"),
+        ("smoke: []\ndescription: {{x}}", "suite.yaml:2: a key must be a plain name"),
+        ("smoke: []\ndescription: é\x1b", "suite.yaml:2: holds the control character U+001B"),
+        ("timeout: 1:30", "suite.yaml:1: timeout: expected a valid number"),
+        ("timeout: .inf", "suite.yaml:1: timeout: expected a finite number"),
+        ("timeout:", "suite.yaml:1: timeout: this has no value"),
+        ("timeout: !!bool x", "not valid YAML"),
         (f"matrices: [{{models: tiny, axes: {{beams: {[*range(1, 500)]}, lora: {[*range(500)]}}}}}]", "past the limit"),
     ],
     ids=lambda value: value[:24],
@@ -45,6 +67,39 @@ def test_files_as_people_save_them_give_the_same_plan(cli, suites, saved):
     folder = suites("")
     (folder / "demo" / "suite.yaml").write_bytes(saved)
     assert cli("plan", "--suites", folder).stdout.startswith("demo-tiny-float16 ")
+
+
+def test_keywords_in_any_case_empty_lists_and_leading_zeros(suites):
+    folder = suites(
+        "description:\nrules:\nmatrices: [{models: a, tier: Nightly, axes: {beams: 010}}]\n"
+        "tasks: [{kind: Summarization, data: CNN-DailyMail}]",
+        models="models: {a: {miniature: Llama}, b: {source: org/name, revision: 0123456}}",
+    )
+    models = read_catalogue(folder)
+    suite = Suite(folder / "demo", models)
+    assert (models["a"].miniature, models["b"].revision) == ("llama", "0123456")
+    assert [cell["beams"] for matrix in suite.matrices("nightly", "torch") for cell, _ in matrix] == [10]
+    assert suite.tasks("a", "nightly")[0].data == "cnn_dailymail"
+    with pytest.raises(InputError, match=r"models.yaml:1: models.b.revision: .* Put it in quotes"):
+        read_catalogue(suites("", models="models: {b: {source: org/name, revision: 1.10}}"))
+
+
+def test_environment_variables_may_differ_only_in_case(tmp_path):
+    (tmp_path / "a.yaml").write_text("env: {no_proxy: a, NO_PROXY: b}")
+    assert YamlFile.read(tmp_path / "a.yaml").data == {"env": {"no_proxy": "a", "NO_PROXY": "b"}}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("Max_Batch_Size: 8", "options.yaml:2: Max_Batch_Size: the engine takes option names exactly"),
+        ("max_batch_size: lots", "options.yaml:2: max_batch_size: expected a valid integer"),
+        ("kv_cache_config: fp8", "options.yaml:2: kv_cache_config: kv_cache_config should be a mapping"),
+    ],
+)
+def test_a_mistake_in_engine_options_has_its_line(cli, tmp_path, line, message):
+    (tmp_path / "my options.yaml").write_text(f"dtype: FP16\n{line}")
+    assert message in cli("check", tmp_path, "--engine-options", "my options.yaml").stderr
 
 
 def test_unknown_names_on_the_command_line(cli):

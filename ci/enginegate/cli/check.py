@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.backends import BackendSpec, choose_backend
+from enginegate.backends.trtllm.options import settings_in
 from enginegate.cli.execute import execute
 from enginegate.data.records import read_prompts
 from enginegate.data.tasks import examples_of
@@ -16,7 +17,7 @@ from enginegate.models.sources import locate, shape_of
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
-from enginegate.plan.records import parse
+from enginegate.plan.records import parse, spelled
 from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task
 from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
@@ -119,6 +120,15 @@ def _options(path: Path | None) -> dict[str, Any]:
     file = YamlFile.read(path)
     if not isinstance(file.data, dict) or not all(isinstance(key, str) for key in file.data):
         raise file.error((), "expected a mapping of option names to values, as trtllm-serve takes")
+    for name, value in file.data.items():
+        if name != spelled(name):
+            raise file.error((name,), f"the engine takes option names exactly. Write '{spelled(name)}'.")
+        try:
+            parse(Settings, settings_in({name: value}), lambda _: "")
+        except InputError as error:
+            raise file.error((name,), str(error).removeprefix("--engine-options: ")) from None
+    if file.data.get("dtype") not in (None, "auto"):
+        return file.data | {"dtype": Settings(dtype=file.data["dtype"]).dtype}
     return file.data
 
 

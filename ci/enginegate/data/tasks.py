@@ -11,7 +11,7 @@ from enginegate.errors import InputError, SetupError
 from enginegate.plan.schema import Task
 
 _CNN_REPOSITORY = "abisee/cnn_dailymail"
-_SUFFIXES = (".parquet", ".jsonl", ".csv")
+_SUFFIXES = (".parquet", ".jsonl", ".csv", ".tsv")
 
 
 def examples_of(task: Task) -> list[Example]:
@@ -55,7 +55,7 @@ def _cnn_dailymail(split: str) -> Path:
 
 def _split(folder: Path, split: str) -> Path:
     """CNN/DailyMail keeps each version in a subfolder, and the last is the one in use."""
-    found = sorted(file for file in folder.rglob(f"{split}*") if file.suffix in _SUFFIXES)
+    found = sorted(file for file in folder.rglob(f"{split}*") if file.suffix.lower() in _SUFFIXES)
     if not found:
         raise InputError(
             f"{folder} holds no {split} split ({split}*{f', {split}*'.join(_SUFFIXES)}). Name the file itself."

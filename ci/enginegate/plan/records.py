@@ -2,9 +2,9 @@
 
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from enginegate.errors import InputError, unknown
 
@@ -12,21 +12,31 @@ KeyPath = tuple[str | int, ...]
 R = TypeVar("R", bound="Record")
 
 
+def spelled(name: object) -> str:
+    """Keys and keywords take any letter case, and `-` for `_`."""
+    return str(name).strip().lower().replace("-", "_")
+
+
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        spelled = {str(key).strip().lower().replace("-", "_"): value for key, value in data.items()}
-        if len(spelled) != len(data):
+        given = {spelled(key): value for key, value in data.items()}
+        if len(given) != len(data):
             raise ValueError("two keys differ only in spelling; keep one")
-        for key in spelled:
+        for key in given:
             if key not in cls.model_fields:
                 raise UnknownKey(key, unknown("key", key, cls.model_fields))
-        return spelled
+        # A list whose last item was commented out leaves its key with no value.
+        return {key: value for key, value in given.items() if value is not None or not cls._empty_by_default(key)}
+
+    @classmethod
+    def _empty_by_default(cls, key: str) -> bool:
+        return cls.model_fields[key].get_default(call_default_factory=True) in ("", (), {})
 
 
 class UnknownKey(ValueError):
@@ -35,12 +45,15 @@ class UnknownKey(ValueError):
         self.key = key
 
 
+Keyword = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
+
+
 def one_of(literal: Any, kind: str, aliases: Mapping[str, str | None]) -> Callable[[Any], Any]:
     """A validator that accepts a Literal's values in any letter case, and their common other names."""
     choices = typing.get_args(literal)
 
     def normalise(value: Any) -> Any:
-        name = str(value).strip().lower().replace("-", "_")
+        name = spelled(value)
         if name in aliases:
             return aliases[name]
         if name not in choices:
@@ -57,6 +70,8 @@ def problems(error: ValidationError) -> Iterator[tuple[KeyPath, str]]:
             yield (*item["loc"], cause.key), str(cause)
         elif cause is not None:
             yield item["loc"], str(cause)
+        elif item["input"] is None:
+            yield item["loc"], "this has no value"
         elif item["type"] == "missing":
             yield item["loc"], "this key is required"
         else:

@@ -1,12 +1,13 @@
 """The formats of models.yaml and suite.yaml."""
 
 import re
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from enginegate.plan.machine import NO_NEEDS, Needs
-from enginegate.plan.records import Record, one_of
+from enginegate.plan.records import Keyword, Record, one_of, spelled
 from enginegate.plan.server import Server
 from enginegate.plan.settings import AnyDtype, Count, Positive
 from enginegate.plan.shape import Shape
@@ -38,6 +39,18 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, float | date):
+        raise ValueError("YAML reads this as a number or a date, and 1.10 as 1.1. Put it in quotes")
+    return value
+
+
+def _named_data(text: str) -> str:
+    return spelled(text) if spelled(text) in NAMED_DATA else text
+
+
+Revision = Annotated[str, BeforeValidator(_as_typed)]
+MatrixTier = Literal["pr", "nightly"]
 Version = Annotated[int, AfterValidator(supported_version)]
 Values = Annotated[tuple[Any, ...], BeforeValidator(_listed), Field(min_length=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -49,15 +62,15 @@ class Published(Record):
     """An adapter that comes from the hub or a folder."""
 
     source: str
-    revision: str | None = None
+    revision: Revision | None = None
     root_path: str | None = None
 
 
 class Model(Record):
     source: str | None = None
     """A hub name, or a folder relative to models.yaml."""
-    miniature: str | None = None
-    revision: str | None = None
+    miniature: Keyword | None = None
+    revision: Revision | None = None
     root_path: str | None = None
     """Where the model lies under LLM_MODELS_ROOT."""
     shape: Shape | None = None
@@ -85,7 +98,7 @@ class Matrix(Record):
     models: Annotated[Names, Field(min_length=1)]
     axes: dict[str, Values] = Field(default_factory=dict)
     exclude: tuple[Match, ...] = ()
-    tier: Literal["pr", "nightly"] = "pr"
+    tier: Annotated[MatrixTier, BeforeValidator(one_of(MatrixTier, "tier", {}))] = "pr"
     """The first tier that takes cases from it."""
     backends: Names = ()
     """The backends that it is for; by default, all."""
@@ -101,7 +114,7 @@ class Rule(Record):
 
 class Task(Record):
     kind: Annotated[TaskKind, BeforeValidator(one_of(TaskKind, "task", {}))]
-    data: str = "bundled"
+    data: Annotated[str, AfterValidator(_named_data)] = "bundled"
     """`bundled`, `cnn_dailymail`, or a file or folder relative to suite.yaml."""
     models: Names = ()
     """The models that it applies to; by default, all."""
@@ -122,7 +135,7 @@ class SuiteFile(Record):
     kind: SuiteKind = "models"
     """A native suite has a format of its own, in enginegate.native.schema."""
     description: str = ""
-    timeout: PositiveFloat = DEFAULT_TIMEOUT
+    timeout: Annotated[float, Field(gt=0, lt=1e6)] = DEFAULT_TIMEOUT
     """Seconds allowed to each build, load or probe."""
     quality_budget: PositiveFloat | None = None
     """The most that quantization may cost, in nats of log-probability error."""

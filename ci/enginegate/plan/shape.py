@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from enginegate.errors import InputError
-from enginegate.plan.records import Record
+from enginegate.plan.records import Keyword, Record
 from enginegate.plan.settings import Count, Positive, Settings
 
 
 class Shape(Record):
-    family: str
+    family: Keyword
     """`model_type` in config.json."""
     layers: Positive
     heads: Positive

@@ -9,7 +9,7 @@ from typing import Any
 
 from enginegate.errors import InputError, unknown
 from enginegate.plan.machine import NO_NEEDS, Needs
-from enginegate.plan.records import KeyPath, parse
+from enginegate.plan.records import KeyPath, parse, spelled
 from enginegate.plan.schema import (
     BACKENDS,
     NAMED_DATA,
@@ -51,7 +51,7 @@ def is_native(folder: Path) -> bool:
     """Such a suite has steps in place of cases, and the planner passes over it."""
     data = YamlFile.read(folder / "suite.yaml").data
     entries = data.items() if isinstance(data, dict) else ()
-    return any((_spelled(str(key)), _spelled(str(value))) == ("kind", "native") for key, value in entries)
+    return any((spelled(key), spelled(value)) == ("kind", "native") for key, value in entries)
 
 
 def read_catalogue(folder: Path) -> dict[str, Model]:
@@ -89,6 +89,8 @@ class Suite:
         self.folder = folder
         self.file = YamlFile.read(folder / "suite.yaml")
         self.spec = self.file.parse(SuiteFile)
+        if sum(len(m.models) * math.prod(map(len, m.axes.values())) for m in self.spec.matrices) > MAX_CELLS:
+            raise self.file.error(("matrices",), f"past the limit of {MAX_CELLS:,} cases a suite. Split or trim it.")
         self._models = {name.lower(): name for name in models}
         self._rules = [
             (
@@ -102,9 +104,6 @@ class Suite:
         self._tasks = [self._task(task, ("tasks", n)) for n, task in enumerate(self.spec.tasks)]
         self._grids = [self._grid(n) for n in range(len(self.spec.matrices))]
         self._smoke = [self._chosen(entry, ("smoke", n)) for n, entry in enumerate(self.spec.smoke)]
-        cells = sum(math.prod(map(len, grid.axes.values())) for grid in self._grids)
-        if cells > MAX_CELLS:
-            raise self.file.error(("matrices",), f"{cells} cases is past the limit of {MAX_CELLS} a suite")
 
     def tasks(self, model: str, tier: Tier) -> tuple[Task, ...]:
         due = (task for task in self._tasks if TIERS.index(task.tier) <= TIERS.index(tier))
@@ -128,7 +127,7 @@ class Suite:
         return [grid for grid in self._grids if not grid.backends or backend in grid.backends]
 
     def _chosen(self, entry: Cell, keys: KeyPath) -> tuple[Cell, tuple[str, ...]]:
-        values = {_spelled(key): value for key, value in entry.items()}
+        values = {spelled(key): value for key, value in entry.items()}
         backends = self._backends(values.pop("backends", ()), (*keys, "backends"))
         if "model" not in values:
             raise self.file.error(keys, "name a `model`")
@@ -175,7 +174,7 @@ class Suite:
 
     def _match(self, match: Match, keys: KeyPath) -> Match:
         return {
-            _spelled(axis): tuple(self._value(_spelled(axis), value, (*keys, axis)) for value in values)
+            spelled(axis): tuple(self._value(spelled(axis), value, (*keys, axis)) for value in values)
             for axis, values in match.items()
         }
 
@@ -192,7 +191,3 @@ class Suite:
         if axis == "tp" and str(value).lower() == AUTO:
             return AUTO
         return getattr(parse(Settings, {axis: value}, lambda _: self.file.where(keys)), axis)
-
-
-def _spelled(axis: str) -> str:
-    return axis.strip().lower().replace("-", "_")

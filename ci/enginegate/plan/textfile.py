@@ -17,17 +17,22 @@ def read_text(path: Path, max_bytes: int) -> str:
     """The file's text with `\\n` line ends, from UTF-8 or from any Unicode encoding that has a BOM."""
     try:
         with path.open("rb") as file:
-            raw = file.read(max_bytes + 1)
+            size = path.stat().st_size  # 0 for a pipe
+            raw = file.read(max_bytes + 1) if size <= max_bytes else b""
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-    if len(raw) > max_bytes:
+    if max(size, len(raw)) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB.")
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}:{line}: not valid UTF-8 text. Save the file as UTF-8.") from None
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{path}:{line}: not valid {encoding.removesuffix('-sig').upper()} text. Save the file as UTF-8."
+        ) from None
     if "\0" in text:
-        raise InputError(f"{path}: holds NUL bytes, as UTF-16 with no BOM does. Save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        line = text.partition("\0")[0].count("\n") + 1
+        raise InputError(f"{path}:{line}: holds NUL bytes, as UTF-16 with no BOM does. Save the file as UTF-8.")
+    # Files that were joined with `cat` have a BOM at the start of a later line.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").rstrip("\x1a")

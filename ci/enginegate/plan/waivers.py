@@ -45,7 +45,7 @@ class Waiver:
     """For TIMEOUT, which waives nothing."""
 
     def __str__(self) -> str:
-        parts = (self.marker, self.reason and f"({self.reason})", self.until and f"until {self.until}")
+        parts = (self.marker, self.reason and f"({self.reason})", f"until {self.until}" if self.until else "")
         return f"{FILE_NAME}:{self.line}: {' '.join(filter(None, parts))}"
 
     def expired(self, today: date) -> bool:

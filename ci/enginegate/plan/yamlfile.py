@@ -1,18 +1,37 @@
 """YAML files whose errors name the file, the line and the key."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from enginegate.errors import InputError
-from enginegate.plan.records import KeyPath, R, dotted, parse
+from enginegate.plan.records import KeyPath, R, dotted, parse, spelled
 from enginegate.plan.textfile import read_text
 
+if TYPE_CHECKING or yaml.__with_libyaml__:
+    from yaml import CSafeLoader as SafeLoader
+else:
+    from yaml import SafeLoader
+
 MAX_BYTES = 2**20
-MAX_NODES = 100_000
+MAX_NODES = 50_000
 MAX_DEPTH = 20
+MAX_CHARACTERS = 2**22
+
+
+class _Loader(SafeLoader):
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 reads 0123 as octal and 1:30 as 90. As text, they are read as typed or refused."""
+        if ":" in node.value or re.fullmatch(r"[-+]?0[\d_]+", node.value):
+            return node.value
+        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
+
+
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 
 
 @dataclass(frozen=True)
@@ -24,24 +43,30 @@ class YamlFile:
     @classmethod
     def read(cls, path: Path) -> "YamlFile":
         # YAML refuses the tabs that editors leave at the ends of lines, and a web page's no-break spaces.
-        text = "\n".join(line.rstrip().replace("\xa0", " ") for line in read_text(path, MAX_BYTES).split("\n"))
+        rows = [line.rstrip().replace("\xa0", " ") for line in read_text(path, MAX_BYTES).split("\n")]
+        text = "\n".join(rows)
         lines: dict[KeyPath, int] = {}
         try:
-            loader = yaml.SafeLoader(text)
+            _bound(path, text)
+            loader = _Loader(text)
             root = loader.get_single_node()
             if root is None:
                 raise InputError(f"{path}: the file is empty.")
             _index(path, root, (), lines)
             return cls(path, loader.construct_document(root), lines)
         except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            hint = " Use spaces, not tabs." if "\\t" in str(error.problem) else ""
+            line = min(error.problem_mark.line + 1, len(rows)) if error.problem_mark else 1
+            hint = " Use spaces, not tabs." if "\t" in rows[line - 1] else ""
+            hint += f" The limit is {MAX_DEPTH} levels." * ("nesting" in str(error.problem))
             raise InputError(f"{path}:{line}: not valid YAML: {error.problem}.{hint}") from None
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
+        except yaml.reader.ReaderError as error:
+            line = text.partition(chr(error.character))[0].count("\n") + 1
+            raise InputError(f"{path}:{line}: holds the control character U+{error.character:04X}.") from None
+        except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # from tags and dates
             raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
     def where(self, keys: KeyPath) -> str:
-        folded = tuple(key.lower() if isinstance(key, str) else key for key in keys)
+        folded = tuple(spelled(key) if isinstance(key, str) else key for key in keys)
         line = next(self.lines[folded[:n]] for n in range(len(keys), -1, -1) if folded[:n] in self.lines)
         return f"{self.path}:{line}" + (f": {dotted(keys)}" if keys else "")
 
@@ -52,18 +77,62 @@ class YamlFile:
         return parse(record, self.data, self.where)
 
 
+@dataclass
+class _Size:
+    anchor: str | None = None
+    nodes: int = 1
+    characters: int = 0
+    depth: int = 0
+
+
+def _bound(path: Path, text: str) -> None:
+    """Measure the document with its aliases expanded, before anything is built from it."""
+    total, opened = _Size(), [_Size()]
+    anchors: dict[str | None, _Size] = {}
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            size = opened.pop()
+            size.nodes, size.characters = total.nodes - size.nodes, total.characters - size.characters
+            size.depth += 1
+            anchors[size.anchor] = size
+        elif isinstance(event, yaml.CollectionStartEvent):
+            # Until it ends, it holds the totals at its start, and an alias to it is endless.
+            opened.append(_Size(event.anchor, total.nodes, total.characters))
+            anchors[event.anchor] = _Size(nodes=MAX_NODES)
+            total.nodes, size = total.nodes + 1, _Size()
+        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
+            if isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = _Size(characters=len(event.value))
+            size = anchors.get(event.anchor, _Size())
+            total.nodes, total.characters = total.nodes + size.nodes, total.characters + size.characters
+        else:
+            continue
+        opened[-1].depth = max(opened[-1].depth, size.depth)
+        for found, limit, unit in (
+            (total.nodes, MAX_NODES, "keys and values"),
+            (total.characters, MAX_CHARACTERS, "characters"),
+            (len(opened) - 1 + size.depth, MAX_DEPTH, "levels"),
+        ):
+            if found > limit:
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise InputError(f"{path}:{line}: expands past the limit of {limit:,} {unit}.")
+
+
 def _index(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]) -> None:
-    """Note each value's line. Walking through aliases also bounds how far they expand."""
+    """Note each value's line, and refuse duplicate keys."""
     lines.setdefault(keys, node.start_mark.line + 1)
-    if len(lines) > MAX_NODES or len(keys) > MAX_DEPTH:
-        raise InputError(f"{path}: expands past the limit of {MAX_NODES} values or {MAX_DEPTH} levels.")
     if isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
             _index(path, item, (*keys, position), lines)
     elif isinstance(node, yaml.MappingNode):
+        seen: dict[str, int] = {}
         for key, value in node.value:
-            child, line = (*keys, str(key.value).lower()), key.start_mark.line + 1
-            if child in lines:
-                raise InputError(f"{path}:{line}: duplicate key '{key.value}' (first on line {lines[child]}).")
-            lines[child] = line
-            _index(path, value, child, lines)
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{path}:{line}: a key must be a plain name. Put text with braces in quotes.")
+            # Environment variables are the only names in which letter case counts.
+            name = key.value if keys[-1:] == ("env",) else spelled(key.value)
+            if name in seen:
+                raise InputError(f"{path}:{line}: duplicate key '{key.value}' (first on line {seen[name]}).")
+            seen[name] = lines[(*keys, spelled(key.value))] = line
+            _index(path, value, (*keys, spelled(key.value)), lines)
