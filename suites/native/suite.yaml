@@ -34,6 +34,10 @@ features:
     path: cpp/tests/unit_tests/layers
     lines: ["1.2"]
     otherwise: this checkout has no tests of the C++ decoding layers
+  utils:
+    path: cpp/tests/unit_tests/utils
+    lines: ["1.2"]
+    otherwise: this checkout has no unit tests of its test utilities
   bench_data:
     path: tensorrt_llm/bench/dataset/prepare_dataset.py
     lines: ["1.3"]
@@ -63,8 +67,6 @@ steps:
       - ["{python}", &lora "{scripts}/generate_test_lora_weights.py", "--out-dir={data}/lora-test-weights-tp1", --tp-size=1]
       - ["{python}", *lora, "--out-dir={data}/lora-test-weights-tp2", --tp-size=2]
       - ["{python}", *lora, "--out-dir={data}/multi_lora", --tp-size=2, --num-loras=128]
-      - ["{python}", *lora, "--out-dir={data}/lora-test-weights-gpt2-tp1", --tp-size=1, --hidden-size=768,
-         --num-layers=12, --config-ids-filter=0, --no-generate-cache-pages]
       - ["{python}", *lora, "--out-dir={data}/lora_prefetch/3", --target-file-name=model.lora_weights.npy,
          --config-file-name=model.lora_config.npy]
       - ["{python}", *lora, "--out-dir={data}/lora_prefetch/5", --target-file-name=model.lora_weights.npy,
@@ -76,7 +78,7 @@ steps:
   - {<<: *unit, name: unit_batch_manager, tier: pr, ctest: {folder: "{unit}/batch_manager"}}
   - {<<: *unit, name: unit_executor, tier: pr, ctest: {folder: "{unit}/executor"}}
   - {<<: *unit, name: unit_thop, tier: pr, ctest: {folder: "{unit}/thop"}}
-  - {<<: *unit, name: unit_utils, tier: pr, only_with: engines, ctest: {folder: "{unit}/utils"}}
+  - {<<: *unit, name: unit_utils, tier: pr, only_with: utils, ctest: {folder: "{unit}/utils"}}
   - {<<: *unit, name: unit_layers, tier: pr, only_with: layers, ctest: {folder: "{unit}/layers"}}
   - {<<: *unit, name: unit_kernels, tier: pr, ctest: {folder: "{unit}/kernels", exclude: "[Ff][Pp]8"}}
   - {<<: *unit, name: unit_kernels_fp8, tier: pr, needs: {min_sm: 89}, ctest: {folder: "{unit}/kernels", include: "[Ff][Pp]8"}}
@@ -100,6 +102,8 @@ steps:
     commands:
       - ["{python}", "{scripts}/generate_expected_gpt_output.py", --clean]
       - ["{python}", examples/generate_xgrammar_tokenizer_info.py, "--model_dir={models}/gpt2", "--output_dir={data}/gpt2"]
+      - ["{python}", *lora, "--out-dir={data}/lora-test-weights-gpt2-tp1", --tp-size=1, --hidden-size=768,
+         --num-layers=12, --config-ids-filter=0, --no-generate-cache-pages]
   - &tests
     name: gpt_tests
     tier: pr

@@ -11,6 +11,12 @@ from enginegate.report.summary import read_summary
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import printable
 
+_ENDINGS = {
+    "passed": (ExitCode.PASSED, "green"),
+    "failed": (ExitCode.FAILED, "bold red"),
+    "inconclusive": (ExitCode.NO_VERDICT, "bold yellow"),
+}
+
 
 def main(arguments: Namespace) -> ExitCode:
     a, b = read_summary(arguments.a), read_summary(arguments.b)
@@ -34,5 +40,6 @@ def main(arguments: Namespace) -> ExitCode:
             terminal.table(section.headings, section.rows)
         if section.note:
             terminal.say(section.note, "dim")
-    terminal.say(f"\n{compare_text.headline(comparison)}", "bold red" if comparison.regressed else "green")
-    return ExitCode.FAILED if comparison.regressed else ExitCode.PASSED
+    code, style = _ENDINGS[comparison.verdict]
+    terminal.say(f"\n{compare_text.headline(comparison)}", style)
+    return code

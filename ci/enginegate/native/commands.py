@@ -54,9 +54,9 @@ def shown(step: Step, values: Mapping[str, str], line: list[str]) -> str:
 def plan_rows(plan: NativePlan, machine: Machine, with_commands: bool) -> Iterator[dict[str, Any]]:
     """Each step as `enginegate plan` lists it."""
     mpirun, xml = Mpirun("mpirun", "Open MPI"), Path("/XML")
-    skips: dict[str, str | None] = {}
+    unmet = plan.unmet(machine)
     for step in plan.steps:
-        skip = skips[step.name] = step.needs.unmet(machine) or next(filter(None, map(skips.get, step.after)), None)
+        skip = unmet.get(step.name)
         device = None if skip else "cuda" if step.needs.gpu_count else "cpu"
         row: dict[str, Any] = {"id": plan.id(step), "suite": plan.suite, "backend": "native"}
         row |= {"device": device, "skip": skip}

@@ -13,26 +13,30 @@ from enginegate.report.model import Result, counts
 
 _WORST_FIRST = ("failed", "errored", "passed", "skipped")
 _OUTPUT_LINES = 40
+_CTEST_ENDING = re.compile(
+    r"(?m)^ *\d+/\d+ Test +#\d+: (.+?) \.*(?:\*\*\*)?((?:Exception|Timeout|Subprocess).*?) +[\d.]+ sec$"
+)
 
 
-def read_tests(step: Step, xml: Path) -> list[Result]:
+def read_tests(step: Step, xml: Path, log: Path) -> list[Result]:
     """One result for each test. Under mpirun, it is the worst that any rank saw."""
     seen: dict[str, list[tuple[str, Result]]] = {}
     for file in sorted(xml.glob("*.xml")):
         for test in read_junit(file):
             name = test.name if step.ctest else f"{test.classname}.{test.name}"
             seen.setdefault(name, []).append((file.stem, test))
+    endings = dict(_CTEST_ENDING.findall(log.read_text(errors="replace"))) if step.ctest else {}
     tests = []
     for name, ranks in seen.items():
         worst = min((test for _, test in ranks), key=lambda test: _WORST_FIRST.index(test.outcome))
         red = worst.outcome in ("failed", "errored")
-        # ctest gives its reason only in the output.
-        said = worst.output.splitlines()[-_OUTPUT_LINES:] if red and step.ctest else []
-        message = "\n".join([worst.message, *said]).strip()
+        message = worst.message
+        if red and step.ctest:
+            # ctest's XML has the test's output, but only its console tells a crash from a failure.
+            headline = f"{name}: {message or endings.get(name, 'Failed')}"
+            message = "\n".join([headline, *worst.output.splitlines()[-_OUTPUT_LINES:]])
         if red and step.ranks:
             message = f"on rank {', '.join(rank for rank, t in ranks if t.outcome == worst.outcome)}: {message}"
-        if red and not message:
-            message = f"{name} ended badly and printed nothing"
         tests.append(replace(worst, name=name, message=message, output=worst.output if red else ""))
     return tests
 
@@ -40,13 +44,13 @@ def read_tests(step: Step, xml: Path) -> list[Result]:
 def judge_tests(step: Step, xml: Path, tests: Sequence[Result], trouble: str | None) -> None:
     """The step as a whole. `trouble` is how its command ended, if badly."""
     tally = counts(tests)
+    if tally["failed"]:
+        raise CheckFailed(f"{tally['failed']} of its {len(tests)} tests failed")
     if silent := [str(rank) for rank in range(step.ranks or 1) if not (xml / f"{rank}.xml").exists()]:
         where = f" on rank {', '.join(silent)}" if step.ranks else ""
         raise CheckFailed(f"it {trouble or 'exited with status 0'} and left no XML{where}")
     if not tests:
         raise Inconclusive("it selected no test. Check its filter in suite.yaml against this checkout")
-    if tally["failed"]:
-        raise CheckFailed(f"{tally['failed']} of its {len(tests)} tests failed")
     if tally["errored"]:
         raise Inconclusive(f"{tally['errored']} of its {len(tests)} tests could not run")
     if trouble:

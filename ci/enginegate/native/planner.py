@@ -11,6 +11,7 @@ from enginegate.native.schema import NativeFile, Step
 from enginegate.native.suite import read_native
 from enginegate.native.variables import resolve
 from enginegate.plan.case import LeftOut
+from enginegate.plan.machine import Machine
 from enginegate.plan.planner import shard_of
 from enginegate.plan.schema import TIERS, Tier
 
@@ -38,9 +39,24 @@ class NativePlan:
     steps: tuple[Step, ...]
     """In the order in which they run."""
     left_out: tuple[LeftOut, ...]
+    narrowed: bool
+    """By -k or --shard, which may rightly leave no step."""
 
     def id(self, step: Step) -> str:
         return f"{self.suite}-{step.name}"
+
+    def unmet(self, machine: Machine) -> dict[str, str]:
+        """Why this machine cannot run a step, or one that the step comes after."""
+        reasons: dict[str, str] = {}
+        for step in self.steps:
+            if cause := step.needs.unmet(machine) or next(filter(None, map(reasons.get, step.after)), None):
+                reasons[step.name] = cause
+        checks = [step.name for step in self.steps if not step.builds]
+        if checks and all(name in reasons for name in checks):
+            # The builds take hours, and nothing would use them.
+            idle = "no test can run here. --build-only builds all the same"
+            return {step.name: reasons.get(step.name, idle) for step in self.steps}
+        return reasons
 
 
 def plan_native(folder: Path, selection: Selection) -> NativePlan:
@@ -62,6 +78,7 @@ def plan_native(folder: Path, selection: Selection) -> NativePlan:
         timeout=spec.timeout,
         steps=tuple(steps),
         left_out=tuple(LeftOut(f"{folder.name}-{s.name}", reasons[s.name]) for s in asked if s.name in reasons),
+        narrowed=bool(selection.keyword or selection.shard),
     )
 
 

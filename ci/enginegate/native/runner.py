@@ -5,7 +5,7 @@ import re
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ class NativeRunner:
     ) -> None:
         self._plan, self._machine, self._logs = plan, machine, logs.resolve()
         self._require_gpu, self._repeat = require_gpu, repeat
-        self._values = dict(plan.values)
+        self._values, self._unmet = dict(plan.values), plan.unmet(machine)
         self._done: dict[str, Result] = {}
         self._tests: dict[str, list[Result]] = {}
         self._blocked: dict[str, str] = {}
@@ -63,22 +63,23 @@ class NativeRunner:
             results += [replace(test, suite=own.suite, classname=own.classname, facts=facts) for test in tests]
             # The step keeps the time that is no test's, so that the report's sum is right.
             results.append(replace(own, seconds=max(0, own.seconds - sum(test.seconds for test in tests))))
-        checks = [self._done.get(step.name) for step in self._plan.steps if not step.builds]
-        skipped = [result for result in checks or self._done.values() if result and result.outcome == "skipped"]
-        if skipped and len(skipped) == len(checks or self._plan.steps):
-            results.append(problem(self._plan.suite, "(suite)", f"every check was skipped: {skipped[0].message}"))
-        return results
+        return results + [problem(self._plan.suite, "(suite)", message) for message in self._untested()]
+
+    def _untested(self) -> Iterator[str]:
+        """Green means tested, even beside other suites that passed."""
+        steps = self._plan.steps
+        if not steps and not self._plan.narrowed:
+            yield "no step is planned in this tier for this checkout. See `enginegate plan`."
+        elif steps and len(self._unmet) == len(steps) and not self._require_gpu:
+            yield f"every check was skipped: {self._unmet[next((s for s in steps if not s.builds), steps[0]).name]}"
 
     def _not_run(self, step: Step) -> Result | None:
-        blocker = next((name for name in step.after if name in self._blocked), None)
-        if unmet := step.needs.unmet(self._machine):
-            message, skip = unmet, not self._require_gpu
-        elif blocker:
-            message, skip = self._blocked[blocker], self._done[blocker].outcome == "skipped"
-        else:
-            return None
-        self._blocked[step.name] = message
-        return replace(self._blank(step), outcome="skipped" if skip else "errored", message=message)
+        if unmet := self._unmet.get(step.name):
+            return replace(self._blank(step), outcome="errored" if self._require_gpu else "skipped", message=unmet)
+        if cause := next(filter(None, map(self._blocked.get, step.after)), None):
+            self._blocked[step.name] = cause
+            return replace(self._blank(step), outcome="errored", message=cause)
+        return None
 
     def _attempt(self, step: Step) -> Result:
         result, started = self._blank(step), time.monotonic()
@@ -117,7 +118,7 @@ class NativeRunner:
                 file.write(f"{_PROMPT}{shown(step, values, line)}\n")
             trouble = supervise.run_command(line, source, env, log, step.timeout or self._plan.timeout)
             if not step.commands:
-                self._tests[step.name] = outcomes.read_tests(step, xml)
+                self._tests[step.name] = outcomes.read_tests(step, xml, log)
                 outcomes.judge_tests(step, xml, self._tests[step.name], trouble)
             elif trouble:
                 raise CheckFailed(f"it {trouble}")

@@ -22,7 +22,7 @@ def environment(step: Step, values: Mapping[str, str]) -> dict[str, str]:
     if python := shutil.which(values["python"]):
         # The wheel's own commands, such as trtllm-build, are installed beside this Python.
         inherited["PATH"] = os.pathsep.join([str(Path(python).absolute().parent), *os.get_exec_path()])
-    return inherited | {name: fill(value, values) for name, value in step.env.items()}
+    return inherited | {"PWD": values["source"]} | {name: fill(value, values) for name, value in step.env.items()}
 
 
 def require_targets(step: Step, values: Mapping[str, str], path: str | None) -> None:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from enginegate.report.model import Result
+from enginegate.report.model import Result, Verdict
 from enginegate.report.moves import Move, case_of, fidelity_moves, speed_moves
 
 ABSENT = "absent"
-KINDS = ("new_failures", "lost_coverage", "fixed", "still_failing", "failures_not_run", "gained_coverage")
+KINDS = ("new_failures", "lost_coverage", "fixed", "still_failing", "gained_coverage")
 _RED = ("failed", "errored")
+_JUDGED = ("passed", "failed")
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,16 @@ class Comparison:
     changes: dict[str, list[Change]]
     """Under each of KINDS."""
     unchanged: int
+    judged_in_both: int
+    """Checks that passed or failed in both runs."""
     fidelity: list[Move]
     speed: list[Move]
 
     @property
-    def regressed(self) -> bool:
-        return bool(self.changes["new_failures"] or self.changes["lost_coverage"])
+    def verdict(self) -> Verdict:
+        if self.changes["new_failures"] or self.changes["lost_coverage"]:
+            return "failed"
+        return "passed" if self.judged_in_both else "inconclusive"
 
 
 def compare(run_a: Sequence[Result], run_b: Sequence[Result]) -> Comparison:
@@ -50,7 +55,8 @@ def compare(run_a: Sequence[Result], run_b: Sequence[Result]) -> Comparison:
         else:
             unchanged += 1
     pairs = [(first[key], second[key]) for key in first if key in second]
-    return Comparison(changes, unchanged, list(fidelity_moves(pairs)), list(speed_moves(pairs)))
+    judged = sum(a.outcome in _JUDGED and b.outcome in _JUDGED for a, b in pairs)
+    return Comparison(changes, unchanged, judged, list(fidelity_moves(pairs)), list(speed_moves(pairs)))
 
 
 def _kind(a: str, b: str) -> str | None:
@@ -62,7 +68,8 @@ def _kind(a: str, b: str) -> str | None:
         return "fixed" if a in _RED else "gained_coverage"
     if b == "errored":
         return "still_failing" if a in _RED else "new_failures"
-    return "failures_not_run" if a in _RED else None
+    # A failure that is no longer looked for has not been fixed.
+    return "lost_coverage" if a == "failed" else None
 
 
 def _newly_unreached(a: Result, b: Result) -> Iterator[str]:

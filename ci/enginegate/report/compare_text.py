@@ -1,18 +1,19 @@
 """A comparison as tables, for the terminal and for Markdown, and as JSON."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from enginegate.report.compare import KINDS, Change, Comparison
+from enginegate.report.compare import ABSENT, KINDS, Change, Comparison
 from enginegate.report.moves import FIDELITY_FACTOR, SPEED_FACTOR, Move
 from enginegate.report.text import inline
 
 SCHEMA = 1
 _ROWS_SHOWN = 40
 _DETAIL_WIDTH = 200
+_HEADLINES = {"failed": "REGRESSED", "passed": "NO REGRESSION", "inconclusive": "NO VERDICT, as no check ran in both"}
+_SPEED_CAVEAT = "Each figure is from one run and has no error bars, so speed never changes the verdict."
 Runs = Mapping[str, Mapping[str, Any]]
 """Under `a` and `b`, each run's path, verdict, counts and ran_on."""
 
@@ -27,25 +28,23 @@ class Section:
 
 def headline(comparison: Comparison) -> str:
     tally = ", ".join(f"{kind.replace('_', ' ')} {len(comparison.changes[kind])}" for kind in KINDS)
-    return f"{'REGRESSED' if comparison.regressed else 'NO REGRESSION'}: {tally}, unchanged {comparison.unchanged}"
+    return f"{_HEADLINES[comparison.verdict]}: {tally}, unchanged {comparison.unchanged}"
 
 
-def about(runs: Runs) -> list[str]:
-    return [
-        f"{name.upper()}: {run['path']}: {run['verdict']}, {run['counts']['tests']} checks; {run['ran_on']}".rstrip(
-            "; "
-        )
-        for name, run in runs.items()
-    ]
+def about(runs: Runs) -> Iterator[str]:
+    for name, run in runs.items():
+        where = f"; {run['ran_on']}" if run["ran_on"] else ""
+        yield f"{name.upper()}: {run['path']}: {run['verdict']}, {run['counts']['tests']} checks{where}"
 
 
 def sections(comparison: Comparison) -> Iterator[Section]:
     for kind, changes in comparison.changes.items():
         if changes:
-            yield _bounded(kind.replace("_", " ").capitalize(), ("case", "check", "A", "B", "why"), _grouped(changes))
-    yield _moves("Fidelity", comparison.fidelity, FIDELITY_FACTOR, "Lower is better for each.")
-    caveat = "One run's timing is a sign and no verdict. Rough seconds include builds, loads and the reference."
-    yield _moves("Speed", comparison.speed, SPEED_FACTOR, caveat)
+            note = "`enginegate plan` says why a case was left out." * any(c.b == ABSENT for c in changes)
+            title = kind.replace("_", " ").capitalize()
+            yield _bounded(title, ("case", "check", "A", "B", "why"), _grouped(changes), note)
+    yield _moves("Fidelity", comparison.fidelity, FIDELITY_FACTOR, "Lower is better. The gates decide what passes.")
+    yield _moves("Speed", comparison.speed, SPEED_FACTOR, _SPEED_CAVEAT)
 
 
 def _grouped(changes: Sequence[Change]) -> list[Sequence[str]]:
@@ -61,12 +60,16 @@ def _grouped(changes: Sequence[Change]) -> list[Sequence[str]]:
 
 
 def _moves(title: str, moves: Sequence[Move], factor: float, caveat: str) -> Section:
-    moved = sorted((move for move in moves if move.moved), key=lambda move: -abs(math.log(move.b / move.a)))
+    moved = sorted((move for move in moves if move.moved), key=lambda move: min(move.a, move.b) / max(move.a, move.b))
     rows: list[Sequence[str]] = [
-        (m.case, _short(m.check, m.case), m.measure, f"{m.a:.4g}", f"{m.b:.4g}", f"{m.b / m.a:.2f}") for m in moved
+        (m.case, _short(m.check, m.case), m.measure, f"{m.a:.4g}", f"{m.b:.4g}", _ratio(m)) for m in moved
     ]
     title = f"{title}: {len(moved)} of {len(moves)} figures moved by a factor of {factor:g} or more"
-    return _bounded(title, ("case", "check", "measure", "A", "B", "B/A"), rows, caveat * bool(moved))
+    return _bounded(title, ("case", "check", "measure", "A", "B", "B/A"), rows, caveat * bool(moves))
+
+
+def _ratio(move: Move) -> str:
+    return f"{move.b / move.a:.2f}" if move.a else "-"
 
 
 def _bounded(title: str, headings: Sequence[str], rows: list[Sequence[str]], note: str = "") -> Section:
@@ -91,5 +94,5 @@ def markdown(comparison: Comparison, runs: Runs) -> str:
 
 def json_text(comparison: Comparison, runs: Runs) -> str:
     fields = asdict(comparison)
-    document = {"schema": SCHEMA, "regressed": comparison.regressed, **runs, **fields.pop("changes"), **fields}
+    document = {"schema": SCHEMA, "verdict": comparison.verdict, **runs, **fields.pop("changes"), **fields}
     return json.dumps(document, indent=1) + "\n"

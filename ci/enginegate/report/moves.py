@@ -9,6 +9,8 @@ from enginegate.report.model import Result
 Pair = tuple[Result, Result]
 FIDELITY_FACTOR = 1.5
 SPEED_FACTOR = 1.25
+LEAST_RATIO = 0.1
+"""An error this far below its control's is rounding, which moves by orders of magnitude in FP32."""
 LEAST_SECONDS = 1.0
 """A smaller difference in a case's whole time is start-up noise."""
 
@@ -34,18 +36,23 @@ def fidelity_moves(pairs: Sequence[Pair]) -> Iterator[Move]:
         before, after = _fidelity(a), _fidelity(b)
         for measure in (measure for measure in before if measure in after):
             values = before[measure], after[measure]
-            yield Move(case_of(b), b.name, measure, *values, _apart(*values, FIDELITY_FACTOR))
+            noise = measure.endswith("/control") and max(values) < LEAST_RATIO
+            yield Move(case_of(b), b.name, measure, *values, _apart(*values, FIDELITY_FACTOR) and not noise)
 
 
 def _fidelity(result: Result) -> dict[str, float]:
-    """A check may judge several runs; the worst of each figure stands for it."""
+    """A check may judge several runs; the worst of each figure stands for it.
+
+    The error counts as a multiple of its own control's, because backends measure it from different references.
+    """
     worst: dict[str, float] = {}
     for finding in result.facts.get("findings", ()):
-        figures, control = finding["figures"], finding["figures"].get("control", 0)
-        error = figures.get("error", figures.get("cost", 0))
-        measured = {"error/control": error / control if control else 0, "sensitivity": figures.get("sensitivity", 0)}
+        figures = finding["figures"]
+        measured = {name: figures[name] for name in ("cost", "sensitivity") if name in figures}
+        if "error" in figures and figures.get("control"):
+            measured["error/control"] = figures["error"] / figures["control"]
         for name, value in measured.items():
-            if 0 < value < math.inf:
+            if 0 <= value < math.inf:
                 measure = f"{finding['gate']} {name}"
                 worst[measure] = max(value, worst.get(measure, 0))
     return worst
@@ -63,10 +70,7 @@ def speed_moves(pairs: Sequence[Pair]) -> Iterator[Move]:
         elif marked := [pair for pair in both if all(map(_benchmark, pair))]:
             measure, (before, after) = "benchmark tokens/s", map(_benchmark, marked[0])
         else:
-            measure, (before, after) = (
-                "seconds, rough",
-                (sum(r.seconds for r in run) for run in zip(*both, strict=True)),
-            )
+            measure, (before, after) = "seconds, with builds", map(_seconds, zip(*both, strict=True))
         if 0 < before < math.inf and 0 < after < math.inf:
             noise = not timed and not marked and abs(after - before) < LEAST_SECONDS
             yield Move(case, "", measure, before, after, _apart(before, after, SPEED_FACTOR) and not noise)
@@ -80,9 +84,13 @@ def _rate(results: Sequence[Result]) -> float:
     return float(sum(r.facts["generated_tokens"] for r in results) / sum(r.facts["engine_seconds"] for r in results))
 
 
+def _seconds(results: Sequence[Result]) -> float:
+    return sum(result.seconds for result in results)
+
+
 def _benchmark(result: Result) -> float:
     return float(max((f["figures"].get("tokens_per_second", 0) for f in result.facts.get("findings", ())), default=0))
 
 
 def _apart(a: float, b: float, factor: float) -> bool:
-    return max(a, b) >= factor * min(a, b)
+    return a != b and max(a, b) >= factor * min(a, b)

@@ -1,0 +1,1 @@
+# No test, so ctest selects nothing.
