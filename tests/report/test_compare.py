@@ -148,14 +148,15 @@ def test_what_is_not_a_run_is_refused(cli, text, words):
 
 @pytest.mark.integration
 def test_engines_on_1_2_pair_with_the_pytorch_runtime_of_1_3(install, on_cpu, suites, cli, tmp_path):
-    """Both lines are the stand-in. INT8 weights are gone from 1.3."""
+    """Both lines are the stand-in. Context FMHA is a choice of engine builds, so 1.3 leaves that case out."""
     tests = """
         from enginegate.gates import probes
 
         def test_batch(engine, reference):
             reference.judge(engine.run(probes.ragged_batch())).require()
     """
-    folder = suites("smoke: [{model: tiny, dtype: float16}, {model: tiny, dtype: float16, quant: int8_wo}]", tests)
+    case = "model: tiny, dtype: float16"
+    folder = suites(f"smoke: [{{{case}}}, {{{case}, context_fmha: off}}]", tests)
     for line in ("1.2", "1.3"):
         site = install(line)
         done = on_cpu("run", "--suites", folder, "--out", tmp_path / line)
@@ -163,9 +164,7 @@ def test_engines_on_1_2_pair_with_the_pytorch_runtime_of_1_3(install, on_cpu, su
         shutil.rmtree(site)
     assert cli("compare", "1.2", "1.3", "--out", "out").returncode == 1
     found = json.loads(Path("out/compare.json").read_text())
-    assert [(change["case"], change["b"]) for change in found["lost_coverage"]] == [
-        ("demo-tiny-float16-int8_wo", "absent")
-    ]
+    assert [("context_fmha" in change["case"], change["b"]) for change in found["lost_coverage"]] == [(True, "absent")]
     assert (found["unchanged"], found["new_failures"]) == (1, [])
     assert "fidelity error/control" in {move["measure"] for move in found["fidelity"]}
     assert [(move["case"], move["measure"]) for move in found["speed"]] == [("demo-tiny-float16", "engine tokens/s")]
