@@ -9,7 +9,7 @@ from pathlib import Path
 from enginegate.errors import CheckFailed, Inconclusive
 from enginegate.native.schema import Step
 from enginegate.report.junit import read_junit
-from enginegate.report.model import Result, counts
+from enginegate.report.model import RED, Result, counts
 
 _WORST_FIRST = ("failed", "errored", "passed", "skipped")
 _OUTPUT_LINES = 40
@@ -29,7 +29,7 @@ def read_tests(step: Step, xml: Path, log: Path) -> list[Result]:
     tests = []
     for name, ranks in seen.items():
         worst = min((test for _, test in ranks), key=lambda test: _WORST_FIRST.index(test.outcome))
-        red = worst.outcome in ("failed", "errored")
+        red = worst.outcome in RED
         message = worst.message
         if red and step.ctest:
             # ctest's XML has the test's output, but only its console tells a crash from a failure.

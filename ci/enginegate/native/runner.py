@@ -20,7 +20,7 @@ from enginegate.native.planner import NativePlan
 from enginegate.native.schema import Step
 from enginegate.native.variables import fill
 from enginegate.plan.machine import Machine
-from enginegate.report.model import Result, problem
+from enginegate.report.model import RED, Result, problem
 from enginegate.report.terminal import Terminal
 
 _PROMPT = "enginegate$ "
@@ -97,7 +97,7 @@ class NativeRunner:
                 summary = ", ".join(f"{name} {value:g}" for name, value in figures.items())
                 facts["findings"] = [asdict(Finding("benchmark", "passed", summary, figures))]
         except GateError as error:
-            explained = any(test.outcome in ("failed", "errored") for test in self._tests.get(step.name, ()))
+            explained = any(test.outcome in RED for test in self._tests.get(step.name, ()))
             ending = "" if explained else f"\n{tail(log)}"
             message = f"{error}. The log is {log}{ending}" if log.exists() else str(error)
             result = replace(result, outcome="failed" if isinstance(error, CheckFailed) else "errored", message=message)

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from enginegate.report.model import Result, Verdict
+from enginegate.report.model import RED, Result, Verdict
 from enginegate.report.moves import Move, case_of, fidelity_moves, speed_moves
 
 ABSENT = "absent"
 KINDS = ("new_failures", "lost_coverage", "fixed", "still_failing", "gained_coverage")
-_RED = ("failed", "errored")
 _JUDGED = ("passed", "failed")
 
 
@@ -65,9 +64,9 @@ def _kind(a: str, b: str) -> str | None:
     if a == "passed":
         return None if b == "passed" else "lost_coverage"
     if b == "passed":
-        return "fixed" if a in _RED else "gained_coverage"
+        return "fixed" if a in RED else "gained_coverage"
     if b == "errored":
-        return "still_failing" if a in _RED else "new_failures"
+        return "still_failing" if a in RED else "new_failures"
     # A failure that is no longer looked for has not been fixed.
     return "lost_coverage" if a == "failed" else None
 

@@ -33,8 +33,9 @@ def headline(comparison: Comparison) -> str:
 
 def about(runs: Runs) -> Iterator[str]:
     for name, run in runs.items():
+        count = run["counts"]["tests"]
         where = f"; {run['ran_on']}" if run["ran_on"] else ""
-        yield f"{name.upper()}: {run['path']}: {run['verdict']}, {run['counts']['tests']} checks{where}"
+        yield f"{name.upper()}: {run['path']}: {run['verdict']}, {count} check{'s' * (count != 1)}{where}"
 
 
 def sections(comparison: Comparison) -> Iterator[Section]:
