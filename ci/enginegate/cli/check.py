@@ -24,12 +24,13 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.yamlfile import YamlFile
 
 _SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
+_SERVER = ("url", "served_model", "dialect")
 _REPEATED = (
     "reference",
     *_SETTINGS,
     "engine",
     "engine_options",
-    "url",
+    *_SERVER,
     "tier",
     "prompts",
     "task",
@@ -133,9 +134,14 @@ def _options(path: Path | None) -> dict[str, Any]:
 
 
 def _server(arguments: Namespace, backend: BackendSpec) -> Server | None:
-    if (backend.name == "openai") != bool(arguments.url):
-        raise InputError("--url and --backend openai go together. Give both, or neither.")
-    return parse(Server, {"url": arguments.url}, lambda _: "--url") if arguments.url else None
+    given = {name: value for name in _SERVER if (value := getattr(arguments, name)) is not None}
+    if backend.name != "openai":
+        if given:
+            raise InputError(f"{_flag(next(iter(given)))} describes a server. Add --backend openai.")
+        return None
+    if "url" not in given:
+        raise InputError("--backend openai needs the running server's --url, such as http://localhost:8000.")
+    return parse(Server, given, lambda keys: _flag(str(keys[0])) if keys else "--url")
 
 
 def _prebuilt(arguments: Namespace, model: Model) -> Path | None:

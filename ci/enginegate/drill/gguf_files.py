@@ -14,14 +14,25 @@ from enginegate.models.folder import read_json
 FILE = "model.gguf"
 
 
-def convert(folder: Path, out: Path) -> None:
+def write(folder: Path, kind: str, out: Path) -> None:
+    """`kind` is F16, or one of llama-quantize's types."""
+    if kind == "F16":
+        _convert(folder, out / FILE)
+        return
+    _convert(folder, half := out / "half.gguf")
+    if subprocess.run(["llama-quantize", half, out / FILE, kind], check=False).returncode:
+        raise SetupError(f"llama-quantize could not make a {kind} file. Its output is in the build worker's log.")
+    half.unlink()
+
+
+def _convert(folder: Path, target: Path) -> None:
     """Matrices become float16, and norms float32."""
     config = read_json(folder / "config.json")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if config.get("model_type") != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
         raise NotApplicable(f"{folder}: only Llama models with unscaled RoPE can be written as GGUF here.")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(out / FILE, "llama")
+    writer = gguf.GGUFWriter(target, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -45,12 +56,6 @@ def convert(folder: Path, out: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def quantize(folder: Path, kind: str, out: Path) -> None:
-    """`folder` is what `convert` made, and `kind` one of llama-quantize's types."""
-    if subprocess.run(["llama-quantize", folder / FILE, out / FILE, kind], check=False).returncode:
-        raise SetupError(f"llama-quantize could not make a {kind} file. Its output is in the build worker's log.")
 
 
 def _add_tokenizer(writer: Any, folder: Path, config: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The OpenAI-compatible server that a suite or `check` names."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -14,6 +15,8 @@ from enginegate.plan.settings import Settings
 DialectName = Literal["auto", "llama.cpp", "vllm", "sglang", "trtllm", "generic"]
 _DIALECT_ALIASES = {"llamacpp": "llama.cpp", "llama_server": "llama.cpp", "trtllm_serve": "trtllm"}
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_SHORTEST_SECRET = 12
+"""A shorter key, such as "EMPTY" or "test", may be part of any name by chance."""
 _PLACEHOLDERS = ("host", "port", "model", "name", *Settings.model_fields)
 
 
@@ -73,6 +76,9 @@ class Server(Record):
     def _one_way(self) -> "Server":
         if bool(self.url) == bool(self.command):
             raise ValueError("give either the url of a running server, or a command that starts one")
+        key = os.environ.get(self.key_variable, "").strip()
+        if len(key) >= _SHORTEST_SECRET and any(key in part for part in (self.url or "", *self.command)):
+            raise ValueError(f"this would put the API key in reports. Keep it only in {self.key_variable}")
         return self
 
     def arguments(self, settings: Settings, **values: object) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 
 from jinja2 import TemplateError
@@ -16,8 +17,8 @@ from enginegate.errors import InputError
 
 
 class ServerEngine(Engine):
-    def __init__(self, dialect: Dialect, profile: Profile, process: ServerProcess | None) -> None:
-        self._dialect, self._profile, self._process = dialect, profile, process
+    def __init__(self, dialect: Dialect, profile: Profile, process: ServerProcess | None, held: ExitStack) -> None:
+        self._dialect, self._profile, self._process, self._held = dialect, profile, process, held
         self._hide = dialect.client.key.hide
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
@@ -35,20 +36,17 @@ class ServerEngine(Engine):
         return RankReport(rank=0, device=self._hide(self._dialect.describe()))
 
     def close(self) -> None:
-        self._dialect.client.close()
-        if self._process:
-            self._process.stop()
+        self._held.close()
 
     def _serve(self, request: Request) -> Completion:
         if request.beams > 1 or request.adapter or request.guide or request.processor or request.return_logits:
             return Completion(error="the openai backend sends no beams, adapter, guide, processor or logits request")
         try:
-            done = self._complete(request)
+            return self._complete(request)
         except (Refused, InputError, TemplateError) as error:
             return Completion(error=str(error))
         except MALFORMED as error:
             return Completion(error=self._hide(f"its answer is not in the {self._dialect.name} dialect: {error!r}"))
-        return done
 
     def _complete(self, request: Request) -> Completion:
         dialect = self._dialect

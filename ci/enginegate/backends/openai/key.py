@@ -23,6 +23,8 @@ class ApiKey:
     def hide(self, text: str) -> str:
         """Call it before shortening a text, or half a key could remain."""
         key = self._value
-        for spelling in {key, json.dumps(key)[1:-1], repr(key)[1:-1], quote(key), quote(key, safe="")} - {""}:
+        escaped = json.dumps(key)[1:-1]
+        spellings = {key, escaped, escaped.replace("/", "\\/"), repr(key)[1:-1], quote(key), quote(key, safe="")}
+        for spelling in sorted(filter(None, spellings), key=len, reverse=True):
             text = text.replace(spelling, "[key]")
         return text

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Sequence
 
@@ -13,29 +13,32 @@ import psutil
 
 from enginegate.backends.openai.client import QUICK_SECONDS, Client, NoAnswer
 from enginegate.backends.openai.key import ApiKey
-from enginegate.backends.openai.spec import HOST
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import find_mpirun
 
 STOP_SECONDS = 10.0
 _TAIL_LINES = 25
+_MARKER = "ENGINEGATE_SERVER"
 
 
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return int(listener.getsockname()[1])
+def _alive(process: psutil.Process) -> bool:
+    """In a container, nobody may ever reap an orphan."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 class ServerProcess:
     def __init__(self, command: Sequence[str], key: ApiKey) -> None:
-        self._key = key
+        self._key, self._marker = key, uuid.uuid4().hex
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         print(key.hide(f"starting {list(command)}"), flush=True)
         try:
             self._child = subprocess.Popen(
                 command,
                 # The launch's marker stays, so clean-up finds orphans. A server that uses MPI must not join our job.
-                env=find_mpirun().environment(os.environ),
+                env=find_mpirun().environment(os.environ) | {_MARKER: self._marker},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -79,16 +82,28 @@ class ServerProcess:
 
     def stop(self) -> None:
         """Its helpers go too: they would hold the GPU that the next case needs."""
-        if self._child.poll() is not None:
-            return
-        root = psutil.Process(self._child.pid)
-        family = [root, *root.children(recursive=True)]
+        family = self._family()
         for stop in (psutil.Process.terminate, psutil.Process.kill):
             for process in family:
                 with contextlib.suppress(psutil.Error):
                     stop(process)
-            _, family = psutil.wait_procs(family, STOP_SECONDS)
+            deadline = time.monotonic() + STOP_SECONDS
+            while (family := list(filter(_alive, family))) and time.monotonic() < deadline:
+                time.sleep(0.05)
         self._child.poll()
+
+    def _family(self) -> list[psutil.Process]:
+        """The helpers of a server that has crashed are nobody's children, but they inherited its marker."""
+        found = [psutil.Process(self._child.pid)] if self._child.poll() is None else []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.uids().real == os.getuid() and process.environ().get(_MARKER) == self._marker:
+                    found.append(process)
+        # vLLM and SGLang retitle their helpers, which wipes what can be read of the environment.
+        for process in list(found):
+            with contextlib.suppress(psutil.Error):
+                found += process.children(recursive=True)
+        return list(dict.fromkeys(found))
 
     def _copy_output(self) -> None:
         assert self._child.stdout is not None

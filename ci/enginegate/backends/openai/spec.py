@@ -63,6 +63,7 @@ class OpenaiSpec(BackendSpec):
         return {"dtype": "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"}
 
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        """`engine` is the quantized checkpoint that the server was started from."""
         if options:
             raise InputError("--engine-options cannot change a running server. Give the file to the server itself.")
         return super().settled(engine, options)

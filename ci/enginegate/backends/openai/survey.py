@@ -7,7 +7,7 @@ from enginegate.backends.openai.dialects import DIALECTS
 from enginegate.backends.openai.dialects.base import MALFORMED, Dialect
 from enginegate.backends.openai.turn import Turn
 from enginegate.backends.openai.vocabulary import Vocabulary
-from enginegate.contract import BLOCK_TOKENS, Profile, Request
+from enginegate.contract import BLOCK_TOKENS, Job, Profile, Request
 from enginegate.errors import InputError, SetupError, unknown
 from enginegate.plan.server import Server
 
@@ -28,6 +28,25 @@ def identify(client: Client, server: Server, name: str, vocabulary: Vocabulary) 
     return kind(client, card, vocabulary)
 
 
+def require_model(dialect: Dialect, job: Job) -> None:
+    """Names prove nothing, so only what no defect explains counts here. Other weights are for the gates to find."""
+    try:
+        width, theirs = dialect.hidden_size(), set(dialect.tokenize(_TRIAL_TEXT))
+    except (Refused, *MALFORMED):  # the probes that send text report this
+        return
+    ours = set(dialect.vocabulary.encode(_TRIAL_TEXT))
+    if width not in (None, job.shape.hidden):
+        reason = f"its hidden size is {width}, not {job.shape.hidden}"
+    elif len(ours & theirs) < len(ours) / 2:
+        reason = "it has another vocabulary"
+    else:
+        return
+    raise InputError(
+        dialect.client.key.hide(f"{dialect.client.url} serves {dialect.model}, which is not {job.name}: {reason}. ")
+        + "Name the model that it serves, or check the URL."
+    )
+
+
 def survey(dialect: Dialect, started_here: bool) -> Profile:
     """Send one short prompt twice. What a server reports depends on its release and its flags."""
     try:
@@ -37,7 +56,7 @@ def survey(dialect: Dialect, started_here: bool) -> Profile:
     except (Refused, *MALFORMED) as error:
         raise SetupError(
             dialect.client.key.hide(f"{dialect.client.url} gave no completion in the {dialect.name} dialect: {error!r}")
-            + ". If it is another kind of server, name its dialect."
+            + ". If it is another kind of server, name its dialect with --dialect, or `dialect:` in suite.yaml."
         ) from None
     lacks = dict(dialect.lacks)
     if not dialect.asks_scores:
@@ -71,5 +90,7 @@ def _served(client: Client, cards: dict[str, Any], wanted: str | None, name: str
     named = [served for served in bases if served.rpartition("/")[2].lower() == name.lower()]
     if len(found := named or bases) != 1:
         listed = client.key.hide(", ".join(cards) or "no model")
-        raise InputError(f"{client.url} serves {listed}. Say which of them is {name}, as the served model.")
+        raise InputError(
+            f"{client.url} serves {listed}. Say which is {name} with --served-model, or `served_model:` in suite.yaml."
+        )
     return cards[found[0]]

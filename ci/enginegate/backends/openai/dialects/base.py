@@ -46,6 +46,9 @@ class Dialect(ABC):
     def max_length(self) -> int | None:
         return int(self.card.get("max_model_len") or 0) or None
 
+    def hidden_size(self) -> int | None:
+        return None
+
     def describe(self) -> str:
         version = self.about.get("version") or self.about.get("build_info")
         return " ".join(map(str, filter(None, (self.name, version, "serving", self.model))))

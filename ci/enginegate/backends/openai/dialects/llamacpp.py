@@ -69,6 +69,9 @@ class LlamaCpp(Dialect):
         context = self.about.get("default_generation_settings", {}).get("n_ctx")
         return int(context) - 1 if context else None
 
+    def hidden_size(self) -> int | None:
+        return int((self.card.get("meta") or {}).get("n_embd") or 0) or None
+
     def _complete(self, body: dict[str, Any]) -> Any:
         try:
             return self.client.post("/completion", body)

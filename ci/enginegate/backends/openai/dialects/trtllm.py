@@ -42,7 +42,8 @@ class Trtllm(Dialect):
             rows = zip(tokens, reported["token_logprobs"], reported["top_logprobs"], strict=True)
             steps = [spelled_step(*row, self.vocabulary.spelled_alone) for row in rows]
         stopped, end = choice["finish_reason"] == "stop", self.vocabulary.end_token
-        if stopped and choice.get("stop_reason") is None and end is not None and tokens[-1:] != (end,):
+        listed = set(tokens[-1:]) & {end, *self.vocabulary.end_tokens, *request.stop_tokens}
+        if stopped and choice.get("stop_reason") is None and end is not None and not listed:
             tokens += (end,)  # a compiled engine leaves it out
         at_end = stopped and not self.passes_ends(request) and not set(tokens[-1:]) & set(request.stop_tokens)
         return Turn(

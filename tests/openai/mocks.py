@@ -1,0 +1,220 @@
+"""Loopback imitations of the servers that need a GPU, after the requests and answers that their sources define.
+
+Each decodes a real model, and refuses a field that its original does not define.
+"""
+
+import json
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+import transformers
+
+SAMPLING = {"temperature", "top_p", "frequency_penalty", "presence_penalty", "stop", "logit_bias"}
+EXTENDED = SAMPLING | {"top_k", "min_p", "repetition_penalty", "stop_token_ids", "ignore_eos", "skip_special_tokens"}
+COMPLETION = {"model", "prompt", "max_tokens", "seed", "logprobs"}
+
+
+class Refusal(Exception):
+    """Takes an HTTP status and a message."""
+
+
+@dataclass
+class Decoded:
+    prompt_rows: torch.Tensor = None
+    tokens: list = field(default_factory=list)
+    raw: list = field(default_factory=list)
+    processed: list = field(default_factory=list)
+    text: str = ""
+    finish: str = "length"
+    matched: int | str | None = None
+
+
+def top(row, count, token=None):
+    """The likeliest tokens, then `token` if it is none of them."""
+    ids = row.topk(count).indices.tolist() + [token] * (token is not None)
+    return {token: max(row[token].item(), -9999.0) for token in ids}
+
+
+def only(body, fields):
+    if extra := set(body) - fields:
+        raise Refusal(400, f"unknown fields: {sorted(extra)}")
+
+
+class Mock(ThreadingHTTPServer):
+    """A path is served by the method of its name: `/v1/models` by `v1_models`."""
+
+    owner, request_queue_size = "someone", 64
+
+    def __init__(self, folder, key=None, names=("served",)):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url, self.key, self.names = f"http://127.0.0.1:{self.server_port}", key, names
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.ends = torch.tensor(self.model.generation_config.eos_token_id).flatten().tolist()
+        self.lock, self.bodies = threading.Lock(), []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def v1_models(self, _):
+        return {"object": "list", "data": [{"id": name, "owned_by": self.owner} for name in self.names]}
+
+    @torch.no_grad()
+    def decode(self, prompt, count, seed, asked):
+        done, draws, ends = Decoded(), torch.Generator().manual_seed(seed or 0), asked.get("stop_token_ids", [])
+        output = self.model(torch.tensor([prompt]))
+        done.prompt_rows = output.logits[0, :-1].log_softmax(-1)
+        while True:
+            logits = output.logits[:, -1].clone()
+            done.raw.append(logits[0].log_softmax(-1))
+            for token, bias in asked.get("logit_bias", {}).items():
+                logits[0, int(token)] += bias
+            for warp in self.warpers(asked):
+                logits = warp(torch.tensor([prompt + done.tokens]), logits)
+            done.processed.append(logits[0].log_softmax(-1))
+            token = int(logits.softmax(-1).multinomial(1, generator=draws) if asked["temperature"] else logits.argmax())
+            done.tokens.append(token)
+            if token in ends or (token in self.ends and not asked.get("ignore_eos")):
+                done.finish, done.matched = "stop", token
+                return done
+            done.text = self.tokenizer.decode(done.tokens, skip_special_tokens=True)
+            for stop in asked["stop"]:
+                if stop in done.text:
+                    done.text, done.finish, done.matched = done.text.partition(stop)[0], "stop", stop
+                    return done
+            if len(done.tokens) == count:
+                return done
+            output = self.model(torch.tensor([[token]]), past_key_values=output.past_key_values)
+
+    def warpers(self, asked):
+        yield transformers.RepetitionPenaltyLogitsProcessor(asked.get("repetition_penalty", 1.0))
+        if asked["temperature"]:
+            yield transformers.TemperatureLogitsWarper(asked["temperature"])
+            if asked.get("top_k", 0) > 0:
+                yield transformers.TopKLogitsWarper(asked["top_k"])
+            yield transformers.TopPLogitsWarper(asked["top_p"])
+
+    def completion(self, body, fields):
+        only(body, COMPLETION | fields)
+        if body["model"] not in self.names:
+            raise Refusal(404, "no such model")
+        return self.decode(body["prompt"], body["max_tokens"], body["seed"], body)
+
+    def logprobs(self, done, count, name):
+        rows = [top(row, count, token) for row, token in zip(done.raw, done.tokens, strict=True)]
+        return {
+            "tokens": [name(token) for token in done.tokens],
+            "token_logprobs": [row[token] for row, token in zip(rows, done.tokens, strict=True)],
+            "top_logprobs": [{name(token): value for token, value in row.items()} for row in rows],
+        }
+
+
+class Generic(Mock):
+    def v1_completions(self, body):
+        if body["logprobs"] > 5:
+            raise Refusal(400, "logprobs must be at most 5")
+        done = self.completion(body, SAMPLING)
+        if done.matched in self.ends:
+            del done.tokens[-1], done.raw[-1]
+        logprobs = self.logprobs(done, body["logprobs"], self.tokenizer.decode)
+        return {"choices": [{"text": done.text, "finish_reason": done.finish, "logprobs": logprobs}]}
+
+
+class Vllm(Mock):
+    owner = "vllm"
+
+    def version(self, _):
+        return {"version": "0.0"}
+
+    def tokenize(self, body):
+        if "messages" in body:
+            text = self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True, tokenize=False)
+            return {"tokens": self.tokenizer.encode(text, add_special_tokens=False)}
+        return {"tokens": self.tokenizer.encode(body["prompt"])}
+
+    def v1_completions(self, body):
+        done = self.completion(body, EXTENDED | {"prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids"})
+        name = "token_id:{}".format if body.get("return_tokens_as_token_ids") else self.tokenizer.decode
+        choice = {"text": done.text, "finish_reason": done.finish, "prompt_logprobs": None}
+        choice["token_ids"] = done.tokens if body.get("return_token_ids") else None
+        choice["logprobs"] = body["logprobs"] and self.logprobs(done, body["logprobs"], name)
+        if count := body.get("prompt_logprobs"):
+            rows = [top(row, count, token) for row, token in zip(done.prompt_rows, body["prompt"][1:], strict=True)]
+            choice["prompt_logprobs"] = [None, *({id: {"logprob": row[id]} for id in row} for row in rows)]
+        return {"choices": [choice], "usage": {"prompt_tokens_details": None}}
+
+
+class Trtllm13(Mock):
+    owner = "tensorrt_llm"
+
+    def v1_completions(self, body):
+        done = self.completion(body, EXTENDED | {"detokenize", "include_stop_str_in_output"})
+        if done.matched in body["stop_token_ids"] and not body.get("include_stop_str_in_output"):
+            del done.tokens[-1], done.raw[-1]
+        choice = {"text": done.text, "token_ids": None}
+        if not body.get("detokenize", True):
+            choice = {"text": "", "token_ids": done.tokens}
+        choice |= {"finish_reason": done.finish, "stop_reason": None if done.matched in self.ends else done.matched}
+        choice["logprobs"] = body.get("logprobs") and self.logprobs(done, body["logprobs"], self.tokenizer.decode)
+        return {"choices": [choice], "usage": {"prompt_tokens_details": {"cached_tokens": 0}}}
+
+
+class Trtllm12(Trtllm13):
+    """Gives only tokens."""
+
+    def v1_completions(self, body):
+        if body.get("logprobs"):
+            raise Refusal(400, "Value error, logprobs is not supported")
+        return super().v1_completions(body)
+
+
+class Sglang(Mock):
+    owner = "sglang"
+
+    def generate(self, body):
+        only(body, {"text", "input_ids", "sampling_params", "return_logprob", "top_logprobs_num", "logprob_start_len"})
+        only(asked := body["sampling_params"], EXTENDED | {"max_new_tokens", "sampling_seed"})
+        if asked.get("top_k") == 0:
+            raise Refusal(400, "top_k must be -1 or at least 1")
+        asked = {"stop": []} | asked | ({"stop_token_ids": []} if asked.get("ignore_eos") else {})
+        prompt, count = body.get("input_ids") or self.tokenizer.encode(body["text"]), body.get("top_logprobs_num", 0)
+        done = self.decode(prompt, asked["max_new_tokens"], asked.get("sampling_seed"), asked)
+        # Its scores follow the temperature and the bias, but come before top-k and top-p.
+        steered = asked.get("logit_bias") or asked["temperature"] not in (0, 1)
+        sides = {"output": (done.tokens, done.processed if steered else done.raw)}
+        sides["input"] = (prompt, [None, *done.prompt_rows]) if body["logprob_start_len"] == 0 else ([], [])
+        meta = {"finish_reason": {"type": done.finish, "matched": done.matched}, "cached_tokens": 0}
+        for side, (tokens, rows) in sides.items():
+            meta[f"{side}_token_logprobs"] = [
+                [None if row is None else row[token].item(), token, None]
+                for token, row in zip(tokens, rows, strict=True)
+            ]
+            meta[f"{side}_top_logprobs"] = [
+                None if row is None else [[value, token, None] for token, value in top(row, count).items()]
+                for row in rows
+            ]
+        return {"text": done.text, "meta_info": meta}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        mock, given = self.server, self.headers.get("Authorization")
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        try:
+            if mock.key and given != f"Bearer {mock.key}":
+                raise Refusal(401, f"wrong key: {given}")
+            if not (route := getattr(mock, self.path.strip("/").replace("/", "_"), None)):
+                raise Refusal(404, "Not Found")
+            with mock.lock:
+                mock.bodies.append(body)
+                status, answer = 200, route(body)
+        except Refusal as refusal:
+            status, answer = refusal.args[0], {"object": "error", "message": refusal.args[1]}
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from enginegate.gates import probes
+
+from .mocks import Generic, Sglang, Trtllm12, Trtllm13, Vllm
+
+ROPE_CUT = {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}}
+
+
+@pytest.fixture
+def legible(llama, edited):
+    """A model that never prefers part of a character, which the plain OpenAI API could not name."""
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    partial = [token for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode(token)]
+    return edited(llama, lambda weights: weights["lm_head.weight"].index_fill_(0, torch.tensor(partial), 0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "gate"),
+    [(Vllm, "fidelity"), (Sglang, "fidelity"), (Trtllm13, "fidelity"), (Trtllm12, "choices"), (Generic, "fidelity")],
+)
+def test_each_dialect_passes_a_healthy_server_and_fails_a_wrong_rope_base(kind, gate, legible, edited, serve, judged):
+    outcome, found = judged(legible, serve(kind, legible), probes.ragged_batch, probes.stopping, probes.text_inputs)
+    assert outcome == "passed", found
+    assert gate in found
+
+    outcome, found = judged(legible, serve(kind, edited(legible, **ROPE_CUT)), probes.ragged_batch)
+    assert found[gate].outcome == "failed", found
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("kind", [Vllm, Sglang, Trtllm13, Trtllm12])
+def test_sampling_settings_reach_the_server(kind, llama, serve, judged):
+    mock = serve(kind, llama)
+    outcome, found = judged(llama, mock, probes.sampling_settings, probes.shared_prefixes)
+    assert outcome == "passed", found
+    assert "proof that a prefix was reused" in found["not reached"].summary
+    assert {0.3, 3.0} < {body.get("sampling_params", body).get("temperature") for body in mock.bodies}
+
+
+def test_tokens_alone_are_judged_with_their_lower_sensitivity_stated(llama, serve, judged):
+    _, scored = judged(llama, serve(Vllm, llama), probes.ragged_batch)
+    outcome, found = judged(llama, serve(Trtllm12, llama), probes.ragged_batch)
+    assert outcome == "passed" and "fidelity" not in found
+    assert found["choices"].figures["sensitivity"] > scored["fidelity"].figures["sensitivity"]
+    assert "would have failed" in found["choices"].summary
+
+
+def test_a_server_that_adds_no_first_token_fails_the_tokenizer_gate(llama, serve, judged):
+    class NoFirstToken(Vllm):
+        def tokenize(self, body):
+            return {"tokens": super().tokenize(body)["tokens"][1:]}
+
+    _, found = judged(llama, serve(NoFirstToken, llama), probes.text_inputs)
+    assert found["tokenizer"].outcome == "failed"
