@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from enginegate.errors import NotApplicable, SetupError
+from enginegate.modeling.loading import end_tokens, load_config
 from enginegate.models.folder import read_json
 
 FILE = "model.gguf"
@@ -76,4 +77,8 @@ def _add_tokenizer(writer: Any, folder: Path, config: dict[str, Any]) -> None:
     writer.add_token_types([kind for _, kind in rows])
     writer.add_add_bos_token(bool((tokenizer["post_processor"] or {}).get("special_tokens")))
     # The merges, the chat template, and the first and end tokens.
-    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+    special = gguf.SpecialVocab(folder, load_merges=True)
+    # llama.cpp stops at three kinds of token, and would run past an end token that only generation_config.json names.
+    ends = [token for token in end_tokens(folder, load_config(folder)) if token != special.special_token_ids.get("eos")]
+    special.special_token_ids |= dict(zip(("eot", "eom"), ends, strict=False))
+    special.add_to_gguf(writer, quiet=True)
