@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginegate.plan.server import Server
-from enginegate.plan.settings import Attention, Dtype, Settings
+from enginegate.plan.settings import Attention, Dtype, KvCache, Quant, Settings
 from enginegate.plan.shape import Shape
 
 TOP_LOGPROBS = 20
@@ -253,7 +253,10 @@ class Scorer:
     export: Path | None = None
     """A quantized checkpoint to simulate."""
     round_to_nearest: bool = False
-    """Take only the formats from `export`, and round the model's own values with no calibration."""
+    """Round the model's own values with no calibration, to the formats of `export` or else to these two."""
+    quant: Quant | None = None
+    kv_cache: KvCache | None = None
+    """Where no export has scales for the cache, they are 1.0."""
     weights_only: bool = False
     default_kv_scales: bool = False
     """Use 1.0 in place of the export's KV cache scales."""

@@ -15,8 +15,8 @@ SHARED_SCALE_ALLOWANCE = 3.0
 """Fused projections share one scale, which makes each a little coarser than rounding it alone."""
 GAIN_TOLERANCE = 0.03
 MOST_CLIPPED = 0.01
-MOST_UNUSED_RANGE = {"int8": 64.0, "fp8": 4096.0}
-"""FP8 floats, so it loses nothing to a wide range until ordinary values become subnormal."""
+MOST_UNUSED_RANGE = {"int8": 64.0, "fp8": 4096.0, "nvfp4": 4096.0}
+"""FP8 floats, so it loses nothing to a wide range until ordinary values become subnormal. So do NVFP4's scales."""
 
 
 def judge_quality(traces: Sequence[Trace], budget: float | None) -> Finding:

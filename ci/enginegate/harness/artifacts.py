@@ -14,7 +14,7 @@ from enginegate.harness.jobs import job_of
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
 from enginegate.launch.worker import WorkerLost
-from enginegate.models.folder import model_files
+from enginegate.models.folder import EXPORT_CONFIG, exported_formats, model_files
 from enginegate.models.miniatures import miniature_config
 from enginegate.models.sources import locate, locate_adapter
 from enginegate.plan.case import Case
@@ -46,6 +46,16 @@ class Artifacts:
     def engine(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> Path:
         """The folder that the backend loads."""
         return Path(self._case.engine) if self._case.engine else self.stages(settings, extras)[-1]
+
+    def export(self, settings: Settings) -> Path | None:
+        """The ModelOpt checkpoint, in Hugging Face's layout, that the engine is or was built from."""
+        if not settings.quantized:
+            return None
+        built = [Path(self._case.engine)] if self._case.engine else self.stages(settings)[1:]
+        for folder in reversed(built):
+            if (folder / EXPORT_CONFIG).is_file() and not any(folder.glob("rank*")):
+                return folder
+        return self.source if settings.quant and exported_formats(self.source)[0] == settings.quant else None
 
     def stages(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> list[Path]:
         """The model's folder, then the result of each stage of its build."""

@@ -36,6 +36,8 @@ def _weights_only_twin(engine: EngineHandle, reference: ReferenceHandle, adapter
 
 def _unquantized_source(engine: EngineHandle, reference: ReferenceHandle, _: Sequence[Adapter]) -> Verdict:
     """The simulation is made from the model under test, so it would share a defect in that model's weights."""
+    if not engine.context.artifacts.export(engine.settings):
+        raise Unsupported("with no export to simulate, every check was already against the reference's own weights")
     return reference.judge(
         engine.variant(quant=None, kv_cache=None, dtype="float32").run(
             probes.ragged_batch(), probes.text_inputs(), probes.rare_tokens()

@@ -14,6 +14,7 @@ from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.accuracy import run_task
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, rank_evidence
+from enginegate.harness.scorers import NO_EXPORT, Scorers
 from enginegate.harness.scoring import Scored, Unscored, scored_outputs, unscored_outputs
 from enginegate.plan.schema import Task
 
@@ -30,14 +31,15 @@ class ReferenceHandle:
         """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
         if (form := outputs.judge_form(run.samples, run.full_scores)).outcome != "passed":
             return self._context.conclude([form])
-        nearest = replace(self._control(run), round_to_nearest=True, control=False)
+        scorers = Scorers(self._context, run)
+        nearest = replace(scorers.control, round_to_nearest=True, control=False)
         if not (scored := scored_outputs(run.samples)):
             raise Unsupported("the engine gives no log-probabilities, from which a recipe's cost is measured")
         traces, _ = self._traces(scored, self._context.original, nearest)
         findings = [quantization.judge_quality(traces, self._context.case.quality_budget)]
-        if run.settings.kv_cache:
-            calibrated, _ = self._traces(scored, self._exact(run), self._control(run))
-            default = self._score(replace(self._exact(run), default_kv_scales=True), [item.query for item in scored])
+        if run.settings.kv_cache and not scorers.opaque:
+            calibrated, _ = self._traces(scored, scorers.exact, scorers.control)
+            default = self._score(replace(scorers.exact, default_kv_scales=True), [item.query for item in scored])
             rows = zip(calibrated, scored, default, strict=True)
             findings.append(quantization.judge_kv_scales([replace(t, control=item.distance(a)) for t, item, a in rows]))
         return self._context.conclude(findings)
@@ -55,9 +57,11 @@ class ReferenceHandle:
     def judge_scales(self) -> Verdict:
         """Do the exported matrices match their source, and the activation scales their values?"""
         context = self._context
+        simulation = Scorers(context, Run(context.case.settings)).exact
+        if simulation.export is None:
+            raise Unsupported(f"{NO_EXPORT}, so its scales are out of reach")
         source = context.artifacts.reference if context.case.engine else context.artifacts.source
         sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
-        simulation = self._exact(Run(context.case.settings))
         layers, ranges = context.compute("audit_export", simulation, source, sequences)
         return context.conclude([quantization.judge_scales(layers, ranges, from_source=not context.case.engine)])
 
@@ -78,21 +82,23 @@ class ReferenceHandle:
         if any(max(tokens) >= context.facts.vocab for tokens in fed):
             yield Finding("outputs", "failed", f"a generated token is outside the vocabulary of {context.facts.vocab}")
             return
-        traces, answers = self._traces(scored, self._exact(run), *self._controls(run))
+        scorers = Scorers(context, run)
+        traces, answers = self._traces(scored, scorers.exact, *scorers.controls)
         if scored:
             earlier = context.passed.setdefault((run.settings, run.weights_only), [])
-            yield (finding := fidelity.judge_fidelity(traces, *self._limits(run), earlier))
+            finding = fidelity.judge_fidelity(traces, scorers.blind, scorers.spread, earlier)
+            yield scorers.qualified(finding)
             earlier += traces if finding.outcome == "passed" else []
         if unscored:
-            yield self._choices(run, unscored, alone=not scored)
+            yield scorers.qualified(self._choices(scorers, unscored, alone=not scored))
         steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]
         if draws := [sampling.Draws(sample, own, a.normaliser[-len(own.ids) :]) for sample, own, a in steps]:
             yield sampling.judge_sampling(draws)
         yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
-        yield from self._adapter_effects(run, scored, traces, answers)
-        yield from self._adapter_choices(run, unscored, {item.query.adapter for item in scored})
+        yield from self._adapter_effects(scorers, scored, traces, answers)
+        yield from self._adapter_choices(scorers, unscored, {item.query.adapter for item in scored})
         unreached = list(run.unreached)
         if run.settings.block_reuse and (sharing := [sample for sample in samples if sample.shares_prefix]):
             if "reuse counts" in run.profile.lacks:
@@ -105,41 +111,43 @@ class ReferenceHandle:
         if unreached:
             yield Finding("not reached", "passed", "; ".join(unreached), {"boundaries": len(unreached)})
 
-    def _choices(self, run: Run, unscored: Sequence[Unscored], alone: bool = True, base: bool = False) -> Finding:
+    def _choices(
+        self, scorers: Scorers, unscored: Sequence[Unscored], alone: bool = True, base: bool = False
+    ) -> Finding:
         queries = [replace(item.query, adapter=None) if base else item.query for item in unscored]
-        answers = self._answers(self._exact(run), queries)
+        answers = self._answers(scorers.exact, queries)
         queries = [replace(query, ids=answer.ids, likeliest=0) for query, answer in zip(queries, answers, strict=True)]
-        rows = zip(unscored, answers, *(self._score(control, queries) for control in self._controls(run)), strict=True)
+        rows = zip(unscored, answers, *(self._score(control, queries) for control in scorers.controls), strict=True)
         chosen = [item.chosen(answer, controlled) for item, answer, *controlled in rows]
-        return choices.judge_choices(chosen, *self._limits(run), alone)
+        return choices.judge_choices(chosen, scorers.blind, scorers.spread, alone)
 
     def _adapter_choices(
-        self, run: Run, unscored: Sequence[Unscored], judged: set[Adapter | None]
+        self, scorers: Scorers, unscored: Sequence[Unscored], judged: set[Adapter | None]
     ) -> Iterator[Finding]:
         for adapter in dict.fromkeys(item.query.adapter for item in unscored):
             if adapter and adapter not in judged:
                 own = [item for item in unscored if item.query.adapter == adapter]
-                if stray := self._context.compute("stray_keys", self._exact(run), adapter):
+                if stray := self._context.compute("stray_keys", scorers.exact, adapter):
                     yield evidence.stray_adapter(adapter.name, stray)
                 else:
-                    adapted, base = self._choices(run, own), self._choices(run, own, base=True)
+                    adapted, base = self._choices(scorers, own), self._choices(scorers, own, base=True)
                     yield choices.judge_adapter_choices(adapter.name, adapted, base)
 
     def _adapter_effects(
-        self, run: Run, scored: Sequence[Scored], traces: Sequence[Trace], answers: Sequence[Answer]
+        self, scorers: Scorers, scored: Sequence[Scored], traces: Sequence[Trace], answers: Sequence[Answer]
     ) -> Iterator[Finding]:
         for adapter in dict.fromkeys(filter(None, (item.query.adapter for item in scored))):
             own = [n for n, item in enumerate(scored) if item.query.adapter == adapter]
             base = dict(
                 zip(
                     own,
-                    self._score(self._exact(run), [replace(scored[n].query, adapter=None) for n in own]),
+                    self._score(scorers.exact, [replace(scored[n].query, adapter=None) for n in own]),
                     strict=True,
                 )
             )
             from_base = [scored[n].distance(base[n]) for n in own]
             effects = [distance(answers[n].logprobs, base[n].logprobs) for n in own]
-            stray = self._context.compute("stray_keys", self._exact(run), adapter)
+            stray = self._context.compute("stray_keys", scorers.exact, adapter)
             yield evidence.judge_adapter_effect(adapter.name, [traces[n] for n in own], from_base, effects, stray)
 
     def _traces(self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer) -> tuple[list[Trace], list[Answer]]:
@@ -157,21 +165,3 @@ class ReferenceHandle:
     def _score(self, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
         answers: list[Answer] = self._context.compute("score", scorer, queries)
         return answers
-
-    def _exact(self, run: Run) -> Scorer:
-        """The original model, or for a quantized engine the simulation of its checkpoint."""
-        export = self._context.artifacts.engine(run.settings) if run.settings.quantized else None
-        return replace(self._context.original, export=export, weights_only=run.weights_only)
-
-    def _control(self, run: Run) -> Scorer:
-        return replace(self._exact(run), dtype=run.settings.dtype, attention=run.settings.attention, control=True)
-
-    def _controls(self, run: Run) -> list[Scorer]:
-        routed = replace(self._exact(run), near_tie=fidelity.NEAR_TIE[run.settings.dtype])
-        return [self._control(run), *([routed] if self._context.case.shape.experts else [])]
-
-    def _limits(self, run: Run) -> tuple[float, float]:
-        """The error that a gate must be able to see, and how far a healthy sequence strays."""
-        noisy = run.settings.rounds_activations and not run.weights_only
-        spread = fidelity.sequence_spread(self._context.case.shape, run.settings, run.weights_only)
-        return fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND, spread

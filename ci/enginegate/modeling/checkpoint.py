@@ -1,13 +1,15 @@
 """Converts a checkpoint to the case's precision, or quantizes it with ModelOpt."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from enginegate.errors import Unsupported
 from enginegate.modeling import INT4_GROUPS
+from enginegate.modeling.formats import int4_group
 from enginegate.modeling.linears import is_linear, matrix_of
 from enginegate.modeling.loading import load_model, load_tokenizer, require_device
 from enginegate.plan.settings import Settings
@@ -17,6 +19,8 @@ _RECIPES = {
     "int8_wo": "INT8_WEIGHT_ONLY_CFG",
     "int8_sq": "INT8_SMOOTHQUANT_CFG",
     "int4_awq": "INT4_AWQ_CFG",
+    "w4a8_awq": "W4A8_AWQ_BETA_CFG",
+    "nvfp4": "NVFP4_DEFAULT_CFG",
 }
 
 
@@ -39,21 +43,7 @@ def quantize(model: Any, tokenizer: Any, settings: Settings, calibration: Sequen
     """Turn the model into ModelOpt's calibrated simulation, in place."""
     import modelopt.torch.quantization as mtq
 
-    if settings.quant:
-        recipe = copy.deepcopy(getattr(mtq, _RECIPES[settings.quant]))
-    else:
-        recipe = {"quant_cfg": [{"quantizer_name": "*", "enable": False}], "algorithm": "max"}
-    if settings.quant == "int4_awq":
-        # The export refuses a partial group, which the default of 128 leaves in widths such as 576.
-        widths = [matrix_of(module).shape[1] for module in model.modules() if is_linear(module)]
-        group = next(size for size in INT4_GROUPS if all(width % size == 0 for width in widths))
-        for rule in recipe["quant_cfg"]:
-            if "block_sizes" in rule.get("cfg", {}):
-                rule["cfg"]["block_sizes"][-1] = group
-    if settings.kv_cache:
-        recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
-    # ModelOpt leaves the output layer alone, but does not know Pythia's name for it.
-    recipe["quant_cfg"].append({"quantizer_name": "*embed_out*", "enable": False})
+    recipe = _recipe(mtq, model, settings)
 
     def calibrate(model: Any) -> None:
         for text in calibration:
@@ -61,3 +51,44 @@ def quantize(model: Any, tokenizer: Any, settings: Settings, calibration: Sequen
 
     with torch.no_grad():
         mtq.quantize(model, recipe, calibrate)
+
+
+def _recipe(mtq: Any, model: Any, settings: Settings) -> dict[str, Any]:
+    """Up to 0.37 at least, ModelOpt maps patterns to rules. By 0.49 it lists rules that each name their pattern."""
+    listed = isinstance(mtq.FP8_KV_CFG["quant_cfg"], list)
+    recipe: dict[str, Any] = {"quant_cfg": [] if listed else {}, "algorithm": "max"}
+
+    def disable(pattern: str) -> None:
+        if listed:
+            recipe["quant_cfg"].append({"quantizer_name": pattern, "enable": False})
+        else:
+            recipe["quant_cfg"][pattern] = {"enable": False}
+
+    if not settings.quant:
+        disable("*" if listed else "default")
+    elif hasattr(mtq, _RECIPES[settings.quant]):
+        recipe = copy.deepcopy(getattr(mtq, _RECIPES[settings.quant]))
+    else:
+        raise Unsupported(f"this version of ModelOpt has no {settings.quant} recipe. Install a newer one.")
+    if settings.quant in ("int4_awq", "w4a8_awq"):
+        # The export refuses a partial group, which the default of 128 leaves in widths such as 576.
+        group = int4_group([matrix_of(module).shape[1] for module in model.modules() if is_linear(module)])
+        if group is None:
+            raise Unsupported(f"INT4 needs layer widths that are multiples of {INT4_GROUPS[-1]}")
+        for sizes in _block_sizes(recipe):
+            sizes[-1] = group
+    if settings.kv_cache and listed:
+        recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
+    elif settings.kv_cache:
+        recipe["quant_cfg"] |= mtq.FP8_KV_CFG["quant_cfg"]
+    # ModelOpt leaves the output layer alone, but does not know Pythia's name for it.
+    disable("*embed_out*")
+    return recipe
+
+
+def _block_sizes(node: Any) -> Iterator[dict[Any, Any]]:
+    if isinstance(node, dict) and "block_sizes" in node:
+        yield node["block_sizes"]
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _block_sizes(child)

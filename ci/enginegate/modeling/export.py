@@ -13,6 +13,7 @@ from enginegate.models.folder import exported_formats, layer_of
 from enginegate.plan.settings import Attention, Dtype
 
 _FORMATS = {formats.FP8: "fp8", torch.int8: "int8", torch.uint8: "int4"}
+_UNPACK = {"int4": formats.unpack_int4, "nvfp4": formats.unpack_fp4}
 
 
 @dataclass(frozen=True)
@@ -23,24 +24,36 @@ class QuantizedMatrix:
     input_scale: torch.Tensor | None
     smoothing: torch.Tensor | None
     """SmoothQuant's or AWQ's factor for each input channel."""
+    second_scale: torch.Tensor | None = None
+    """One for the matrix: in NVFP4 that of the groups' scales, and in W4A8 that of the FP8 that the kernel takes."""
 
     @property
     def number_format(self) -> str:
-        return _FORMATS[self.codes.dtype]
+        return "nvfp4" if self.scale.dtype == formats.FP8 else _FORMATS[self.codes.dtype]
+
+    @property
+    def input_format(self) -> str:
+        return "fp8" if self.number_format == "int4" else self.number_format
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.codes.shape[0] * (2 if self.number_format == "int4" else 1), self.codes.shape[1]
+        rows, columns = self.codes.shape
+        return rows * (2 if self.number_format == "int4" else 1), columns * (2 if self.number_format == "nvfp4" else 1)
 
     def dequantized(self) -> torch.Tensor:
-        codes = formats.unpack_int4(self.codes) if self.number_format == "int4" else self.codes
-        return self._grouped(codes.float()).mul_(self.scale.reshape(-1, 1)).view(self.shape)
+        unpack = _UNPACK.get(self.number_format)
+        codes = unpack(self.codes) if unpack else self.codes
+        weight = self._grouped(codes.float()).mul_(self.scale.float().reshape(-1, 1)).view(self.shape)
+        if self.second_scale is None:
+            return weight
+        if self.number_format == "nvfp4":
+            return weight.mul_(self.second_scale)
+        return formats.rounded(weight, self.second_scale, "fp8")
 
     def nearest(self, weight: torch.Tensor) -> torch.Tensor:
         """`weight` in this matrix's format and grouping, by plain rounding."""
-        groups = self._grouped(weight.float())
-        scale = formats.full_range_scale(groups.abs().amax(dim=1, keepdim=True), self.number_format)
-        return formats.rounded(groups, scale, self.number_format).view(weight.shape)
+        groups = weight.float().reshape(1, -1) if self.number_format == "nvfp4" else self._grouped(weight.float())
+        return formats.nearest(groups, self.number_format).view(weight.shape)
 
     def _grouped(self, weight: torch.Tensor) -> torch.Tensor:
         if self.scale.numel() == 1:
@@ -62,6 +75,7 @@ class Export:
                 self.others.pop(f"{name}.weight_scale"),
                 self.others.pop(f"{name}.input_scale", None),
                 self.others.pop(f"{name}.pre_quant_scale", None),
+                self.others.pop(f"{name}.weight_scale_2", None),
             )
             for name in names
         }

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from enginegate.models.folder import layer_of
+
 # transformers 5 fuses all of a layer's experts into two tensors, but checkpoints still name each matrix.
 _EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)")
 _ROLES = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
@@ -44,6 +46,18 @@ class SeparateExperts(nn.Module):
             output = down(self.activation(gate(hidden[tokens])) * up(hidden[tokens]))
             total.index_add_(0, tokens, (output * weights[tokens, places, None]).to(total.dtype))
         return total
+
+
+def layer_matrices(model: Any) -> list[str]:
+    """The names of the matrices that a recipe quantizes: those of the decoder layers, without routers."""
+    names = []
+    for name, module in model.named_modules():
+        if name.endswith(".mlp.experts") and hasattr(module, "gate_up_proj"):
+            roles = ("gate_proj", "up_proj", "down_proj")
+            names += [f"{name}.{index}.{role}" for index in range(module.num_experts) for role in roles]
+        elif is_linear(module) and layer_of(name) is not None and not name.endswith(("gate", "router")):
+            names.append(name)
+    return names
 
 
 def find_linears(model: Any, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor | None]]:

@@ -1,5 +1,6 @@
 """Loads transformers models and tokenizers, and refuses a checkpoint that lacks weights."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,9 @@ import torch
 import transformers
 import transformers.modeling_layers  # most of the start-up time, paid while the worker is still idle
 from safetensors import SafetensorError
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from enginegate.contract import Chat, Prompt, Tokens
+from enginegate.contract import TRUST_VARIABLE, Chat, Prompt, Tokens
 from enginegate.errors import InputError, SetupError
 from enginegate.plan.settings import Attention, Dtype
 
@@ -17,6 +19,11 @@ from enginegate.plan.settings import Attention, Dtype
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cudnn.allow_tf32 = False
 transformers.utils.logging.disable_progress_bar()
+
+_OPT_IN = (
+    "loads only through Python code of its own. If you trust that code, set `trust_remote_code: true` for the "
+    "model in models.yaml, or pass --trust-remote-code to `check`."
+)
 
 
 def require_device(kind: str) -> torch.device:
@@ -34,10 +41,13 @@ def try_device(kind: str) -> float:
 
 def load_config(folder: Path) -> Any:
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=_trusted())
+    except (OSError, ValueError, ImportError) as error:
+        _name_the_opt_in(folder, error)
         raise InputError(f"{folder}: transformers cannot read config.json: {_gist(error)}") from None
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (_own_class(config) and _trusted()):
+        if _own_class(config):
+            raise InputError(f"{folder} {_OPT_IN}")
         raise InputError(f"{folder}: {config.model_type} is not a causal language model.")
     return config
 
@@ -55,7 +65,7 @@ def load_model(
     if weights is not None:
         config.__dict__.pop("quantization_config", None)
     try:
-        model, loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        model, loaded = _model_class(folder, config).from_pretrained(
             folder if weights is None else None,
             config=config,
             state_dict=weights,
@@ -78,8 +88,9 @@ def load_model(
 
 def load_tokenizer(folder: Path) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=_trusted())
     except Exception as error:  # each tokenizer format fails in its own way
+        _name_the_opt_in(folder, error)
         raise InputError(f"{folder}: cannot load the tokenizer: {_gist(error)} Save it beside the weights.") from None
     if not tokenizer.encode("a word", add_special_tokens=False) or len(tokenizer) < 32:
         raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
@@ -115,6 +126,31 @@ def rope_limit(config: Any) -> int | None:
         return None
     limit: int | None = rope.get("original_max_position_embeddings")
     return limit or getattr(config, "original_max_position_embeddings", None)
+
+
+def _trusted() -> bool:
+    return bool(os.environ.get(TRUST_VARIABLE))
+
+
+def _name_the_opt_in(folder: Path, error: Exception) -> None:
+    if "trust_remote_code" in str(error) and not _trusted():
+        raise InputError(f"{folder} {_OPT_IN}") from None
+
+
+def _own_class(config: Any) -> str | None:
+    name: str | None = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    return name
+
+
+def _model_class(folder: Path, config: Any) -> Any:
+    if not (_trusted() and (name := _own_class(config))):
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    try:
+        own = get_class_from_dynamic_module(name, folder)
+    except (OSError, ImportError) as error:
+        raise InputError(f"{folder}: the model's own code does not load: {_gist(error)}") from None
+    own.register_for_auto_class("AutoModelForCausalLM")  # so that a saved checkpoint takes the code along
+    return own
 
 
 def _gist(error: Exception) -> str:

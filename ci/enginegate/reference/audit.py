@@ -51,7 +51,9 @@ def _audit(name: str, source: torch.Tensor, matrix: QuantizedMatrix) -> LayerAud
         # AWQ moved this layer's smoothing into the norm before it, so recover it column by column.
         source = source * (exported * source).sum(dim=0) / source.square().sum(dim=0).clamp_min(1e-30)
     nearest = matrix.nearest(source)
-    scales = [scale for scale in (matrix.scale, matrix.input_scale, matrix.smoothing) if scale is not None]
+    # An NVFP4 block of tiny weights may have a scale that rounds to zero.
+    own = matrix.scale.float() + (1e-12 if matrix.number_format == "nvfp4" else 0)
+    scales = [scale for scale in (own, matrix.second_scale, matrix.input_scale, matrix.smoothing) if scale is not None]
     return LayerAudit(
         name=name,
         scales_valid=all(bool((scale.isfinite() & (scale > 0)).all()) for scale in scales),

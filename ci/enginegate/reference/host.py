@@ -136,12 +136,16 @@ def _with_model(venue: Venue, scorer: Scorer, work: Callable[[ReferenceModel], T
     )
 
 
+def _recipe(scorer: Scorer) -> tuple[object, ...]:
+    return scorer.export, scorer.quant, scorer.kv_cache
+
+
 def _model(venue: Venue, scorer: Scorer) -> ReferenceModel:
     key = replace(scorer, weights_only=False, default_kv_scales=False, control=False, near_tie=0.0)
     if key not in _models:
         # Keep what the next checks of this case, and the next cases of this model, will use again.
         for other in list(_models):
-            stale_export = key.export and other.export not in (None, key.export)
+            stale_export = any(_recipe(key)) and any(_recipe(other)) and _recipe(other) != _recipe(key)
             stale_control = other.dtype not in ("float32", key.dtype) and key.dtype != "float32"
             if other.folder != key.folder or stale_export or stale_control:
                 del _models[other]

@@ -1,6 +1,7 @@
 """A reference or control model: one sequence at a time, with no cache."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.loading import load_model, require_device
 from enginegate.models.folder import adapter_config, layer_of
 from enginegate.reference import offload
+from enginegate.reference.nearest import round_to_nearest
 from enginegate.reference.noise import control_noise, flipped_ties
 from enginegate.reference.simulation import Rounding, RoundingCache, simulate
 
@@ -25,8 +27,14 @@ class ReferenceModel:
         if scorer.export:
             export = Export(scorer.export)
             self.model, self._kv_scales = simulate(scorer, export, self.rounding), export.kv_scales
+        elif scorer.round_to_nearest:
+            self.model = round_to_nearest(scorer, self.rounding)
         else:
             self.model = load_model(scorer.folder, scorer.dtype, scorer.attention)
+        if scorer.kv_cache and not self._kv_scales:
+            self._kv_scales = dict.fromkeys(range(self.model.config.num_hidden_layers), (torch.ones(()),) * 2)
+        # A model's own code may predate this argument.
+        self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         self.offloaded = offloaded or not offload.fits(self.model, venue)
         self._place()
         self._peft: Any = None
@@ -42,7 +50,7 @@ class ReferenceModel:
         cache = {"past_key_values": RoundingCache(scales, self.rounding)} if scales else {}
         ids = torch.tensor([tokens], device=self.device)
         with self._using(adapter) as model, fast_half_precision(self.model.dtype, self.device):
-            logits: torch.Tensor = model(input_ids=ids, use_cache=False, logits_to_keep=rows, **cache).logits
+            logits: torch.Tensor = model(input_ids=ids, use_cache=False, **self._last(rows), **cache).logits
         return logits[0, -rows:]
 
     def answer(self, scorer: Scorer, query: Query) -> Answer:
@@ -69,7 +77,7 @@ class ReferenceModel:
         with self._using(adapter) as model:
             for _ in range(steps):
                 ids = torch.tensor([tokens], device=self.device)
-                output = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                output = model(input_ids=ids, past_key_values=cache, use_cache=True, **self._last(1))
                 likeliest = tuple(output.logits[0, -1].topk(5).indices.tolist())
                 yield likeliest
                 if likeliest[0] in ends:
@@ -89,6 +97,9 @@ class ReferenceModel:
         keys = set(used) ^ set(peft.load_peft_weights(str(adapter.path), device="cpu"))
         # transformers renames experts and some heads as it loads, so their keys cannot be matched by name.
         return sorted(key for key in keys if ".lora_" in key and layer_of(key) is not None and ".experts." not in key)
+
+    def _last(self, rows: int) -> dict[str, int]:
+        return {"logits_to_keep": rows} if self._keeps_logits else {}
 
     def _place(self) -> None:
         if self.offloaded:

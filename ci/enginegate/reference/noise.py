@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from enginegate.contract import Tokens
 from enginegate.modeling.linears import is_linear, is_router
@@ -50,6 +51,10 @@ def flipped_ties(model: Any, near_tie: float) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for router in filter(is_router, model.modules()):
             hooks.enter_context(router.register_forward_hook(functools.partial(_flip_ties, near_tie)))
+        for block in model.modules():
+            # transformers 4 has no router module: a block picks its experts from a plain linear layer's output.
+            if isinstance(getattr(block, "experts", None), nn.ModuleList) and is_linear(getattr(block, "gate", block)):
+                hooks.enter_context(block.register_forward_hook(functools.partial(_flip_block_ties, near_tie)))
         yield
 
 
@@ -79,3 +84,24 @@ def _flip_ties(near_tie: float, router: Any, inputs: tuple[torch.Tensor], output
                 torch.where(flip, other_chosen, chosen),
             )
     return logits, weights, chosen
+
+
+def _flip_block_ties(near_tie: float, block: Any, inputs: tuple[torch.Tensor], output: Any) -> Any:
+    """The same where the routing is out of sight, and shows only as a jump in the block's output."""
+    original = result = _first(output)
+    scores = block.gate(inputs[0].flatten(0, -2)).float()
+    order = scores.argsort(dim=-1, descending=True)
+    push = near_tie * scores.std(dim=-1, keepdim=True)
+    for place in range(min(block.top_k, scores.shape[1] - 1)):
+        step = torch.zeros_like(scores).scatter_(1, order[:, place + 1, None], push)
+        for pushed in (scores + step, scores - step):
+            with block.gate.register_forward_hook(lambda _, __, out, new=pushed: new.to(out.dtype).view_as(out)):
+                other = _first(block.forward(*inputs))
+            change = (other - original).float().norm(dim=-1, keepdim=True)
+            jumped = change > _ROUTING_JUMP * original.float().norm(dim=-1, keepdim=True)
+            result = torch.where(jumped, other, result)
+    return (result, *output[1:]) if isinstance(output, tuple) else result
+
+
+def _first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) else output

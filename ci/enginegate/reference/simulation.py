@@ -89,7 +89,7 @@ def simulate(scorer: Scorer, export: Export, rounding: Rounding) -> Any:
         matrix = export.matrices[name]
         weight = matrix.nearest(original) if scorer.round_to_nearest else matrix.dequantized()
         smoothing = None if scorer.round_to_nearest else matrix.smoothing
-        input_scale, number_format = matrix.input_scale, matrix.number_format
+        input_scale, number_format = matrix.input_scale, matrix.input_format
 
         def prepare(inputs: torch.Tensor) -> torch.Tensor:
             if smoothing is not None:

@@ -1,0 +1,39 @@
+"""Quantized engines that come with no export for the reference to simulate."""
+
+import pytest
+
+from enginegate.errors import Unsupported
+from enginegate.gates import probes
+from enginegate.harness.engine import EngineHandle
+from enginegate.harness.reference import ReferenceHandle
+from enginegate.models.folder import EXPORT_CONFIG
+
+
+@pytest.fixture
+def opaque(open_case, edited):
+    """Judges a real export whose description is gone, as if it were of the `claimed` recipe."""
+
+    def opaque(built, claimed=None):
+        folder = edited(EngineHandle(open_case("llama", **built)).folder)
+        (folder / EXPORT_CONFIG).unlink()
+        context = open_case("llama", engine=str(folder), **claimed or built)
+        run, reference = EngineHandle(context).run(probes.ragged_batch()), ReferenceHandle(context)
+        return reference, run, reference.judge(run).findings[0]
+
+    return opaque
+
+
+def test_a_healthy_one_passes_and_says_what_could_not_be_told(opaque):
+    reference, run, fidelity = opaque({"quant": "fp8", "kv_cache": "fp8"})
+    assert fidelity.outcome == "passed"
+    assert "Execution could not be told from quality" in fidelity.summary
+    assert [(finding.gate, finding.outcome) for finding in reference.judge_quality(run).findings] == [
+        ("quality", "passed")
+    ]
+    with pytest.raises(Unsupported, match="no ModelOpt export"):
+        reference.judge_scales()
+
+
+def test_one_that_is_coarser_than_its_recipe_fails(opaque):
+    *_, fidelity = opaque({"quant": "fp8", "kv_cache": "fp8"}, claimed={"quant": "int8_wo"})
+    assert (fidelity.gate, fidelity.outcome) == ("fidelity", "failed")

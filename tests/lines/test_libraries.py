@@ -1,0 +1,144 @@
+"""The code that workers run, with whichever transformers and ModelOpt are installed. nox runs it for each line."""
+
+import functools
+import importlib.metadata
+
+import numpy as np
+import pytest
+import torch
+
+from enginegate import data
+from enginegate.contract import Adapter, Query, Request, Scorer, Venue
+from enginegate.errors import Unsupported
+from enginegate.gates.quantization import judge_scales
+from enginegate.gates.traces import distance
+from enginegate.modeling import checkpoint, loading, synthetic
+from enginegate.modeling.export import QuantizedMatrix
+from enginegate.models.miniatures import CONFIGS, miniature_config
+from enginegate.plan.settings import Settings
+from enginegate.reference import host
+from enginegate.reference.model import ReferenceModel
+
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
+CPU = Venue("cpu")
+
+
+@pytest.fixture(scope="module")
+def miniature(tmp_path_factory):
+    @functools.cache
+    def miniature(family):
+        folder = tmp_path_factory.mktemp(family)
+        synthetic.make_miniature(
+            miniature_config(family) | {"n_layer" if "gpt" in family else "num_hidden_layers": 2}, folder
+        )
+        return folder
+
+    return miniature
+
+
+def text(folder, length=48):
+    return host.facts(folder).passages[0][:length]
+
+
+def errors(scorer, against=None, adapter=None):
+    """At each position, how far the scorer is from another, by default the plain float32 model."""
+    tokens = text(scorer.folder)
+    asked = Query(tokens, np.zeros((len(tokens), 0), np.int64), likeliest=20)
+    (exact,) = host.score(CPU, against or Scorer(folder=scorer.folder), [asked])
+    (other,) = host.score(CPU, scorer, [Query(tokens, exact.ids, adapter)])
+    return distance(other.logprobs, exact.logprobs)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_the_reference_and_its_controls_score_every_family(miniature, family):
+    folder = miniature(family)
+    facts, tokens = host.facts(folder), text(folder, 12)
+    assert (facts.start, facts.end_tokens, facts.has_chat_template) == ((1,), (2, 5), True)
+    assert (facts.rope_limit, facts.window) == ({"phi3": 192}.get(family), {"mixtral": 96}.get(family))
+
+    (generated,) = host.generate(CPU, Scorer(folder=folder), [Request(tokens, 4)], ())
+    query = Query(tokens + generated.tokens[:-1], np.array(generated.tokens)[:, None], likeliest=1)
+    (answer,) = host.score(CPU, Scorer(folder=folder), [query])
+    assert tuple(answer.ids[:, 1]) == generated.tokens
+
+    assert 0 < np.median(errors(Scorer(folder=folder, control=True))) < 1e-4
+    assert 1e-3 < np.median(errors(Scorer(folder=folder, dtype="bfloat16", attention="eager", control=True))) < 0.3
+    int8, int4 = (errors(Scorer(folder=folder, round_to_nearest=True, quant=q)) for q in ("int8_wo", "int4_awq"))
+    assert 0 < 5 * np.median(int8) < np.median(int4)
+    assert 1e-3 < np.median(errors(Scorer(folder=folder, round_to_nearest=True, kv_cache="fp8"))) < np.median(int4)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "phimoe"])
+def test_near_ties_between_experts_are_routed_the_other_way(miniature, family):
+    assert errors(Scorer(folder=miniature(family), near_tie=0.05)).max() > 0.05
+    assert errors(Scorer(folder=miniature(family), near_tie=1e-7)).max() < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "mixtral"])
+def test_adapters_load_whole_and_only_while_they_are_asked_for(miniature, tmp_path, family):
+    scorer = Scorer(folder=miniature(family))
+    synthetic.make_adapters(scorer.folder, (), 1, 0, "float32", tmp_path)
+    synthetic.make_prompt_adapter(scorer.folder, tmp_path)
+    for folder in sorted(tmp_path.iterdir()):
+        assert host.stray_keys(CPU, scorer, Adapter(folder.name, folder)) == []
+        assert np.median(errors(scorer, adapter=Adapter(folder.name, folder))) > 0.05
+    assert errors(Scorer(folder=scorer.folder, weights_only=True)).max() < 1e-5
+
+
+# These come last, because ModelOpt patches the classes that it quantizes.
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", Settings(quant="fp8", kv_cache="fp8")),
+        ("llama", Settings(quant="int4_awq")),
+        ("llama", Settings(quant="w4a8_awq")),
+        ("llama", Settings(quant="int8_wo")),
+        ("phi", Settings(quant="int8_sq")),
+        ("phi3", Settings(kv_cache="fp8")),
+        ("mixtral", Settings(quant="fp8")),
+    ],
+    ids=lambda value: value.label() if isinstance(value, Settings) else value,
+)
+def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, monkeypatch, family, settings):
+    from modelopt.torch.export import unified_export_hf as exporter
+
+    folder, fuse, logits = miniature(family), exporter.requantize_resmooth_fused_llm_layers, []
+    tokens, calibration = text(folder, 8), data.calibration_text()[:1]
+    old = importlib.metadata.version("nvidia-modelopt").startswith("0.37.")
+
+    def watched(model):
+        """The export's first step changes the scales, so ModelOpt's answer is taken after it."""
+        fuse(model)
+        caches = [module for name, module in model.named_modules() if name.endswith("_bmm_quantizer") and old]
+        for quantizer in caches:
+            if quantizer.is_enabled:
+                quantizer.amax = quantizer.amax.clamp_min(448)  # 0.37 exports no KV scale below 1
+        logits.append(model(torch.tensor([tokens])).logits[0])
+
+    monkeypatch.setattr(exporter, "requantize_resmooth_fused_llm_layers", watched)
+    if settings.quant == "int8_wo" and old:
+        with pytest.raises(Unsupported, match="no int8_wo recipe"):
+            checkpoint.make_checkpoint(folder, settings, "cpu", (), tmp_path)
+        return
+    checkpoint.make_checkpoint(folder, settings, "cpu", calibration, tmp_path)
+    assert loading.encode(loading.load_tokenizer(tmp_path), "A word") == host.encode(folder, ["A word"])[0]
+
+    scorer, (theirs,) = Scorer(folder=folder, export=tmp_path, kv_cache=settings.kv_cache), logits
+    ours, original = (ReferenceModel(one, CPU).logits(tokens, 8) for one in (scorer, Scorer(folder=folder)))
+    # At some of the first positions, no value has yet fallen on the other side of a rounding boundary.
+    assert ((ours - theirs).abs().mean(dim=1) / (original - theirs).abs().mean(dim=1)).min() < 0.02
+    finding = judge_scales(*host.audit_export(CPU, scorer, folder, host.encode(folder, calibration)), from_source=True)
+    assert finding.outcome == "passed", finding
+
+
+def test_nvfp4_is_read_and_rounded_as_modelopt_packs_it(monkeypatch):
+    """ModelOpt calibrates NVFP4 only on CUDA, but packs a matrix anywhere."""
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))  # 0.37 asks even on a CPU
+    weight = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))
+    packed, scale, second = NVFP4QTensor.quantize(weight.clone(), 16)
+    theirs = packed.dequantize(torch.float32, scale=scale, double_scale=second, block_sizes={-1: 16})
+    matrix = QuantizedMatrix(packed._quantized_data, scale, None, None, second)
+    torch.testing.assert_close(matrix.dequantized(), theirs)
+    torch.testing.assert_close(matrix.nearest(weight), theirs)
