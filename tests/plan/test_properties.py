@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from enginegate.models.sources import shape_of
@@ -73,6 +73,12 @@ def pairs(rows):
 
 
 @settings(max_examples=60)
+@example(
+    {
+        "matrices": [{"models": ["a"], "axes": {"beams": [1, 4]}, "exclude": [{"tp": [2]}], "tier": "pr"}],
+        "rules": [{"when": {"beams": [4]}, "set": {"tp": 2}}],
+    }
+)
 @given(SUITE)
 def test_nightly_is_every_legal_cell_once_and_pr_keeps_every_pair(plan, suite):
     nightly, pr = plan("nightly", one=suite), plan("pr", one=suite)
