@@ -7,7 +7,7 @@ from dataclasses import replace
 from enginegate.backends import choose_backend
 from enginegate.cli.execute import open_session
 from enginegate.drill import catalogue, table
-from enginegate.drill.healthy import healthy_runs
+from enginegate.drill.healthy import healthy_runs, served_runs
 from enginegate.drill.trial import Trial, TrialResult, run_trial
 from enginegate.errors import ExitCode, InputError
 from enginegate.models.sources import locate
@@ -53,9 +53,8 @@ def _trials(arguments: Namespace) -> list[Trial]:
     if bool(arguments.model) + (arguments.healthy is not None) > 1 or (given and not arguments.model):
         raise InputError("give either MODEL, with --dtype and --quant if you like, or --healthy N, or neither.")
     if arguments.healthy is not None:
-        trials = [
-            t for t in healthy_runs(arguments.healthy, arguments.seed) if t.model.miniature or not arguments.quick
-        ]
+        mix = [*healthy_runs(arguments.healthy, arguments.seed), *served_runs(arguments.healthy, arguments.seed)]
+        trials = [trial for trial in mix if trial.model.miniature or not arguments.quick]
     else:
         if arguments.model:
             model, settings = Model(source=arguments.model), parse(Settings, given, lambda keys: f"--{keys[0]}")

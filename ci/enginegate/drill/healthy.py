@@ -1,6 +1,8 @@
 """The mix of healthy runs in which false alarms are counted."""
 
+import itertools
 import random
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -26,6 +28,9 @@ _KINDS = {
     "changed": 1,
     "plain": 3,
 }
+# Each GGUF type, and the nearest recipe of its width.
+_GGUF_TYPES = {"F16": None, "Q8_0": "int8_wo", "Q4_0": "int4_awq"}
+_RUNS_TO_A_SERVED_ROUND = 100
 
 
 def healthy_runs(count: int, seed: int) -> Iterator[Trial]:
@@ -42,6 +47,23 @@ def healthy_runs(count: int, seed: int) -> Iterator[Trial]:
         else:
             trial = _draw(kind, draw)
         yield replace(trial, name=f"healthy{number}-{kind}", seed=draw.randrange(2**31))
+
+
+def served_runs(count: int, seed: int) -> Iterator[Trial]:
+    """llama.cpp's runs, if it is installed. They are numbered apart, so the others are the same on every machine."""
+    if not (shutil.which("llama-server") and shutil.which("llama-quantize")):
+        return
+    rounds = range(0, count, _RUNS_TO_A_SERVED_ROUND)
+    for number, (_, name, kind) in enumerate(itertools.product(rounds, ("mini-llama", SMOLLM2), _GGUF_TYPES)):
+        yield Trial(
+            name=f"served{number}-{kind}",
+            model_name=name,
+            model=MODELS[name],
+            settings=Settings.model_validate({"dtype": "float16", "quant": _GGUF_TYPES[kind]}),
+            gguf=kind,
+            arithmetic="llama.cpp",
+            seed=random.Random(f"{seed} served {number}").randrange(2**31),
+        )
 
 
 def _draw(kind: str, draw: random.Random) -> Trial:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from enginegate.backends import BackendSpec
+from enginegate.backends import BackendSpec, choose_backend
 from enginegate.drill.rivals import ask_rivals
 from enginegate.errors import GateError, NotApplicable
 from enginegate.gates.verdict import Finding
@@ -15,10 +15,13 @@ from enginegate.harness.session import Session
 from enginegate.models.sources import shape_of
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model, Tier
+from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
 
 Outcome = Literal["alarm", "quiet", "inconclusive", "broke", "not applicable"]
 _EDIT = "enginegate.drill.checkpoints:apply"
+_GGUF = "enginegate.drill.gguf_files:write"
+_LLAMA_SERVER = ("llama-server", "--host", "{host}", "--port", "{port}", "--ctx-size", "2048")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,8 @@ class Trial:
     edited: Literal["model", "export", "adapter"] = "model"
     alteration: str | None = None
     """`module:function` that alters the loaded engine."""
+    gguf: str | None = None
+    """The type of GGUF file from which llama-server serves the model, in place of the session's backend."""
     arithmetic: str = "shared"
     seed: int = 0
     tier: Tier = "smoke"
@@ -76,8 +81,11 @@ def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
         outcome="quiet",
     )
     try:
+        if trial.gguf:
+            session.backend = choose_backend("openai")
         context = CaseContext(session, _case(session, trial))
-        session.backend = altered(backend, trial.alteration) if trial.alteration else backend
+        if trial.alteration:
+            session.backend = altered(backend, trial.alteration)
         result = _check(context, result)
         if compare and not context.broken:
             result = replace(result, rivals=ask_rivals(context))
@@ -131,6 +139,9 @@ def _case(session: Session, trial: Trial) -> Case:
     if trial.feature:
         case = with_model(artifacts.derived(_EDIT, artifacts.source, (trial.feature,)))
         artifacts = CaseContext(session, case).artifacts
+    if trial.gguf:
+        (file,) = artifacts.derived(_GGUF, artifacts.source, trial.gguf).glob("*.gguf")
+        return replace(case, server=Server(command=(*_LLAMA_SERVER, "--model", str(file), "--alias", trial.gguf)))
     if not trial.edit:
         return case
     if trial.edited == "export":

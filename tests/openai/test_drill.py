@@ -1,0 +1,27 @@
+import json
+import shutil
+
+import pytest
+
+from enginegate.drill.healthy import served_runs
+
+
+def test_served_runs_need_both_programs(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: name == "llama-server")
+    assert not list(served_runs(200, seed=2))
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    few, many = list(served_runs(1, seed=2)), list(served_runs(200, seed=2))
+    assert many[: len(few)] == few and len({run.seed for run in many}) == len(many) == 12
+    assert {run.gguf for run in few} == {"F16", "Q8_0", "Q4_0"}
+
+
+@pytest.mark.integration
+def test_healthy_gguf_files_raise_no_alarm(program, command, tmp_path):
+    program("llama-server"), program("llama-quantize")
+    done = command("drill", "--healthy", 1, "--quick", "-k", "served")
+    runs = json.loads((tmp_path / "reports" / "drill.json").read_text())["runs"]
+    half, eight_bits, four_bits = (run["outcome"] for run in runs)
+    assert half == eight_bits == "quiet", done.stdout
+    # llama-server scores no output with part of a character, and under 4 bits the tokens alone show too little.
+    assert four_bits in ("quiet", "inconclusive"), done.stdout
+    assert all(run["device"].startswith("llama.cpp") for run in runs)
