@@ -5,6 +5,8 @@ NOX ?= $(TOOLS)/bin/nox
 SUITES := $(patsubst suites/%/suite.yaml,%,$(wildcard suites/*/suite.yaml))
 # Nothing is bootstrapped when NOX names your own, as in: make smoke NOX="nox --no-venv"
 READY := $(if $(filter $(TOOLS)/bin/nox,$(NOX)),$(TOOLS)/ready)
+# make's process id, so that nox can stop when make is killed.
+export ENGINEGATE_MAKE := $(shell echo $$PPID)
 
 .PHONY: smoke test integration lint report drill pins $(SUITES)
 

@@ -1,9 +1,13 @@
 """One session for each folder in suites/, each in its own environment; then the report and our own checks."""
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import nox
@@ -23,6 +27,18 @@ if TRTLLM:
 SUITE_REPORTS = Path("reports/suites")
 # uv writes no bytecode, and torch takes nearly three times as long to import without it.
 RUN_ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": ""}
+
+
+def follow_make(pid: str) -> None:
+    """A killed make takes nox with it, and enginegate in turn follows nox."""
+    with contextlib.suppress(OSError):
+        while ") Z " not in Path(f"/proc/{pid}/stat").read_text():
+            time.sleep(0.25)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if MAKE := os.environ.pop("ENGINEGATE_MAKE", ""):
+    threading.Thread(target=follow_make, args=(MAKE,), daemon=True).start()
 
 
 def install(session: nox.Session, *groups: str, pins: Path = PINS) -> None:
@@ -54,7 +70,7 @@ def trtllm_python() -> str | None:
 
 
 def enginegate(session: nox.Session, *arguments: str) -> None:
-    environment = dict(RUN_ENVIRONMENT)
+    environment = RUN_ENVIRONMENT | {"ENGINEGATE_PARENT": str(os.getpid())}
     python = "python"
     if session.venv_backend == "none":
         python = sys.executable if shutil.which(python) is None else python
@@ -65,13 +81,20 @@ def enginegate(session: nox.Session, *arguments: str) -> None:
     session.run(python, "-m", "enginegate", *arguments, env=environment, interrupt_timeout=20, terminate_timeout=10)
 
 
+def remove_reports(*folders: Path) -> None:
+    """An earlier green must not stand in for a run that breaks."""
+    for folder in folders:
+        for name in ("junit.xml", "summary.json", "summary.md", "index.html"):
+            (folder / name).unlink(missing_ok=True)
+
+
 def define_suite(name: str) -> None:
     def run(session: nox.Session) -> None:
         out = SUITE_REPORTS / name
         if not any(argument.startswith("--out") for argument in session.posargs):
             # If the install breaks, the folder stays empty and the merged report calls that an error.
             out.mkdir(parents=True, exist_ok=True)
-            (out / "junit.xml").unlink(missing_ok=True)
+            remove_reports(out, SUITE_REPORTS.parent)
         if TRTLLM:
             install_trtllm(session)
         else:
@@ -92,8 +115,7 @@ for suite in SUITES:
 @nox.session
 def report(session: nox.Session) -> None:
     """Merge the suites' latest reports into reports/."""
-    for stale in ("junit.xml", "summary.json", "summary.md"):
-        (SUITE_REPORTS.parent / stale).unlink(missing_ok=True)
+    remove_reports(SUITE_REPORTS.parent)
     folders = [str(SUITE_REPORTS / name) for name in SUITES if (SUITE_REPORTS / name).is_dir()]
     if not folders:
         session.error("no suite has run yet. Start with `make smoke`.")

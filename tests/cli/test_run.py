@@ -1,11 +1,6 @@
 import shlex
-import signal
-import subprocess
-import sys
 
 import pytest
-
-from enginegate.report.junit import read_junit
 
 TWO_CASES = "smoke: [{model: tiny}, {model: tiny, beams: 2}]"
 
@@ -67,6 +62,8 @@ def test_the_repeat_command_runs_that_case_alone(command, suites):
         (TWO_CASES, "def test_it(case): assert case", ["--require", "gpu"], 3, "--require gpu was given"),
         (TWO_CASES, "def test_it(case): assert case", ["-k", "and and"], 2, "Wrong expression"),
         (TWO_CASES, "def test_it(case) assert", [], 2, "SyntaxError"),
+        (TWO_CASES, "def test_it(engine): return", [], 3, "returned without using its engine"),
+        (TWO_CASES, "def test_it(case): assert case", ["--min-checks", "3"], 3, "only 2 checks reached a verdict"),
         ("smoke: []", "def test_it(case): assert case", [], 3, "no case is planned"),
     ],
 )
@@ -76,15 +73,15 @@ def test_nothing_tested_is_never_green(command, suites, suite, tests, arguments,
     assert message in done.stdout + done.stderr
 
 
-def test_a_cancelled_run_keeps_what_finished(suites, tmp_path):
-    folder = suites(TWO_CASES, "import time\ndef test_it(settings): time.sleep(60 * (settings.beams - 1))")
-    program = [sys.executable, "-u", "-m", "enginegate", "run", "--suites", folder]
-    with subprocess.Popen(program, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as run:
-        next(line for line in run.stdout if line.startswith("passed"))
-        run.send_signal(signal.SIGTERM)
-        run.communicate()
-    assert run.returncode == 3
-    assert [result.outcome for result in read_junit(tmp_path / "reports" / "junit.xml")] == ["passed", "errored"]
+def test_a_test_that_no_case_reaches_is_listed_by_the_nightly_tier(command, suites):
+    tests = """
+        import pytest
+        def test_it(case): assert case
+        @pytest.mark.cases(where=lambda case: case.settings.quant)
+        def test_quantized(case): assert case
+    """
+    done = command("run", "--suites", suites(TWO_CASES, tests), "--tier", "nightly")
+    assert outcomes(done)["demo/test_demo.py::test_quantized"] == "skipped"
 
 
 def test_doctor_starts_real_ranks_and_lists_the_suites(cli):

@@ -1,9 +1,19 @@
-"""What the ranks in test_worker.py are made to do."""
+"""What the ranks in these tests are made to do."""
 
+import contextlib
+import ctypes
 import os
+import resource
 import signal
+import socket
 import subprocess
+import sys
+import tempfile
+import threading
 import time
+from pathlib import Path
+
+import psutil
 
 
 def total(value):
@@ -25,5 +35,71 @@ def misbehave(how):
     MPI.COMM_WORLD.Barrier()
 
 
-def leave_an_orphan():
-    return subprocess.Popen(["sleep", "60"], start_new_session=True).pid
+def stop_self():
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+
+
+def exhaust_memory():
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.Get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**27, -1))
+        bytearray(2**30)
+    MPI.COMM_WORLD.Barrier()
+
+
+def work(steps):
+    """Slow, and says nothing."""
+    for _ in range(steps):
+        time.sleep(0.6)
+        time.sleep(0.6)
+    return "done"
+
+
+def block_the_exit():
+    os._exit = lambda _: time.sleep(60)
+
+
+def litter():
+    """All that a careless engine could leave: shared memory, and a disguised orphan that ignores TERM."""
+    script = """if True:
+        import os, signal, socket, time
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        server = socket.create_server(("127.0.0.1", 0))
+        if not os.fork():
+            print(os.getpid(), server.getsockname()[1], flush=True)
+            time.sleep(60)
+    """
+    child = subprocess.Popen(
+        [sys.executable, "-S", "-c", script], env={}, start_new_session=True, stdout=subprocess.PIPE
+    )
+    orphan, port = map(int, child.stdout.readline().split())
+    handle, segment = tempfile.mkstemp(dir="/dev/shm")
+    os.write(handle, b"x")
+    system_v = ctypes.CDLL(None).shmget(0, 4096, 0o1600)
+    folders = [os.environ["ENGINEGATE_SCRATCH"], f"/dev/shm/{Path(os.environ['ENGINEGATE_SCRATCH']).name}"]
+    return {
+        "pids": [os.getpid(), os.getppid(), orphan],
+        "port": port,
+        "paths": [segment, *folders],
+        "system_v": system_v,
+    }
+
+
+def leftovers(made):
+    """What is still there of `litter`."""
+    left = [pid for pid in made["pids"] if psutil.pid_exists(pid) and _state(pid) not in (None, psutil.STATUS_ZOMBIE)]
+    left += [path for path in made["paths"] if Path(path).exists()]
+    left += [
+        row for row in Path("/proc/sysvipc/shm").read_text().splitlines() if row.split()[1] == str(made["system_v"])
+    ]
+    try:
+        socket.create_server(("127.0.0.1", made["port"])).close()
+    except OSError:
+        left.append(f"port {made['port']}")
+    return left
+
+
+def _state(pid):
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status()

@@ -1,5 +1,8 @@
+import runpy
 import subprocess
-import sys
+import tempfile
+import time
+from dataclasses import astuple
 from pathlib import Path
 
 import psutil
@@ -8,9 +11,10 @@ import pytest
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.pool import Pool
-from enginegate.launch.worker import Worker, WorkerLost
+from enginegate.launch.worker import Patience, TooSlow, Worker, WorkerLost
 
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent)}
+ENVIRONMENT = {"PYTHONPATH": f"{Path(__file__).parent}:{Path(__file__).parents[2] / 'ci'}"}
+leftovers = runpy.run_path(str(Path(__file__).with_name("behaviours.py")))["leftovers"]
 
 
 @pytest.fixture
@@ -38,13 +42,13 @@ def test_ranks_form_one_mpi_job_with_a_log_each(pool):
         ("raise", "rank 1 of 2 raised ValueError: planted"),
         ("SIGSEGV", "(?s)rank 1 of 2 died.*Segmentation fault"),
         ("SIGKILL", "rank 1 of 2 died"),
-        ("hang", "(?s)missed the deadline of 2 s.*in misbehave"),
+        ("hang", "(?s)rank 0, 1 of 2 hung.*stack of rank 0.*in misbehave.*stack of rank 1.*in misbehave"),
     ],
 )
 def test_a_bad_rank_ends_its_job_and_the_next_worker_is_sound(pool, how, message):
     worker = pool.get("engine", 2, ENVIRONMENT)
     with pytest.raises(WorkerLost, match=message):
-        worker.call("behaviours:misbehave", how, timeout=2 if how == "hang" else 30)
+        worker.call("behaviours:misbehave", how, timeout=3 if how == "hang" else 30)
     assert not running(worker.pids)
     assert pool.get("engine", 2, ENVIRONMENT).call("behaviours:total", 1, timeout=30) == [(0, 2), (1, 2)]
 
@@ -54,12 +58,58 @@ def test_ranks_order_sets_alike(pool, monkeypatch):
     assert len(set(pool.get("engine", 2, ENVIRONMENT).call("builtins:hash", "adapter", timeout=30))) == 1
 
 
-def test_closing_ends_what_the_ranks_started_and_nothing_else(pool):
-    with subprocess.Popen(["sleep", "60"]) as bystander:
-        orphans = pool.get("engine", 1, ENVIRONMENT).call("behaviours:leave_an_orphan", timeout=30)
+def test_a_rank_that_runs_out_of_memory_is_named(pool):
+    with pytest.raises(WorkerLost, match="rank 1 of 2 raised MemoryError"):
+        pool.get("engine", 2, ENVIRONMENT).call("behaviours:exhaust_memory", timeout=30)
+
+
+def test_silence_is_a_hang_and_slowness_is_not(tmp_path):
+    worker = Worker(1, tmp_path / "log", ENVIRONMENT, patience=Patience(silence=3))
+    assert worker.call("behaviours:work", 3, timeout=60) == ["done"]
+    with pytest.raises(WorkerLost, match="hung: no answer, and no sign of progress"):
+        worker.call("time:sleep", 600, timeout=600)
+
+
+def test_work_that_outlasts_its_deadline_is_no_verdict(pool):
+    with pytest.raises(TooSlow, match=r"(?s)still at work at the deadline of 3 s.*in work"):
+        pool.get("engine", 1, ENVIRONMENT).call("behaviours:work", 100, timeout=3)
+
+
+def test_a_stopped_rank_does_not_block_a_long_message(pool):
+    worker = pool.get("engine", 1, ENVIRONMENT)
+    worker.call("behaviours:stop_self", timeout=30)
+    while psutil.Process(worker.pids[0]).status() != psutil.STATUS_STOPPED:
+        time.sleep(0.05)
+    with pytest.raises(WorkerLost, match="hung"):
+        worker.call("builtins:len", bytes(2**24), timeout=1)
+    assert not running(worker.pids)
+
+
+def test_closing_ends_what_the_ranks_made_and_nothing_else(pool):
+    worker = pool.get("engine", 1, ENVIRONMENT)
+    (made,) = worker.call("behaviours:litter", timeout=30)
+    worker.call("behaviours:block_the_exit", timeout=30)
+    with subprocess.Popen(["sleep", "60"]) as bystander, tempfile.NamedTemporaryFile(dir="/dev/shm") as foreign:
+        assert len(leftovers(made)) == 8
         pool.close()
-        assert running([*orphans, bystander.pid]) == [bystander.pid]
+        assert leftovers(made) == []
+        assert running([bystander.pid])
+        assert Path(foreign.name).exists()
         bystander.kill()
+
+
+def test_a_launch_that_fails_is_tried_again_and_says_so(tmp_path):
+    tries = iter([["false"]])
+
+    class FailsOnce(Mpirun):
+        def command(self, ranks, program):
+            return next(tries, None) or super().command(ranks, program)
+
+    patience = Patience(retries=1)
+    worker = Worker(1, tmp_path / "log", launcher=FailsOnce(*astuple(find_mpirun())), patience=patience)
+    assert worker.call("builtins:abs", -1, timeout=30) == [1]
+    worker.close()
+    assert [error.split(".")[0] for error in patience.retried] == ["mpirun could not start the worker"]
 
 
 def test_a_rank_refuses_the_wrong_world_size(tmp_path):
@@ -70,20 +120,6 @@ def test_a_rank_refuses_the_wrong_world_size(tmp_path):
     worker = Worker(2, tmp_path / "log", launcher=OneShort(find_mpirun().path, find_mpirun().version))
     with pytest.raises(SetupError, match="the world size is 1, not 2"):
         worker.call("os:getpid", timeout=30)
-
-
-def test_a_busy_rank_ends_when_its_controller_is_killed(tmp_path):
-    script = f"""if True:
-        import pathlib
-        from enginegate.launch.worker import Worker
-        worker = Worker(1, pathlib.Path({str(tmp_path)!r}) / "log")
-        print(*worker.call("os:getpid", timeout=30), flush=True)
-        worker.call("time:sleep", 60, timeout=60)
-    """
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as controller:
-        rank = psutil.Process(int(controller.stdout.readline()))
-        controller.kill()
-    assert psutil.wait_procs([rank], timeout=20)[1] == []
 
 
 def test_an_outer_job_does_not_leak_into_ours():

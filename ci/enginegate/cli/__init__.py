@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from enginegate.cli.arguments import build_parser
 from enginegate.errors import ExitCode, GateError
+from enginegate.launch.parent import follow_parent
 from enginegate.report.redact import redact
 from enginegate.report.text import inert
 
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # model output reaches consoles that are not UTF-8
     arguments = build_parser().parse_args(argv)
     arguments.argv = ["enginegate", *(sys.argv[1:] if argv is None else argv)]
+    follow_parent()
     try:
         # Each command imports only what it uses, which keeps `plan` quick.
         return int(importlib.import_module(f"enginegate.cli.{arguments.command}").main(arguments))

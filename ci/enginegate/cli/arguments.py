@@ -23,6 +23,9 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", "Build, run and judge the cases of some suites.")
     _selection(run)
     run.add_argument("-k", dest="keyword", metavar="EXPR", help="only the checks that match, as in pytest")
+    run.add_argument("--resume", action="store_true", help="go on from the journal in --out")
+    run.add_argument("--min-checks", type=_count, default=0, metavar="N", help="fewer verdicts than this is an error")
+    run.add_argument("--deadline", type=_positive, metavar="SECONDS", help="then stop, and report the rest as not run")
     _execution(run)
 
     plan = command("plan", "List the cases that `run` would run, and those left out.")
@@ -131,6 +134,12 @@ def _execution(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--require", choices=("gpu",), help="make a case that cannot have its GPUs an error")
     parser.add_argument("--share-gpu", action="store_true", help="let ranks share GPUs when there are too few")
     parser.add_argument("--reference-memory", type=_positive, metavar="GB", help="cap the reference's GPU memory")
+    parser.add_argument(
+        "--silence", type=_positive, default=600, metavar="SECONDS", help="without progress, is a hang (default: 600)"
+    )
+    parser.add_argument(
+        "--retries", type=_count, default=1, metavar="N", help="of a failed launch or a dead reference (default: 1)"
+    )
     _out(parser)
 
 
@@ -163,8 +172,8 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def _count(text: str) -> int:
-    if not re.fullmatch(r"[1-9]\d{0,8}", text):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1")
+    if not re.fullmatch(r"[0-9]{1,7}", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 0 or more")
     return int(text)
 
 

@@ -36,7 +36,7 @@ def main(arguments: Namespace) -> ExitCode:
 def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[TrialResult]:
     prepare_folder(arguments.out, ("drill.json", "drill.md"))
     results = []
-    with open_session(arguments, choose_backend(arguments.backend), Machine.detect()) as session:
+    with open_session(arguments, choose_backend(arguments.backend), Machine.detect(), terminal) as session:
         for trial in trials:
             results.append(result := run_trial(session, trial, compare=not arguments.quick))
             table.save(results, arguments.out)  # a drill is long, so keep what an interrupted one found

@@ -1,46 +1,47 @@
-"""Runs a plan under pytest and writes its report. `run` and `check` both end here."""
+"""Runs a plan and writes its report, however the run ends. `run` and `check` both end here."""
 
 import contextlib
-import io
-import os
-import signal
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from unittest import mock
-
-import pytest
+from collections.abc import Callable, Sequence
 
 from enginegate.backends import BackendSpec
-from enginegate.errors import ExitCode, InputError
+from enginegate.cli import reconcile
+from enginegate.cli.inputs import run_inputs
+from enginegate.cli.native import run_native
+from enginegate.cli.stopping import Stopping
+from enginegate.cli.under_pytest import run_pytest
+from enginegate.errors import ExitCode, GateError
 from enginegate.harness.session import Session
+from enginegate.launch.process import strays
+from enginegate.launch.worker import Patience
 from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.plugin import GatePlugin
+from enginegate.recorder import Recorder
 from enginegate.report.files import prepare_folder, write_report
-from enginegate.report.model import Result, problem, verdict
-from enginegate.report.redact import redacting_logs
+from enginegate.report.journal import KILLED, Journal
+from enginegate.report.model import verdict
 from enginegate.report.runs import start_run
 from enginegate.report.terminal import Terminal
+from enginegate.store import Store
+from enginegate.undertaker import standing_by
 
 _EXIT_CODES = {"passed": ExitCode.PASSED, "failed": ExitCode.FAILED, "inconclusive": ExitCode.NO_VERDICT}
-# The user's pytest configuration and plugins must not change a verdict, or import torch into this process.
-_PYTEST_ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
-_PYTEST_OPTIONS = (
-    *("-c", os.devnull, "-p", "no:cacheprovider", "--import-mode=importlib", "--strict-markers"),
-    *("--capture=sys", "--tb=short", "--color=no", "--continue-on-collection-errors"),
-)
 
 
-def open_session(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Session:
+def open_session(arguments: Namespace, backend: BackendSpec, machine: Machine, terminal: Terminal) -> Session:
     return Session(
         backend=backend,
         machine=machine,
         logs=arguments.out / "logs",
+        store=Store(notify=lambda text: terminal.say(text, "dim")),
         require_gpu=arguments.require == "gpu",
         share_gpu=arguments.share_gpu,
         reference_memory_gb=arguments.reference_memory,
+        patience=Patience(arguments.silence, arguments.retries),
+        say=lambda text: terminal.say(text, "yellow"),
     )
 
 
@@ -55,7 +56,60 @@ def execute(
     native: Sequence[NativeRunner] = (),
 ) -> ExitCode:
     out, terminal = arguments.out, Terminal(verbose)
-    prepare_folder(out)
+    with contextlib.closing(Journal(out)) as journal, contextlib.ExitStack() as guards:
+        _begin(journal, plan, backend, machine, arguments, keyword)
+        mark = guards.enter_context(standing_by(out, journal.lock))
+        session = open_session(arguments, backend, machine, terminal)
+        gates = GatePlugin(session, plan)
+        recorder = Recorder(gates, journal, terminal, repeat)
+        stopping, stopped, error = Stopping(getattr(arguments, "deadline", None)), None, None
+        try:
+            guards.enter_context(stopping)
+            with session:
+                if plan.suites or not native:
+                    backend.require_installed()
+                    _announce(plan, backend, machine, terminal)
+                if plan.suites:
+                    stopped = run_pytest(plan, [gates, recorder], keyword)
+                if stopping.reason:
+                    stopping.disarm()
+                    raise KeyboardInterrupt  # pytest has swallowed it
+                if not stopped:
+                    run_native(native, session, journal, terminal)
+            stopping.disarm()
+        except KeyboardInterrupt:
+            stopped = stopping.reason or "the run was interrupted"
+        except GateError as raised:
+            stopped, error = f"the run stopped: {raised}", raised
+        stopping.disarm()
+        terminal.end()
+
+        results = journal.ledger.results(stopped) + reconcile.left_running(strays(mark), journal.ledger)
+        if not stopped:
+            results += list(reconcile.untested(plan, results, None if recorder.bad_input else gates.checked, keyword))
+            results += list(reconcile.too_few(results, getattr(arguments, "min_checks", 0)))
+            if arguments.command == "run" and arguments.tier == "nightly" and not arguments.shard:
+                results += reconcile.never_run(gates.idle_tests)
+        run = journal.ledger.runs[0].finished()
+        note = write_report(run.claim(results), out, [run])
+        with contextlib.suppress(GateError):  # the report is written, so a full disk costs nothing more
+            journal.end()
+    if error:
+        raise error
+    if note:
+        terminal.say(note, "yellow")
+    terminal.summarise(results, out)
+    code = _EXIT_CODES[verdict(results)]
+    return ExitCode.BAD_INPUT if recorder.bad_input and code != ExitCode.FAILED else code
+
+
+def _begin(
+    journal: Journal, plan: Plan, backend: BackendSpec, machine: Machine, arguments: Namespace, keyword: str | None
+) -> None:
+    """From here until the run ends, the report on disk is red."""
+    resume = getattr(arguments, "resume", False)
+    if not resume:
+        prepare_folder(arguments.out)
     run = start_run(
         arguments.argv,
         machine,
@@ -65,95 +119,13 @@ def execute(
         keyword=keyword,
         shard=getattr(arguments, "shard", None),
     )
-    if plan.suites or not native:
-        backend.require_installed()
-        gpus, count = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU", len(plan.cases)
-        terminal.say(f"{count} case{'s' * (count != 1)} on the {backend.name} backend; {gpus}", "bold")
+    journal.begin(run, run_inputs(plan, backend, machine, arguments), resume)
+    unfinished = f"{KILLED}, or is still going. `enginegate report` on this folder reads its journal"
+    write_report(journal.ledger.results(unfinished), arguments.out, journal.ledger.runs)
+
+
+def _announce(plan: Plan, backend: BackendSpec, machine: Machine, terminal: Terminal) -> None:
+    gpus, count = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU", len(plan.cases)
+    terminal.say(f"{count} case{'s' * (count != 1)} on the {backend.name} backend; {gpus}", "bold")
     if plan.left_out:
         terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")
-    with redacting_logs(out), open_session(arguments, backend, machine) as session:
-        plugin = GatePlugin(session, plan, terminal, repeat)
-        try:
-            broken = _run_pytest(plan, plugin, keyword) if plan.suites else []
-            if native and not broken and not plugin.unfinished():
-                session.pool.close()  # the workers hold GPU memory
-                _run_native(native, terminal)
-        finally:
-            terminal.end()
-        results = plugin.results + plugin.unfinished() + broken
-        results += [result for runner in native for result in runner.results()]
-        results += _untested(plan, plugin, results, keyword)
-        write_report(run.claim(results), out, [run.finished()])
-    terminal.summarise(results, out)
-    code = _EXIT_CODES[verdict(results)]
-    return ExitCode.BAD_INPUT if plugin.bad_input and code != ExitCode.FAILED else code
-
-
-def _run_pytest(plan: Plan, plugin: GatePlugin, keyword: str | None) -> list[Result]:
-    folders = [str(folder.resolve()) for folder in plan.suites.values()]
-    root = os.path.commonpath([folder.resolve().parent for folder in plan.suites.values()])
-    options = [
-        *_PYTEST_OPTIONS,
-        f"--rootdir={root}",
-        f"--confcutdir={root}",
-        *(["-k", keyword] if keyword else []),
-    ]
-    said = io.StringIO()
-    with (
-        mock.patch.dict(os.environ, _PYTEST_ENVIRONMENT),
-        contextlib.redirect_stdout(said),
-        contextlib.redirect_stderr(said),
-        _terminate_as_interrupt(),
-    ):
-        code = pytest.main([*options, *folders], plugins=[plugin])
-    if code == pytest.ExitCode.USAGE_ERROR:
-        raise InputError(said.getvalue().rpartition("ERROR: ")[2].strip())
-    if code == pytest.ExitCode.INTERNAL_ERROR or (code == pytest.ExitCode.INTERRUPTED and not plugin.unfinished()):
-        return [problem("enginegate", "(run)", f"the run stopped early:\n{said.getvalue()[-4000:]}")]
-    return []
-
-
-def _run_native(runners: Sequence[NativeRunner], terminal: Terminal) -> None:
-    """They come last, because they install a wheel into the environment that the other suites run in."""
-    with contextlib.suppress(KeyboardInterrupt), _terminate_as_interrupt():
-        for runner in runners:
-            runner.run(terminal)
-
-
-@contextlib.contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    """CI cancels a job with SIGTERM. Taken as Ctrl-C, it still ends the workers and leaves a report."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-def _untested(plan: Plan, plugin: GatePlugin, results: list[Result], keyword: str | None) -> list[Result]:
-    """Green means tested: a suite or a case on which nothing ran is an error."""
-    if keyword and not results:
-        message = f"-k {keyword!r} matches no check in this tier. `enginegate plan` lists the cases."
-        return [problem("enginegate", "(run)", message)]
-    found = []
-    for suite in plan.suites:
-        own = [result for result in results if result.suite == suite]
-        cases = [case for case in plan.cases if case.suite == suite]
-        if own and all(result.outcome == "skipped" for result in own):
-            found.append(problem(suite, "(suite)", f"every check was skipped: {own[0].message}"))
-        elif not cases and not own and not keyword:
-            found.append(problem(suite, "(suite)", "no case is planned in this tier. See `enginegate plan`."))
-        elif not plugin.bad_input:
-            message = f"no test in {plan.suites[suite]} applies to this case. Add a test_*.py that takes `engine`."
-            found += [problem(suite, case.id, message) for case in cases if case.id not in plugin.checked]
-        # A failed check may have stopped short of a gate, and -k leaves some out on purpose.
-        for case in cases if not keyword and verdict(own) == "passed" else ():
-            if idle := plugin.unexercised.get(case.id):
-                found.append(
-                    problem(
-                        suite,
-                        case.id,
-                        f"the case has {' and '.join(idle)}, but no test in {plan.suites[suite]} judges them.",
-                    )
-                )
-    return found

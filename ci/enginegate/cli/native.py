@@ -1,10 +1,17 @@
-"""Which native suites a command line asks for."""
+"""Which native suites a command line asks for, and their place in a run."""
 
+import functools
 from argparse import Namespace
+from collections.abc import Sequence
 
 from enginegate.errors import InputError
-from enginegate.native import NativePlan, Selection, plan_native
+from enginegate.harness.session import Session
+from enginegate.native import NativePlan, NativeRunner, Selection, plan_native
+from enginegate.plan.placement import Placement
 from enginegate.plan.suite import is_native, suite_names, suites_folder
+from enginegate.report.journal import Journal
+from enginegate.report.model import problem
+from enginegate.report.terminal import Terminal
 
 
 def native_plans(arguments: Namespace, line: str | None = None) -> list[NativePlan]:
@@ -36,3 +43,21 @@ def passed_over(arguments: Namespace) -> list[str]:
     folder = suites_folder(arguments.suites)
     names = [] if arguments.names or arguments.source else suite_names(folder)
     return [f"the {name} suite is not included: it needs --source DIR" for name in names if is_native(folder / name)]
+
+
+def run_native(runners: Sequence[NativeRunner], session: Session, journal: Journal, terminal: Terminal) -> None:
+    """They come last, because they install a wheel into the environment that the other suites run in."""
+
+    def record(runner: NativeRunner) -> None:
+        journal.finish(runner.suite, runner.results())
+
+    # Each step builds on those before it, so the journal keeps, and a resumed run repeats, a suite as a whole.
+    left = [runner for runner in runners if runner.suite not in journal.ledger.finished]
+    for runner in left:
+        journal.plan({runner.suite: problem(runner.suite, "(suite)", "")})
+        record(runner)
+    for runner in left:
+        session.pool.close()  # the workers hold GPU memory
+        if runner.needs_gpus:
+            session.take_gpus(lambda machine: Placement(machine.gpus))
+        runner.run(terminal, functools.partial(record, runner))

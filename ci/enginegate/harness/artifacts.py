@@ -35,6 +35,11 @@ class Artifacts:
     def source(self) -> Path:
         return self._folder(self._case.model)
 
+    @property
+    def revision(self) -> str | None:
+        """The hub's commit, once the model has been fetched from there."""
+        return self.source.name if "source" in vars(self) and self.source.parent.name == "snapshots" else None
+
     @functools.cached_property
     def reference(self) -> Path:
         return self._folder(self._case.reference) if self._case.reference else self.source

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.contract import ModelFacts, Prompt, RankReport, Scorer, Tokens, Venue
-from enginegate.errors import GateError, GpuFull, SetupError
+from enginegate.errors import CheckFailed, GateError, GpuFull, SetupError
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
-from enginegate.launch.worker import WorkerLost
+from enginegate.launch.worker import WorkerDied, WorkerLost
 from enginegate.plan.case import Case
 
 
@@ -59,11 +59,23 @@ class CaseContext:
         return [name for name, (wanted, shown) in asked.items() if judged and wanted and not shown & self.exercised]
 
     def ask_reference(self, function: str, *arguments: Any) -> Any:
-        worker = self.workers.reference()
-        try:
-            return worker.call(f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout)[0]
-        except WorkerLost as error:
-            raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
+        """A reference that dies is asked again. The engine is not, so no wrong answer gets a second chance."""
+        patience, tries = self.session.patience, 0
+        while True:
+            worker, tries = self.workers.reference(), tries + 1
+            try:
+                return worker.call(f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout)[0]
+            except WorkerLost as error:
+                if not isinstance(error, WorkerDied) or tries > patience.retries:
+                    raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
+                patience.retried.append(f"the reference failed: {error}")
+
+    def blame(self, what: str, error: WorkerLost) -> GateError:
+        """Memory that others held is no fault of the engine's."""
+        occupied = max((self.session.occupied_gb.get(gpu.uuid, 0) for gpu in self.placement.gpus), default=0)
+        if occupied and "out of memory" in str(error):
+            return SetupError(f"{occupied:.0f} GB of the GPU was held by others before this run, and {what}: {error}")
+        return CheckFailed(f"{what}: {error}")
 
     def compute(self, function: str, *arguments: Any) -> Any:
         """Ask for something that runs a model. If the GPU is too full for that, the engine gives it up first."""

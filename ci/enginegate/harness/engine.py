@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.contract import Ability, Completion, Job, Profile, RankReport, Request
-from enginegate.errors import CheckFailed, GateError, Unsupported
+from enginegate.errors import GateError, Unsupported
 from enginegate.gates import evidence, fidelity
 from enginegate.gates.run import BUDGETS, Bench, Probe, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
-from enginegate.launch.worker import Worker, WorkerLost
+from enginegate.launch.worker import TooSlow, Worker, WorkerLost
 from enginegate.models.folder import layer_weight_count
 from enginegate.plan.settings import Settings
 
@@ -163,8 +163,11 @@ class EngineHandle:
         try:
             return worker.call(f"enginegate.backends.host:{function}", *arguments, timeout=self.context.case.timeout)
         except WorkerLost as error:
-            self.context.broken = CheckFailed(f"the engine failed: {error}")
+            self.context.broken = self.context.blame("the engine failed", error)
             raise self.context.broken from None
+        except TooSlow as error:
+            self.context.broken = error
+            raise
 
 
 def _require(abilities: Sequence[Ability], lacks: Mapping[Ability, str]) -> None:

@@ -1,17 +1,23 @@
 """What all the cases of one run share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from enginegate.backends import BackendSpec
 from enginegate.errors import INSTALL_HINT, SetupError
+from enginegate.harness.gpus import lease
+from enginegate.launch.leases import Leases
 from enginegate.launch.pool import Pool
-from enginegate.launch.worker import Worker
+from enginegate.launch.worker import Patience, Worker
 from enginegate.plan.case import Case
-from enginegate.plan.machine import Machine, installed_version
+from enginegate.plan.machine import Machine, installed_version, used_memory_gb
 from enginegate.plan.placement import Placement
 from enginegate.store import Store
+
+_IDLE_GB = 2.0
+"""The driver itself reserves less than this."""
 
 
 @dataclass(kw_only=True)
@@ -23,28 +29,49 @@ class Session:
     require_gpu: bool = False
     share_gpu: bool = False
     reference_memory_gb: float | None = None
+    patience: Patience = field(default_factory=Patience)
+    leases: Leases = field(default_factory=Leases)
+    say: Callable[[str], None] = print
     crowded: bool = False
     """The GPU has proved too small for an engine and the reference at once, so they take turns."""
+    occupied_gb: dict[str, float] = field(default_factory=dict)
+    """What others held on each GPU when this run leased it."""
     loaded: object = None
     """Identifies the engine that the engine worker holds."""
     used: Worker | None = None
     """The last worker to have loaded an engine."""
 
     def __post_init__(self) -> None:
-        self.pool = Pool(self.logs)
+        self.pool = Pool(self.logs, self.patience)
 
     def __enter__(self) -> "Session":
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self.pool.close()
+    def __exit__(self, error: object, *_: Any) -> None:
+        self.pool.close(at_once=error is not None)
+        self.leases.keep_only(())
         self.store.close()
 
     def place(self, case: Case) -> Placement:
-        placement = self.backend.place(case, self.machine, self.share_gpu)
+        """The GPUs of the result are this run's until it ends, or has to wait for others."""
+        placement = self.take_gpus(lambda machine: self.backend.place(case, machine, self.share_gpu))
         if self.require_gpu and placement.no_gpu:
             raise SetupError(f"--require gpu was given, but this case {placement.no_gpu}.")
         return placement
+
+    def take_gpus(self, place: Callable[[Machine], Placement]) -> Placement:
+        before = set(self.leases.held)
+        placement = lease(self.leases, self.machine, place, self._stand_back)
+        for gpu in dict.fromkeys(gpu for gpu in placement.gpus if gpu.uuid not in before):
+            self.occupied_gb.pop(gpu.uuid, None)
+            if (used := used_memory_gb(gpu.uuid)) > _IDLE_GB:
+                self.occupied_gb[gpu.uuid] = used
+                self.say(f"{used:.0f} GB of {gpu.uuid} is held by processes that are not this run's")
+        return placement
+
+    def _stand_back(self) -> None:
+        self.pool.close()
+        self.say("waiting for GPUs that another run holds")
 
     def versions(self, packages: tuple[str, ...]) -> dict[str, str | None]:
         versions = {package: installed_version(package) for package in packages}

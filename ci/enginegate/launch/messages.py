@@ -24,7 +24,13 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Moved:
+    """Not the answer yet, but the rank's code has moved on."""
+
+
+@dataclass(frozen=True)
 class Raised:
+    when: float
     summary: str
     explained: GateError | None
     """The error itself, when it is one of ours and so needs no traceback."""

@@ -7,6 +7,7 @@ import subprocess
 import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from enginegate.errors import INSTALL_HINT, SetupError
 
@@ -48,6 +49,12 @@ class Mpirun:
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return (_OPEN_MPI_DEFAULTS if self.open_mpi else {}) | without_outer_job(inherited)
 
+    def folders(self, scratch: Path, shared_memory: Path) -> dict[str, str]:
+        """Variables that keep the job's files where they are removed with it. Open MPI 5 renamed both."""
+        in_scratch = dict.fromkeys(("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"), str(scratch))
+        name = "vader" if " 4." in self.version else "sm"
+        return in_scratch | {f"OMPI_MCA_btl_{name}_backing_directory": str(shared_memory)} if self.open_mpi else {}
+
 
 def without_outer_job(inherited: Mapping[str, str]) -> dict[str, str]:
     return {
@@ -61,6 +68,10 @@ def find_mpirun() -> Mpirun:
     path = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
     if path is None:
         raise SetupError(f"mpirun was not found. {INSTALL_HINT}")
+    return mpirun_at(path)
+
+
+def mpirun_at(path: str) -> Mpirun:
     try:
         answer = subprocess.run(
             [path, "--version"], capture_output=True, text=True, timeout=60, check=True, env=dict(os.environ)

@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from enginegate.launch.worker import Worker
+from enginegate.launch.worker import Patience, Worker
 
 
 class Pool:
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
+    def __init__(self, logs: Path, patience: Patience | None = None) -> None:
+        self._logs, self._patience = logs, patience
         self._workers: dict[str, tuple[object, Worker]] = {}
-        self._launches = 0
+        # A resumed run keeps the logs that it finds.
+        self._launches = max((int(log.name.partition("-")[0]) for log in logs.glob("[0-9]*-*.mpirun.log")), default=0)
+        self.used: dict[Worker, None] = {}
+        """The workers that were asked for since this was last cleared, in order."""
 
     def get(
         self,
@@ -27,14 +30,16 @@ class Pool:
         if worker is None or known != layout or not worker.alive:
             self.end(role)
             self._launches += 1
-            worker = Worker(ranks, self._logs / f"{self._launches:03}-{role}", environment, preload, wrapper=wrapper)
+            prefix = self._logs / f"{self._launches:03}-{role}"
+            worker = Worker(ranks, prefix, environment, preload, wrapper=wrapper, patience=self._patience)
             self._workers[role] = (layout, worker)
+        self.used[worker] = None
         return worker
 
-    def end(self, role: str) -> None:
+    def end(self, role: str, at_once: bool = False) -> None:
         if role in self._workers:
-            self._workers.pop(role)[1].close()
+            self._workers.pop(role)[1].close(at_once)
 
-    def close(self) -> None:
+    def close(self, at_once: bool = False) -> None:
         with ThreadPoolExecutor() as threads:
-            list(threads.map(self.end, list(self._workers)))
+            list(threads.map(lambda role: self.end(role, at_once), list(self._workers)))

@@ -1,52 +1,104 @@
 """A launched command and everything that it started."""
 
 import contextlib
+import json
 import os
 import subprocess
+import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from enginegate.launch.keeper import GRACE_SECONDS
+
 MARKER = "ENGINEGATE_LAUNCH"
-GRACE_SECONDS = 3.0
+RUN_MARKER = "ENGINEGATE_RUN"
+"""Inherited by what a test starts on its own, and by nothing that has a keeper."""
+HELD_LOCKS: set[int] = set()
+"""Open lock files that each launch shares, so that a lock outlasts a killed controller until its workers are gone."""
 
 
 class ProcessTree:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], log: Path, folders: Sequence[Path] = ()
+    ) -> None:
+        """`folders` are made before the command starts, and removed after its last process, however that comes."""
         self._marker = uuid.uuid4().hex
         with log.open("ab") as output:
-            self.root = subprocess.Popen(
-                command,
-                env={**environment, MARKER: self._marker},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            self.root = start_module("enginegate.launch.keeper", stdout=subprocess.PIPE, stderr=output)
+        """Exits as the command did, once nothing that the command started is left."""
+        assert self.root.stdin and self.root.stdout
+        marks = {MARKER: self._marker, RUN_MARKER: ""}
+        orders = {"command": command, "environment": {**environment, **marks}, "folders": folders}
+        with self.root.stdout as answer:
+            self.root.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
+            self.root.stdin.flush()
+            errno = int(answer.readline() or 0)
+        if errno:
+            self.end()
+            raise OSError(errno, os.strerror(errno), command[0])
 
     def members(self) -> list[psutil.Process]:
-        """Ranks leave mpirun's process group and orphans leave its tree, but all inherit the marker."""
-        found = []
-        for process in psutil.process_iter():
+        if self.root.poll() is None:
             with contextlib.suppress(psutil.Error):
-                if process.uids().real == os.getuid() and process.environ().get(MARKER) == self._marker:
-                    found.append(process)
-        return found
+                return psutil.Process(self.root.pid).children(recursive=True)
+        return _marked(MARKER, self._marker)  # in case the keeper itself was killed
 
     def end(self, patience: float = 0) -> None:
         """Wait `patience` seconds for a clean exit, then TERM, then KILL."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.root.wait(patience)
-        for stop in (psutil.Process.terminate, psutil.Process.kill):
-            members = self.members()
-            for process in members:
-                with contextlib.suppress(psutil.Error):
-                    stop(process)
+        assert self.root.stdin
+        try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.root.wait(GRACE_SECONDS)
-            psutil.wait_procs(self.members(), timeout=GRACE_SECONDS)
+                self.root.wait(patience)
+        finally:
+            with contextlib.suppress(OSError):
+                self.root.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.root.wait(4 * GRACE_SECONDS)
+        end_all(self.members())
+
+
+def start_module(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """Start one of our own small programs, out of reach of a signal to our group, with a pipe to its input."""
+    paths = [str(Path(__file__).parents[2]), *(str(Path(path).absolute()) for path in sys.path if path)]
+    return subprocess.Popen(
+        [sys.executable, "-S", "-m", module, *arguments],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), RUN_MARKER: ""},
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+        **{"pass_fds": tuple(HELD_LOCKS)} | options,
+    )
+
+
+def strays(mark: str) -> list[psutil.Process]:
+    """What a run's tests started and have not ended."""
+    found = []
+    for process in _marked(RUN_MARKER, mark):
+        with contextlib.suppress(psutil.Error):
+            # Python's own helper, which leaves when we do.
+            found += [process] * ("multiprocessing.resource_tracker" not in " ".join(process.cmdline()))
+    return found
+
+
+def _marked(variable: str, value: str) -> list[psutil.Process]:
+    """This user's other processes that inherited a value from us."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.uids().real == os.getuid() and process.environ().get(variable) == value:
+                found.append(process)
+    return [process for process in found if process.pid != os.getpid()]
+
+
+def end_all(processes: Sequence[psutil.Process]) -> None:
+    for stop in (psutil.Process.terminate, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                stop(process)
+        processes = psutil.wait_procs(processes, timeout=GRACE_SECONDS)[1]
 
 
 def tail(log: Path, lines: int = 25) -> str:

@@ -5,33 +5,49 @@ to close names the first rank to die.
 """
 
 import contextlib
-import json
-import os
-import shlex
-import signal
+import functools
 import socket
-import sys
-import tempfile
+import struct
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from enginegate.errors import INSTALL_HINT, GateError, SetupError
-from enginegate.launch.messages import ORDERS, Call, Hello, Raised
+from enginegate.errors import GateError, SetupError
+from enginegate.launch.job import MpiJob, NotStarted
+from enginegate.launch.messages import Call, Moved, Raised
 from enginegate.launch.mpirun import Mpirun, find_mpirun
-from enginegate.launch.process import ProcessTree, tail
+from enginegate.launch.postmortem import blamed_by_launcher, excerpt, kills_for_memory, stacks
+from enginegate.launch.progress import SAMPLE_SECONDS, Progress
 
-START_SECONDS = 120.0
 _ECHO_SECONDS = 0.5
-_LONGEST_SOCKET_FOLDER = 60
+_EXIT_SECONDS = 4.0
 
 
 class WorkerLost(GateError):
-    """A rank raised, died or missed its deadline. The whole job has been ended."""
+    """A rank raised, died or hung. The whole job has been ended."""
+
+
+class WorkerDied(WorkerLost):
+    pass
+
+
+class TooSlow(SetupError):
+    """The ranks were still at work when time ran out, which says nothing against the engine."""
+
+
+@dataclass
+class Patience:
+    silence: float = 600.0
+    """Seconds with no sign of progress after which a call counts as hung."""
+    retries: int = 0
+    """Further tries after an error that involves no engine."""
+    retried: list[str] = field(default_factory=list)
+    """The errors that led to one."""
 
 
 class Worker:
@@ -43,56 +59,34 @@ class Worker:
         preload: Sequence[str] = (),
         launcher: Mpirun | None = None,
         wrapper: Sequence[str] = (),
+        patience: Patience | None = None,
     ) -> None:
         """Start the ranks without waiting for them, so that several workers can start at once.
 
         A `wrapper` keeps the ranks for its own engine, and runs our program once, outside MPI, to drive them.
         """
-        launcher = launcher or find_mpirun()
         self.ranks, self.driven, self.alive = 1 if wrapper else ranks, bool(wrapper), True
-        self._log_prefix = log_prefix.absolute()
-        self._links: dict[int, Connection] = {}
-        self._pids: dict[int, int] = {}
+        self._log_prefix, self._patience = log_prefix.absolute(), patience or Patience()
         log_prefix.parent.mkdir(parents=True, exist_ok=True)
-
-        short = len(tempfile.gettempdir()) < _LONGEST_SOCKET_FOLDER
-        self._scratch = tempfile.TemporaryDirectory(prefix="enginegate-", dir=None if short else "/tmp")
-        address = f"{self._scratch.name}/socket"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(address)
-        self._listener.listen(ranks)
-
-        python = Path(sys.executable)
-        program = [*wrapper, python.name if wrapper else str(python), "-u", "-m", "enginegate.launch.rank"]
-        command = launcher.command(ranks, program)
-        defaults = {
-            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "TOKENIZERS_PARALLELISM": "false",
-        }
-        variables = defaults | launcher.environment(os.environ) | dict(environment or {})
-        orders = {"address": address, "log_prefix": str(self._log_prefix), "expected": self.ranks}
-        variables[ORDERS] = json.dumps(orders | {"in_mpi": not wrapper, "preload": list(preload)})
-        # Wrappers and engines call `python3` and their own commands by name.
-        variables["PATH"] = os.pathsep.join((str(python.parent), variables.get("PATH", os.defpath)))
-        # peft walks a set of adapter names. Ranks that hash differently would pair the wrong collectives.
-        variables["PYTHONHASHSEED"] = "0"
-        # Whatever MPI and the ranks leave in their temporary folder goes when the worker does.
-        variables["ENGINEGATE_SCRATCH"] = variables["OMPI_MCA_orte_tmpdir_base"] = self._scratch.name
-        variables["PRTE_MCA_prte_tmpdir_base"] = self._scratch.name
-        self.log().write_text(shlex.join(command) + "\n")
-        self._tree = ProcessTree(command, variables, self.log())
+        self._start = functools.partial(
+            MpiJob, ranks, self._log_prefix, environment or {}, preload, launcher or find_mpirun(), wrapper
+        )
+        self._job = self._start()
 
     def log(self, rank: int | None = None) -> Path:
         return Path(f"{self._log_prefix}.{'mpirun' if rank is None else f'rank{rank}'}.log")
 
     @property
+    def logs(self) -> list[Path]:
+        return [self.log(rank) for rank in (*range(self.ranks), None)]
+
+    @property
     def pids(self) -> list[int]:
-        return [pid for _, pid in sorted(self._pids.items())]
+        return [pid for _, pid in sorted(self._job.pids.items())]
 
     def processes(self) -> list[psutil.Process]:
         """Everything that this job has started and that still runs."""
-        return self._tree.members()
+        return self._job.tree.members()
 
     def call(self, function: str, *arguments: Any, timeout: float) -> list[Any]:
         """Run `module:function` on every rank and return the results in rank order."""
@@ -100,8 +94,9 @@ class Worker:
             raise WorkerLost("the worker has already ended")
         try:
             self._connect()
-            for link in self._links.values():
-                with contextlib.suppress(OSError):  # a dead rank is reported when its answer is read
+            for link in self._job.links.values():
+                _bound_waits(link, min(timeout, self._patience.silence))
+                with contextlib.suppress(OSError):  # a dead or stuck rank is reported when its answer is due
                     link.send(Call(function, arguments))
             return self._collect(timeout)
         except BaseException:
@@ -109,71 +104,74 @@ class Worker:
             self._end(patience=0)
             raise
 
-    def close(self) -> None:
-        for link in self._links.values():
+    def close(self, at_once: bool = False) -> None:
+        for link in self._job.links.values():
             with contextlib.suppress(OSError):
                 link.send(None)
-        self._end(patience=10 if self._links else 0)
+        self._end(patience=_EXIT_SECONDS if self._job.links and not at_once else 0)
 
     def _end(self, patience: float) -> None:
         if self.alive:
             self.alive = False
-            self._tree.end(patience)
-            for link in self._links.values():
-                link.close()
-            self._listener.close()
-            self._scratch.cleanup()
+            self._job.end(patience)
 
     def _connect(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while len(self._links) < self.ranks:
-            if wait([self._listener], timeout=0.1):
-                link = Connection(self._listener.accept()[0].detach())
-                with contextlib.suppress(EOFError, OSError):  # mpirun's own exit follows, and says more
-                    hello: Hello = link.recv()
-                    if hello.problem:
-                        raise SetupError(hello.problem)
-                    self._links[hello.rank], self._pids[hello.rank] = link, hello.pid
-            elif self._tree.root.poll() is not None:
-                raise SetupError(f"mpirun could not start the worker. {INSTALL_HINT}\n{self._excerpt(None)}")
-            elif time.monotonic() > deadline:
-                raise SetupError(f"the worker did not start within {START_SECONDS:g} s.\n{self._excerpt(None)}")
+        for _ in range(self._patience.retries):
+            try:
+                return self._job.connect()
+            except NotStarted as error:
+                self._patience.retried.append(str(error))
+                self._job.end(patience=0)
+                self._job = self._start()
+        return self._job.connect()
 
     def _collect(self, timeout: float) -> list[Any]:
-        deadline = time.monotonic() + timeout
-        waiting: dict[Any, int] = {link: rank for rank, link in sorted(self._links.items())}
+        deadline, kills = time.monotonic() + timeout, kills_for_memory()
+        progress = Progress(self.processes, self.logs)
+        waiting: dict[Any, int] = {link: rank for rank, link in sorted(self._job.links.items())}
         results: dict[int, Any] = {}
         raised: int | None = None
-        while waiting and (ready := wait(list(waiting), timeout=max(0.0, deadline - time.monotonic()))):
-            for rank in [waiting.pop(link) for link in ready]:
+        while waiting and (left := deadline - time.monotonic()) > 0 and progress.silence() < self._patience.silence:
+            ready = wait(list(waiting), timeout=min(left, SAMPLE_SECONDS))
+            for rank in [waiting[link] for link in ready]:
                 try:
-                    results[rank] = self._links[rank].recv()
+                    answer = self._job.links[rank].recv()
                 except (EOFError, OSError):
-                    raise self._died(rank) from None
-                if isinstance(results[rank], Raised) and raised is None:
+                    raise self._died(rank, kills) from None
+                progress.moved()
+                if not isinstance(answer, Moved):
+                    results[rank] = answer
+                    del waiting[self._job.links[rank]]
+                if isinstance(answer, Raised) and (raised is None or answer.when < results[raised].when):
                     # This may only be the echo of another rank's death, which then outranks it.
                     raised, deadline = rank, time.monotonic() + _ECHO_SECONDS
         if raised is not None:
             raise results[raised].explained or WorkerLost(
-                f"rank {raised} of {self.ranks} raised {results[raised].summary}\n{self._excerpt(raised)}"
+                f"rank {raised} of {self.ranks} raised {results[raised].summary}\n{excerpt(self.log(raised))}"
             )
         if waiting:
-            raise self._timed_out(sorted(waiting.values()), timeout)
+            raise self._out_of_time(sorted(waiting.values()), timeout, progress.silence())
         return [results[rank] for rank in range(self.ranks)]
 
-    def _died(self, rank: int) -> WorkerLost:
+    def _died(self, rank: int, kills: int) -> WorkerDied:
         self._end(patience=2)  # mpirun then has time to log the signal
-        return WorkerLost(f"rank {rank} of {self.ranks} died.\n{self._excerpt(rank)}\n{self._excerpt(None)}")
+        # After one death mpirun stops the rest. If we were not looking just then, it knows better who was first.
+        rank = blamed_by_launcher(self.log(), self._job.pids, rank)
+        why = " The kernel killed a process because the host ran out of memory." * (kills_for_memory() > kills)
+        return WorkerDied(f"rank {rank} of {self.ranks} died.{why}\n{excerpt(self.log(rank))}\n{excerpt(self.log())}")
 
-    def _timed_out(self, silent: list[int], timeout: float) -> WorkerLost:
-        for process in self._tree.members():
-            if process.pid in (self._pids[rank] for rank in silent):
-                process.send_signal(signal.SIGUSR1)  # the rank writes its stack to its log
-        time.sleep(0.3)
-        return WorkerLost(
-            f"rank {', '.join(map(str, silent))} of {self.ranks} missed the deadline of {timeout:g} s. "
-            "If the work is only slow, raise the timeout.\n" + "\n".join(map(self._excerpt, silent))
-        )
+    def _out_of_time(self, late: list[int], timeout: float, silence: float) -> GateError:
+        alive = {process.pid: process for process in self.processes()}
+        ranks = {rank: alive[pid] for rank, pid in self._job.pids.items() if pid in alive}
+        details = stacks(ranks, {rank: self.log(rank) for rank in range(self.ranks)})
+        who = f"rank {', '.join(map(str, late))} of {self.ranks}"
+        if silence >= min(self._patience.silence, timeout / 2):
+            return WorkerLost(f"{who} hung: no answer, and no sign of progress for {silence:.0f} s.\n{details}")
+        return TooSlow(f"{who} was still at work at the deadline of {timeout:g} s. Raise the timeout.\n{details}")
 
-    def _excerpt(self, rank: int | None) -> str:
-        return f"--- end of {self.log(rank)} ---\n{tail(self.log(rank))}"
+
+def _bound_waits(link: Connection, seconds: float) -> None:
+    """A stopped rank would block a long message for ever, in either direction."""
+    with socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            duplicate.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds) + 1, 0))

@@ -43,6 +43,11 @@ def locate_adapter(adapter: Published) -> Path:
     return folder
 
 
+def local_folder(model: Model) -> Path | None:
+    """The model's folder, unless it is a miniature or comes from the hub."""
+    return next((path for path in _candidates(model) if path.is_dir()), None) if model.source else None
+
+
 def _local(model: Model | Published, marker: str = "config.json") -> Path | None:
     source = model.source or ""
     folder = next((path for path in _candidates(model) if path.is_dir()), None)

@@ -38,7 +38,15 @@ class NativeRunner:
         self._blocked: dict[str, str] = {}
         """For each step that did not pass, what to tell those that come after it."""
 
-    def run(self, terminal: Terminal) -> None:
+    @property
+    def suite(self) -> str:
+        return self._plan.suite
+
+    @property
+    def needs_gpus(self) -> bool:
+        return any(step.needs.gpu_count for step in self._plan.steps)
+
+    def run(self, terminal: Terminal, after_step: Callable[[], None] = lambda: None) -> None:
         count = len(self._plan.steps)
         terminal.say(f"{count} {self._plan.suite} step{'s' * (count != 1)} in {self._plan.source}", "bold")
         for reason, times in Counter(step.reason for step in self._plan.left_out).items():
@@ -49,6 +57,7 @@ class NativeRunner:
             result = self._done[step.name] = self._not_run(step) or self._attempt(step)
             if result.outcome != "passed":
                 self._blocked.setdefault(step.name, f"not run, because {result.name} {result.outcome}")
+            after_step()
             terminal.finished(result)
 
     def results(self) -> list[Result]:

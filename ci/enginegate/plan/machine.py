@@ -56,6 +56,19 @@ def gpu_processes() -> set[int]:
         pynvml.nvmlShutdown()
 
 
+def used_memory_gb(uuid: str) -> float:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return 0.0
+    try:
+        return float(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).used / 1e9)
+    except pynvml.NVMLError:
+        return 0.0
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def _visible(selection: str | None) -> list[Any]:
     """Follow CUDA's rule: indices, UUID prefixes or MIG names, up to the first entry that matches nothing."""
     handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]

@@ -1,5 +1,6 @@
 """Gathers the JUnit files under some paths, and notices those that should be there and are not."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from enginegate.errors import InputError
+from enginegate.report.journal import JOURNAL, KILLED, read_journal
 from enginegate.report.junit import Report, file_problem, read_report
 from enginegate.report.model import Result, problem
 from enginegate.report.runs import RunRecord
@@ -21,7 +23,7 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
     seen: set[tuple[str, ...]] = set()
     foreign = 0
     for file in files:
-        report = read_report(file)
+        report = _completed(read_report(file), file.with_name(JOURNAL))
         foreign += not report.runs
         if not report.results and len(files) > 1 and not any(run.shard for run in report.runs):
             results.append(file_problem(file, "lists no test case."))
@@ -54,6 +56,16 @@ def _find(paths: Sequence[Path], out: Path, expect: int) -> tuple[list[Path], li
             problems.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
         files |= {os.path.realpath(file): file for file in found}
     return list(files.values()), problems
+
+
+def _completed(report: Report, journal: Path) -> Report:
+    """A run that never ended may have got further than its report says."""
+    if len(report.runs) == 1 and report.runs[0].ended is None and journal.is_file():
+        with contextlib.suppress(InputError, OSError):  # the report is red without it
+            ledger = read_journal(journal)
+            if [run.id for run in ledger.runs] == [report.runs[0].id]:
+                return Report(ledger.results(KILLED), ledger.runs)
+    return report
 
 
 def _xml_under(folder: Path) -> list[Path]:

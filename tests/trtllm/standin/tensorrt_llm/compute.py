@@ -6,6 +6,7 @@ import torch
 
 from enginegate.contract import Adapter, Scorer, Venue
 from enginegate.modeling import formats
+from enginegate.modeling.half import fast_half_precision
 from enginegate.reference.model import ReferenceModel
 
 _PADDING_LOGIT = 60.0
@@ -18,10 +19,24 @@ class Model:
             Scorer(folder=folder, dtype=dtype, export=folder if exported else None), Venue("cpu")
         )
         self.vocab, self.padding = self.inner.model.config.vocab_size, 2 * tp
+        self.caches, self._cached, self._cache = not exported, None, None
 
     def logits(self, tokens, rows, adapter):
-        logits = self.inner.logits(tuple(tokens), rows, adapter and Adapter("adapter", Path(adapter)))
+        if self.caches and rows == 1 and not adapter:
+            logits = self._next(tuple(tokens))
+        else:
+            self.caches &= not adapter  # peft has changed the model in place
+            logits = self.inner.logits(tuple(tokens), rows, adapter and Adapter("adapter", Path(adapter)))
         return torch.nn.functional.pad(logits.float(), (0, self.padding), value=_PADDING_LOGIT)
+
+    @torch.no_grad()
+    def _next(self, tokens):
+        """Goes on from the last call where it can, which makes long decodes several times quicker."""
+        ids, cache = (tokens[-1:], self._cache) if tokens[:-1] == self._cached else (tokens, None)
+        with fast_half_precision(self.inner.model.dtype, self.inner.device):
+            output = self.inner.model(torch.tensor([ids]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+        self._cached, self._cache = tokens, output.past_key_values
+        return output.logits[0]
 
 
 def engine_model(config):

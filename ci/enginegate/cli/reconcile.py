@@ -1,0 +1,72 @@
+"""Sets a run's results against its plan. Green means tested, so whatever did not run is an error."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import psutil
+
+from enginegate.launch.process import end_all
+from enginegate.plan.planner import Plan
+from enginegate.report.journal import Ledger
+from enginegate.report.model import Result, problem, verdict
+
+_TICK_SECONDS = 0.01
+
+
+def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, keyword: str | None) -> Iterator[Result]:
+    """`checked` are the cases that some test applies to; None when bad input has already explained any gap."""
+    if keyword and not results:
+        message = f"-k {keyword!r} matches no check in this tier. `enginegate plan` lists the cases."
+        yield problem("enginegate", "(run)", message)
+        return
+    for suite, folder in plan.suites.items():
+        own = [result for result in results if result.suite == suite]
+        cases = [case.id for case in plan.cases if case.suite == suite]
+        if own and all(result.outcome == "skipped" for result in own):
+            yield problem(suite, "(suite)", f"every check was skipped: {own[0].message}")
+        elif not cases and not own and not keyword:
+            yield problem(suite, "(suite)", "no case is planned in this tier. See `enginegate plan`.")
+        elif checked is not None:
+            message = f"no test in {folder} applies to this case. Add a test_*.py that takes `engine`."
+            yield from (problem(suite, case, message) for case in cases if case not in checked)
+        # A failed check may have stopped short of a gate, and -k leaves some out on purpose.
+        for result in own if not keyword and verdict(own) == "passed" else ():
+            if idle := " and ".join(result.facts.get("unexercised", ())):
+                yield problem(suite, result.facts["case"], f"the case has {idle}, but no test in {folder} judges them.")
+
+
+def too_few(results: Sequence[Result], least: int) -> Iterator[Result]:
+    executed = sum(result.outcome in ("passed", "failed") for result in results)
+    if executed < least:
+        yield problem(
+            "enginegate", "(run)", f"only {executed} checks reached a verdict; --min-checks asks for {least}."
+        )
+
+
+def never_run(tests: Sequence[str]) -> list[Result]:
+    """Only the whole nightly tier can show that a test applies to no case."""
+    message = "it applies to no case on this backend, in any tier"
+    return [replace(problem(test.partition("/")[0], test, message), outcome="skipped") for test in tests]
+
+
+def left_running(processes: Sequence[psutil.Process], ledger: Ledger) -> list[Result]:
+    """End what tests started and forgot, which may hold a GPU or a port, and blame the check that started each."""
+    # A process's birth is counted from the boot, whose own time is known only to a second.
+    boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    names: dict[str, list[str]] = {}
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            born = process.create_time() - psutil.boot_time() + boot + _TICK_SECONDS
+            before = [check for check, started in ledger.started.items() if started <= born]
+            names.setdefault(before[-1] if before else "(run)", []).append(f"{process.name()} ({process.pid})")
+    end_all(processes)
+    return [
+        problem(
+            ledger.planned[check].suite if check in ledger.planned else "enginegate",
+            f"{check.rpartition('::')[2]} (clean-up)",
+            f"it left {', '.join(left)} running, which enginegate has ended.",
+        )
+        for check, left in names.items()
+    ]

@@ -1,0 +1,62 @@
+"""GPU leases: a lock file for each GPU or MIG slice, which all runs on a host share. A lock dies with its holders."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from enginegate.errors import SetupError
+from enginegate.launch.process import HELD_LOCKS
+
+FOLDER_VARIABLE = "ENGINEGATE_LEASES"
+# Not TMPDIR, which CI systems set for each job.
+_DEFAULT_FOLDER = "/tmp/enginegate-leases"
+
+
+class Leases:
+    def __init__(self) -> None:
+        self.folder = Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER)
+        self._locks: dict[str, int] = {}
+
+    @property
+    def held(self) -> list[str]:
+        """UUIDs, oldest lease first."""
+        return list(self._locks)
+
+    def take_free(self, uuids: Iterable[str]) -> None:
+        for uuid in uuids:
+            if uuid not in self._locks:
+                lock = self._open(uuid)
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    os.close(lock)
+                else:
+                    self._locks[uuid] = lock
+                    HELD_LOCKS.add(lock)
+
+    def keep_only(self, uuids: Iterable[str]) -> None:
+        for uuid in self._locks.keys() - set(uuids):
+            lock = self._locks.pop(uuid)
+            HELD_LOCKS.discard(lock)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            os.close(lock)
+
+    def _open(self, uuid: str) -> int:
+        path = self.folder / (re.sub(r"[^\w-]", "_", uuid) + ".lock")
+        try:
+            with contextlib.suppress(FileExistsError):
+                self.folder.mkdir(parents=True)
+                self.folder.chmod(0o1777)
+            # Other users must be able to open it, and the kernel refuses O_CREAT on their files in such a folder.
+            with contextlib.suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                path.chmod(0o644)
+            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+        except OSError as error:
+            raise SetupError(
+                f"cannot lease a GPU through {path} ({error.strerror}). "
+                f"Set {FOLDER_VARIABLE} to a folder that every run on this host can write to."
+            ) from None

@@ -1,0 +1,75 @@
+"""Finds the shared memory that a launch makes. A killed process never removes its own."""
+
+import contextlib
+import ctypes
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import psutil
+
+FOLDER = Path("/dev/shm")
+_SYSTEM_V = Path("/proc/sysvipc/shm")
+_IPC_RMID = 0
+_WATCHED_SECONDS = 2.0
+"""How long after a segment appears we look for it among our processes. After that it is someone else's."""
+
+Segment = tuple[str, int]
+"""A file's name and inode, or a System V id and the process that made it."""
+
+
+class Segments:
+    def __init__(self, processes: Callable[[], list[psutil.Process]]) -> None:
+        self._processes = processes
+        self._appeared = dict.fromkeys([*_files(), *_system_v()], -_WATCHED_SECONDS)
+        self._ours: set[Segment] = set()
+
+    def attribute(self) -> None:
+        """A segment is ours if it is newer than the launch, and one of our processes made it or writes to it."""
+        now, files, system_v = time.monotonic(), _files(), _system_v()
+        fresh = {
+            found for found in [*files, *system_v] if now - self._appeared.setdefault(found, now) < _WATCHED_SECONDS
+        }
+        if fresh - self._ours:
+            pids = [process.pid for process in self._processes()]
+            written = _in_use(pids, writing=True)
+            self._ours |= {found for found in fresh if (found[0] in written if found in files else found[1] in pids)}
+
+    def remove(self) -> None:
+        if not self._ours:
+            return
+        shared = _in_use(psutil.pids(), writing=False)
+        for name, _ in self._ours & _files():
+            if name not in shared:
+                (FOLDER / name).unlink(missing_ok=True)
+        for number, _ in self._ours & _system_v():
+            ctypes.CDLL(None).shmctl(int(number), _IPC_RMID, None)  # takes effect once nothing is attached
+
+
+def _files() -> set[Segment]:
+    try:
+        with os.scandir(FOLDER) as entries:
+            return {(entry.name, entry.inode()) for entry in entries if entry.is_file(follow_symlinks=False)}
+    except OSError:
+        return set()
+
+
+def _system_v() -> set[Segment]:
+    try:
+        rows = [line.split() for line in _SYSTEM_V.read_text().splitlines()[1:]]
+    except OSError:
+        return set()
+    return {(row[1], int(row[4])) for row in rows}
+
+
+def _in_use(pids: Iterable[int], writing: bool) -> set[str]:
+    paths = []
+    for pid in pids:
+        with contextlib.suppress(OSError, psutil.Error):
+            for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines():
+                fields = line.split(maxsplit=5)
+                if len(fields) == 6 and (not writing or fields[1][1::2] == "ws"):
+                    paths.append(fields[5])
+            paths += [file.path for file in psutil.Process(pid).open_files() if not writing or file.mode != "r"]
+    return {path.removeprefix(f"{FOLDER}/") for path in paths if path.startswith(f"{FOLDER}/")}

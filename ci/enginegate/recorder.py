@@ -1,0 +1,108 @@
+"""The pytest plugin that turns each test into a result, and writes it to the journal and the terminal."""
+
+from collections.abc import Callable, Generator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from enginegate.errors import CheckFailed, GateError, InputError, Unsupported
+from enginegate.plan.case import Case
+from enginegate.plugin import GatePlugin, case_of
+from enginegate.report.journal import Journal
+from enginegate.report.model import Outcome, Result, problem
+from enginegate.report.terminal import Terminal
+
+
+class Recorder:
+    def __init__(self, gates: GatePlugin, journal: Journal, terminal: Terminal, repeat: Callable[[Case], str]) -> None:
+        self._gates, self._journal, self._terminal, self._repeat = gates, journal, terminal, repeat
+        self._result = problem("enginegate", "(run)", "no check has started")
+        self.bad_input = False
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            suite = next((name for name in self._gates.plan.suites if name in Path(report.fspath).parts), "collection")
+            self._journal.finish(report.nodeid, [problem(suite, report.nodeid, report.longreprtext)])
+            self.bad_input = True
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._journal.plan({item.nodeid: self._blank(item) for item in session.items})
+        left = [item for item in session.items if item.nodeid not in self._journal.ledger.finished]
+        if kept := len(session.items) - len(left):
+            self._terminal.say(f"resuming: {kept} checks are kept, {len(left)} are left", "bold")
+        session.items[:] = left
+        self._terminal.begin(len(left))
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._journal.start(nodeid)
+        self._gates.session.pool.used.clear()
+        self._gates.session.patience.retried[:] = self._journal.setbacks.get(nodeid, ())
+        self._result = self._journal.ledger.planned[nodeid]
+        self._terminal.running(self._result.name)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        result = replace(self._result, seconds=self._result.seconds + report.duration)
+        if result.outcome == "passed" and not report.passed:
+            outcome, message = self._explain(report, call)
+            result = replace(result, outcome=outcome, message=message)
+        self._result = result
+        if call.when == "teardown":
+            self._record(item, self._with_facts(result, item, report.capstdout))
+        return report
+
+    def _record(self, item: pytest.Item, result: Result) -> None:
+        self._journal.finish(item.nodeid, [result])
+        for earlier in result.facts.get("retries", ()):
+            self._terminal.say(f"retried {result.name} after: {earlier.splitlines()[0]}", "yellow")
+        self._terminal.finished(result)
+
+    def _explain(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> tuple[Outcome, str]:
+        error = call.excinfo.value if call.excinfo else None
+        if report.skipped:
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
+            return "skipped", reason.removeprefix("Skipped: ")
+        if isinstance(error, Unsupported):
+            return "skipped", str(error)
+        self.bad_input |= isinstance(error, InputError)
+        if isinstance(error, GateError):
+            return ("failed" if isinstance(error, CheckFailed) else "errored"), str(error)
+        # Any other exception is a mistake in a test or in enginegate, and says nothing about the engine.
+        wrong = call.when == "call" and (error is None or isinstance(error, AssertionError | pytest.fail.Exception))
+        return ("failed" if wrong else "errored"), report.longreprtext
+
+    def _blank(self, item: pytest.Item) -> Result:
+        suite, facts = self._gates.suite_of(item.path), {}
+        if case := case_of(item):
+            facts = {
+                "case": case.id,
+                "model": case.model_name,
+                "configuration": case.settings.label(),
+                "backend": self._gates.session.backend.name,
+                "repeat": self._repeat(case),
+            }
+        return Result(suite=suite, classname=f"{suite}.{item.path.stem}", name=item.name, outcome="passed", facts=facts)
+
+    def _with_facts(self, result: Result, item: pytest.Item, printed: str) -> Result:
+        session, context, case = self._gates.session, self._gates.context, case_of(item)
+        logs = [f"{log.parent.name}/{log.name}" for worker in session.pool.used for log in worker.logs]
+        facts = result.facts | {"started": self._journal.ledger.started[item.nodeid]}
+        facts |= {name: list(value) for name, value in (("logs", logs), ("retries", session.patience.retried)) if value}
+        lines = [printed]
+        if context and context.case is case:
+            if item.nodeid == self._gates.last_checks[case.id] and (idle := context.unexercised()):
+                facts["unexercised"] = idle
+            if result.outcome != "skipped":
+                findings = [finding for verdict in context.verdicts for finding in verdict.findings]
+                facts["device"] = context.ranks[0].device if context.ranks else None
+                facts["emulated"] = sorted({what for rank in context.ranks for what in rank.emulated})
+                facts["reference_dtype"] = (case.reference or case.model).reference_dtype
+                facts["seed"], facts["revision"] = case.seed, context.artifacts.revision
+                facts["engine_seconds"] = round(context.engine_seconds, 4)
+                facts["generated_tokens"] = context.generated_tokens
+                facts["findings"] = [asdict(finding) for finding in findings]
+                lines += map(str, findings)
+        return replace(result, output="\n".join(filter(None, lines)), facts=facts)

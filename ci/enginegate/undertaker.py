@@ -1,0 +1,45 @@
+"""A program that waits beside a run. If the run is killed, it writes the report and ends what the tests started."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from enginegate.launch.process import RUN_MARKER, end_all, start_module, strays
+
+
+@contextlib.contextmanager
+def standing_by(out: Path, lock: int) -> Iterator[str]:
+    """Yields the mark that every process started from now on inherits. `lock` is held until the report is written."""
+    mark, outer = uuid.uuid4().hex, os.environ.get(RUN_MARKER)
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}  # or a caller's pipe would stay open
+    with start_module(__name__, str(out.absolute()), mark, pass_fds=(lock,), **silent) as undertaker:
+        os.environ[RUN_MARKER] = mark
+        try:
+            yield mark
+        finally:
+            del os.environ[RUN_MARKER]
+            os.environ.update({RUN_MARKER: outer} if outer else {})
+        undertaker.kill()
+
+
+def _bury(out: Path, mark: str) -> None:
+    # Imported late, so that a run that ends well pays next to nothing.
+    from enginegate.report.files import write_report
+    from enginegate.report.journal import JOURNAL, KILLED, read_journal
+    from enginegate.report.redact import redact_logs
+
+    try:
+        if not (ledger := read_journal(out / JOURNAL)).ended:
+            write_report(ledger.results(KILLED), out, ledger.runs)
+    finally:
+        end_all(strays(mark))
+        redact_logs(out)
+
+
+if __name__ == "__main__":
+    sys.stdin.read()
+    _bury(Path(sys.argv[1]), sys.argv[2])
