@@ -19,6 +19,9 @@ nox.options.reuse_venv = "yes"
 GROUPS = nox.project.load_toml("pyproject.toml")["dependency-groups"]
 PINS = Path("ci/constraints.txt")
 SUITES = {path.parent.name: path.read_bytes() for path in sorted(Path("suites").glob("*/suite.yaml"))}
+NATIVE = {name for name, text in SUITES.items() if re.search(rb"(?mi)^kind: *native", text)}
+"""These need --source, so they run only when they are named."""
+RAN: set[str] = set()
 LINES = ("1.2", "1.3")
 TRTLLM = os.environ.get("ENGINEGATE_TRTLLM", "")
 """A release of TensorRT-LLM, or a wheel of it, for the suites to install."""
@@ -90,6 +93,7 @@ def remove_reports(*folders: Path) -> None:
 
 def define_suite(name: str) -> None:
     def run(session: nox.Session) -> None:
+        RAN.add(name)
         out = SUITE_REPORTS / name
         if not any(argument.startswith("--out") for argument in session.posargs):
             # If the install breaks, the folder stays empty and the merged report calls that an error.
@@ -103,8 +107,7 @@ def define_suite(name: str) -> None:
         enginegate(session, "run", name, "--out", str(out), *session.posargs)
 
     run.__doc__ = f"Build, run and judge the {name} suite."
-    # A native suite needs --source, so it runs only when it is named.
-    native = re.search(rb"(?mi)^kind: *native", SUITES[name])
+    native = name in NATIVE
     nox.session(name=name, python=trtllm_python(), default=not native, tags=[] if native else ["suites"])(run)
 
 
@@ -116,7 +119,9 @@ for suite in SUITES:
 def report(session: nox.Session) -> None:
     """Merge the suites' latest reports into reports/."""
     remove_reports(SUITE_REPORTS.parent)
-    folders = [str(SUITE_REPORTS / name) for name in SUITES if (SUITE_REPORTS / name).is_dir()]
+    # A plain `nox` has not run a native suite, so an earlier report of one is no part of its verdict.
+    names = [name for name in SUITES if name not in NATIVE or not RAN or name in RAN]
+    folders = [str(SUITE_REPORTS / name) for name in names if (SUITE_REPORTS / name).is_dir()]
     if not folders:
         session.error("no suite has run yet. Start with `make smoke`.")
     install(session)

@@ -16,7 +16,7 @@ def standing_by(out: Path, lock: int) -> Iterator[str]:
     """Yields the mark that every process started from now on inherits. `lock` is held until the report is written."""
     mark, outer = uuid.uuid4().hex, os.environ.get(RUN_MARKER)
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}  # or a caller's pipe would stay open
-    with start_module(__name__, str(out.absolute()), mark, pass_fds=(lock,), **silent) as undertaker:
+    with start_module(__name__, str(out.absolute()), mark, locks=[lock], **silent) as undertaker:
         os.environ[RUN_MARKER] = mark
         try:
             yield mark

@@ -62,7 +62,8 @@ def execute(
         session = open_session(arguments, backend, machine, terminal)
         gates = GatePlugin(session, plan)
         recorder = Recorder(gates, journal, terminal, repeat)
-        stopping, stopped, error = Stopping(getattr(arguments, "deadline", None)), None, None
+        stopping = Stopping(getattr(arguments, "deadline", None), lambda: session.pool.close(at_once=True))
+        stopped, error = None, None
         try:
             guards.enter_context(stopping)
             with session:
@@ -70,9 +71,8 @@ def execute(
                     backend.require_installed()
                     _announce(plan, backend, machine, terminal)
                 if plan.suites:
-                    stopped = run_pytest(plan, [gates, recorder], keyword)
+                    stopped = run_pytest(plan, [gates, recorder, stopping], keyword)
                 if stopping.reason:
-                    stopping.disarm()
                     raise KeyboardInterrupt  # pytest has swallowed it
                 if not stopped:
                     run_native(native, session, journal, terminal)

@@ -11,7 +11,7 @@ from enginegate.backends import BackendSpec
 from enginegate.models.sources import local_folder
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
-from enginegate.store.store import key_of
+from enginegate.store.keys import key_of
 
 _FLAGS = ("tier", "keyword", "shard", "require", "share_gpu", "source", "variables", "build_only")
 

@@ -3,16 +3,21 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
+
+import pytest
 
 from enginegate.errors import ExitCode
 
 _OBEY_SECONDS = 7.0
 """A test can swallow the interrupt. After this long we exit regardless, and the undertaker writes the report."""
+_TEARDOWN_SECONDS = 30.0
 
 
 class Stopping:
-    def __init__(self, deadline: float | None) -> None:
+    def __init__(self, deadline: float | None, end_workers: Callable[[], None]) -> None:
+        self._end_workers = end_workers
         self.reason: str | None = None
         self._deadline, self._armed = deadline, True
         self._timers: list[threading.Timer] = []
@@ -29,6 +34,13 @@ class Stopping:
         self.disarm()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self) -> None:
+        """The test has let go. Its fixtures get longer to clean up, but the workers do not wait for them."""
+        self.disarm()
+        self._after(_TEARDOWN_SECONDS, os._exit, ExitCode.NO_VERDICT)
+        self._end_workers()
 
     def disarm(self) -> None:
         """From here on the report is being written, which a signal should not cut short."""

@@ -6,9 +6,8 @@ import os
 import subprocess
 import sys
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -28,7 +27,9 @@ class ProcessTree:
         """`folders` are made before the command starts, and removed after its last process, however that comes."""
         self._marker = uuid.uuid4().hex
         with log.open("ab") as output:
-            self.root = start_module("enginegate.launch.keeper", stdout=subprocess.PIPE, stderr=output)
+            self.root = start_module(
+                "enginegate.launch.keeper", locks=HELD_LOCKS, stdout=subprocess.PIPE, stderr=output.fileno()
+            )
         """Exits as the command did, once nothing that the command started is left."""
         assert self.root.stdin and self.root.stdout
         marks = {MARKER: self._marker, RUN_MARKER: ""}
@@ -61,7 +62,9 @@ class ProcessTree:
         end_all(self.members())
 
 
-def start_module(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
+def start_module(
+    module: str, *arguments: str, locks: Iterable[int], stdout: int, stderr: int
+) -> "subprocess.Popen[bytes]":
     """Start one of our own small programs, out of reach of a signal to our group, with a pipe to its input."""
     paths = [str(Path(__file__).parents[2]), *(str(Path(path).absolute()) for path in sys.path if path)]
     return subprocess.Popen(
@@ -69,7 +72,9 @@ def start_module(module: str, *arguments: str, **options: Any) -> "subprocess.Po
         env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), RUN_MARKER: ""},
         stdin=subprocess.PIPE,
         start_new_session=True,
-        **{"pass_fds": tuple(HELD_LOCKS)} | options,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=tuple(locks),
     )
 
 
