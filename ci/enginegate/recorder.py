@@ -13,10 +13,14 @@ from enginegate.plugin import GatePlugin, case_of
 from enginegate.report.journal import Journal
 from enginegate.report.model import Outcome, Result, problem
 from enginegate.report.terminal import Terminal
+from enginegate.waiving import Waiving
 
 
 class Recorder:
-    def __init__(self, gates: GatePlugin, journal: Journal, terminal: Terminal, repeat: Callable[[Case], str]) -> None:
+    def __init__(
+        self, gates: GatePlugin, journal: Journal, terminal: Terminal, repeat: Callable[[Case], str], waiving: Waiving
+    ) -> None:
+        self._waiving = waiving
         self._gates, self._journal, self._terminal, self._repeat = gates, journal, terminal, repeat
         self._result = problem("enginegate", "(run)", "no check has started")
         self.bad_input = False
@@ -42,6 +46,12 @@ class Recorder:
         self._result = self._journal.ledger.planned[nodeid]
         self._terminal.running(self._result.name)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        self._gates.session.timeout = self._waiving.timeout(self._result)
+        if reason := self._waiving.skip_reason(self._result):
+            pytest.skip(reason)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
@@ -51,7 +61,7 @@ class Recorder:
             result = replace(result, outcome=outcome, message=message)
         self._result = result
         if call.when == "teardown":
-            self._record(item, self._with_facts(result, item, report.capstdout))
+            self._record(item, self._waiving.apply(self._with_facts(result, item, report.capstdout)))
         return report
 
     def _record(self, item: pytest.Item, result: Result) -> None:

@@ -40,7 +40,7 @@ matrices:
   - models: [mini-mixtral, mini-phimoe]
     backends: *small
     axes: {tp: 2, ep: 2, dtype: [float32, float16]}
-  # These fail on the torch backend, and should: transformers' pipeline stages are wrong for them (docs/backends.md).
+  # Waived on the torch backend, where they fail: transformers' pipeline stages are wrong for them (waives.txt).
   - models: [pythia-70m, mini-phi]
     backends: *small
     axes: {pp: 2}

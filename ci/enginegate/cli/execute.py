@@ -18,6 +18,7 @@ from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
+from enginegate.plan.suite import suites_folder
 from enginegate.plugin import GatePlugin
 from enginegate.recorder import Recorder
 from enginegate.report.files import prepare_folder, write_report
@@ -25,8 +26,10 @@ from enginegate.report.journal import KILLED, Journal
 from enginegate.report.model import verdict
 from enginegate.report.runs import start_run
 from enginegate.report.terminal import Terminal
+from enginegate.report.text import printable
 from enginegate.store import Store
 from enginegate.undertaker import standing_by
+from enginegate.waiving import Waiving, wholly_waived
 
 _EXIT_CODES = {"passed": ExitCode.PASSED, "failed": ExitCode.FAILED, "inconclusive": ExitCode.NO_VERDICT}
 
@@ -58,10 +61,13 @@ def execute(
     out, terminal = arguments.out, Terminal(verbose)
     with contextlib.closing(Journal(out)) as journal, contextlib.ExitStack() as guards:
         _begin(journal, plan, backend, machine, arguments, keyword)
+        waiving = Waiving(
+            suites_folder(arguments.suites) if arguments.command == "run" else None, backend.name, machine
+        )
         mark = guards.enter_context(standing_by(out, journal.lock))
         session = open_session(arguments, backend, machine, terminal)
         gates = GatePlugin(session, plan)
-        recorder = Recorder(gates, journal, terminal, repeat)
+        recorder = Recorder(gates, journal, terminal, repeat, waiving)
         stopping = Stopping(getattr(arguments, "deadline", None), lambda: session.pool.close(at_once=True))
         stopped, error = None, None
         try:
@@ -87,10 +93,12 @@ def execute(
         results = journal.ledger.results(stopped) + reconcile.left_running(strays(mark), journal.ledger)
         if not stopped:
             results += list(reconcile.untested(plan, results, None if recorder.bad_input else gates.checked, keyword))
+            results += list(wholly_waived(results))
             results += list(reconcile.too_few(results, getattr(arguments, "min_checks", 0)))
             if arguments.command == "run" and arguments.tier == "nightly" and not arguments.shard:
                 results += reconcile.never_run(gates.idle_tests)
         run = journal.ledger.runs[0].finished()
+        run = run.model_copy(update={"waiver_notes": () if stopped else tuple(waiving.notes(results))})
         note = write_report(run.claim(results), out, [run])
         with contextlib.suppress(GateError):  # the report is written, so a full disk costs nothing more
             journal.end()
@@ -98,6 +106,8 @@ def execute(
         raise error
     if note:
         terminal.say(note, "yellow")
+    for stale in run.waiver_notes:
+        terminal.say(f"waiver {printable(stale)}", "yellow")
     terminal.summarise(results, out)
     code = _EXIT_CODES[verdict(results)]
     return ExitCode.BAD_INPUT if recorder.bad_input and code != ExitCode.FAILED else code

@@ -18,6 +18,7 @@ from enginegate.plan.described import described_machine
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan, Planner
 from enginegate.plan.suite import suites_folder
+from enginegate.waiving import Waiving
 
 
 def make_plan(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Plan:
@@ -42,6 +43,7 @@ def main(arguments: Namespace) -> ExitCode:
     rows = [_row(case, backend, machine, arguments.commands) for case in plan.cases]
     native = native_plans(arguments, backend.line if isinstance(backend, TrtllmSpec) else "1.2")
     rows += [row for steps in native for row in plan_rows(steps, machine, arguments.commands)]
+    stale = Waiving(suites_folder(arguments.suites), backend.name, machine).notes()
     if arguments.json:
         print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
     else:
@@ -51,7 +53,7 @@ def main(arguments: Namespace) -> ExitCode:
             for command in row.get("commands", ()):
                 print(f"    {command}")
     left_out = [*plan.left_out, *(step for steps in native for step in steps.left_out)]
-    notes = [f"left out: {case.id}: {case.reason}" for case in left_out]
+    notes = [f"left out: {case.id}: {case.reason}" for case in left_out] + [f"waiver {note}" for note in stale]
     line = f" ({backend.line} line)" if isinstance(backend, TrtllmSpec) else ""
     where = f"in the {arguments.tier} tier on the {backend.name} backend{line}"
     notes += [*passed_over(arguments), f"{len(rows)} cases {where}; {len(left_out)} left out"]

@@ -152,7 +152,7 @@ class Artifacts:
     def _get(self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any, gpus: int = 1) -> Path:
         def build(out: Path) -> None:
             try:
-                self._workers.build(gpus).call(function, *arguments, out, timeout=self._case.timeout)
+                self._workers.build(gpus).call(function, *arguments, out, timeout=self._session.timeout_of(self._case))
             except WorkerLost as error:
                 raise CheckFailed(f"the build failed: {error}") from None
 

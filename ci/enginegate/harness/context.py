@@ -64,7 +64,9 @@ class CaseContext:
         while True:
             worker, tries = self.workers.reference(), tries + 1
             try:
-                return worker.call(f"enginegate.reference.host:{function}", *arguments, timeout=self.case.timeout)[0]
+                return worker.call(
+                    f"enginegate.reference.host:{function}", *arguments, timeout=self.session.timeout_of(self.case)
+                )[0]
             except WorkerLost as error:
                 if not isinstance(error, WorkerDied) or tries > patience.retries:
                     raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None

@@ -161,7 +161,11 @@ class EngineHandle:
 
     def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:
         try:
-            return worker.call(f"enginegate.backends.host:{function}", *arguments, timeout=self.context.case.timeout)
+            return worker.call(
+                f"enginegate.backends.host:{function}",
+                *arguments,
+                timeout=self.context.session.timeout_of(self.context.case),
+            )
         except WorkerLost as error:
             self.context.broken = self.context.blame("the engine failed", error)
             raise self.context.broken from None

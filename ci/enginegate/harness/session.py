@@ -32,6 +32,8 @@ class Session:
     patience: Patience = field(default_factory=Patience)
     leases: Leases = field(default_factory=Leases)
     say: Callable[[str], None] = print
+    timeout: float | None = None
+    """Replaces the case's during a check that waives.txt gives a TIMEOUT."""
     crowded: bool = False
     """The GPU has proved too small for an engine and the reference at once, so they take turns."""
     occupied_gb: dict[str, float] = field(default_factory=dict)
@@ -72,6 +74,9 @@ class Session:
     def _stand_back(self) -> None:
         self.pool.close()
         self.say("waiting for GPUs that another run holds")
+
+    def timeout_of(self, case: Case) -> float:
+        return self.timeout or case.timeout
 
     def versions(self, packages: tuple[str, ...]) -> dict[str, str | None]:
         versions = {package: installed_version(package) for package in packages}

@@ -42,6 +42,7 @@ def _blocks(results: Sequence[Result], runs: Sequence[RunRecord]) -> Iterator[st
     yield from _tallied("Skipped", skip_reasons(results))
     waivers = Counter(result.facts["waiver"] for result in results if result.facts.get("waiver"))
     yield from _tallied("Waived", dict(waivers.most_common()))
+    yield from _tallied("Waivers to look at", Counter(note for run in runs for note in run.waiver_notes))
     if retried := sum(bool(result.facts.get("retries")) for result in results):
         yield f"**Retried** after an infrastructure error: {retried:,}."
 

@@ -64,6 +64,8 @@ class RunRecord(_Frozen):
     """As named in the command, so the same in every shard. Empty means all."""
     keyword: str | None = None
     shard: tuple[int, int] | None = None
+    waiver_notes: tuple[str, ...] = ()
+    """Lines of waives.txt that have expired, match nothing or now pass."""
     started: FiniteFloat = 0
     ended: FiniteFloat | None = None
     """Both in seconds since the epoch. A run that was killed has no end."""

@@ -83,7 +83,8 @@ class Terminal:
 
     def finished(self, result: Result) -> None:
         self._progress.advance(self._task)
-        note = f": {result.message}" if result.outcome == "skipped" else f"  {result.seconds:.1f} s"
+        reason = result.message.partition("\n")[0]
+        note = f": {reason}" if result.outcome == "skipped" else f"  {result.seconds:.1f} s"
         self.say(
             Text.assemble((f"{result.outcome:8}", _STYLES[result.outcome]), shown(result.name), (shown(note), "dim"))
         )

@@ -1,0 +1,87 @@
+"""Applies waives.txt to a run's checks, and says which of its lines should go."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from enginegate.errors import GateError
+from enginegate.models.sources import shape_of
+from enginegate.plan.machine import Machine
+from enginegate.plan.unmatched import unmatched
+from enginegate.plan.waivers import FILE_NAME, Index, Waiver, names_of, read_waivers
+from enginegate.report.model import Result, by_suite, problem, verdict
+
+
+class Waiving:
+    def __init__(self, folder: Path | None, backend: str, machine: Machine) -> None:
+        """With no suites folder, or no waives.txt in it, nothing is waived."""
+        self._folder, self._today = folder, datetime.now(timezone.utc).date()
+        self._all = read_waivers(folder / FILE_NAME) if folder and (folder / FILE_NAME).exists() else ()
+        self._index = Index(waiver for waiver in self._all if waiver.holds_on(backend, machine))
+        self._cut_short: set[str | None] = set()
+        """Cases in which a waived check was skipped or failed, and so may not have reached its gates."""
+
+    def skip_reason(self, check: Result) -> str | None:
+        waiver = self._waiver(check)
+        return f"waived by {waiver}" if waiver and waiver.marker == "SKIP" else None
+
+    def timeout(self, check: Result) -> float | None:
+        return next((w.seconds for w in self._matching(check) if w.seconds and not w.expired(self._today)), None)
+
+    def apply(self, result: Result) -> Result:
+        """A waived failure becomes a skip. An error says nothing about the engine, so no waiver touches it."""
+        facts, waiver = dict(result.facts), self._waiver(result)
+        outcome, message = result.outcome, result.message
+        if waiver and outcome == "failed":
+            outcome, message = "skipped", f"failed, but waived by {waiver}\n{message}"
+        elif outcome == "failed" and (expired := [w for w in self._matching(result) if w.marker != "TIMEOUT"]):
+            message += f"\nIts waiver has expired: {expired[0]}"
+        if waiver and outcome == "passed":
+            facts["waiver"] = f"passed despite {waiver}"
+        elif waiver and (result.outcome == "failed" or waiver.marker == "SKIP"):
+            facts["waiver"] = str(waiver)
+            self._cut_short.add(facts.get("case"))
+        if facts.get("case") in self._cut_short:
+            facts.pop("unexercised", None)
+        return replace(result, outcome=outcome, message=message, facts=facts)
+
+    def notes(self, results: Sequence[Result] = ()) -> list[str]:
+        """The waivers that have expired, match nothing, or covered only checks that passed."""
+        covered: dict[Waiver, list[Result]] = {}
+        for result in results:
+            for waiver in self._matching(result):
+                covered.setdefault(waiver, []).append(result)
+        notes = [f"expired: {_described(waiver)}" for waiver in self._all if waiver.expired(self._today)]
+        for waiver, own in covered.items():
+            ran = [result for result in own if result.outcome != "skipped" or "waiver" in result.facts]
+            if waiver.marker == "XFAIL" and {result.outcome for result in ran} == {"passed"}:
+                notes.append(f"now passing ({len(ran)} of its checks ran): {_described(waiver)}")
+        if self._folder and (unseen := [waiver for waiver in self._all if waiver not in covered]):
+            try:
+                notes += [f"unmatched: {_described(waiver)}" for waiver in unmatched(unseen, self._folder, shape_of)]
+            except GateError as error:
+                notes.append(f"not compared with the nightly plan, which cannot be made: {error}")
+        return notes
+
+    def _matching(self, check: Result) -> list[Waiver]:
+        # The steps of a native suite, and problems that are no check, have no test file.
+        file = check.classname.removeprefix(f"{check.suite}.")
+        if not self._all or file == check.classname or check.facts.get("backend") == "native":
+            return []
+        return self._index.matching(names_of(check.suite, f"{file}.py", check.name, check.facts.get("case")))
+
+    def _waiver(self, check: Result) -> Waiver | None:
+        live = [w for w in self._matching(check) if w.marker != "TIMEOUT" and not w.expired(self._today)]
+        return min(live, key=lambda waiver: waiver.marker != "SKIP", default=None)
+
+
+def wholly_waived(results: Sequence[Result]) -> Iterator[Result]:
+    """A suite in which no check could have failed has not been tested."""
+    for suite, own in by_suite(results).items():
+        if verdict(own) == "passed" and all("waiver" in result.facts for result in own if result.outcome == "passed"):
+            yield problem(suite, "(suite)", f"every check that ran is waived. Remove or narrow a line of {FILE_NAME}.")
+
+
+def _described(waiver: Waiver) -> str:
+    return f"{waiver} for {waiver.pattern}"
