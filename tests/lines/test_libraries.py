@@ -14,6 +14,7 @@ from enginegate.gates.quantization import judge_scales
 from enginegate.gates.traces import distance
 from enginegate.modeling import checkpoint, loading, synthetic
 from enginegate.modeling.export import QuantizedMatrix
+from enginegate.models.folder import exported_formats
 from enginegate.models.miniatures import CONFIGS, miniature_config
 from enginegate.plan.settings import Settings
 from enginegate.reference import host
@@ -121,6 +122,7 @@ def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, mon
             checkpoint.make_checkpoint(folder, settings, "cpu", (), tmp_path)
         return
     checkpoint.make_checkpoint(folder, settings, "cpu", calibration, tmp_path)
+    assert exported_formats(tmp_path) == (settings.quant, settings.kv_cache)
     assert loading.encode(loading.load_tokenizer(tmp_path), "A word") == host.encode(folder, ["A word"])[0]
 
     scorer, (theirs,) = Scorer(folder=folder, export=tmp_path, kv_cache=settings.kv_cache), logits

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from enginegate.errors import Unsupported
+from enginegate.errors import SetupError, Unsupported
 from enginegate.modeling import INT4_GROUPS
 from enginegate.modeling.formats import int4_group
 from enginegate.modeling.linears import is_linear, matrix_of
@@ -43,6 +43,14 @@ def quantize(model: Any, tokenizer: Any, settings: Settings, calibration: Sequen
     """Turn the model into ModelOpt's calibrated simulation, in place."""
     import modelopt.torch.quantization as mtq
 
+    try:
+        # ModelOpt only warns when this fails, and then leaves attention and experts unquantized.
+        import modelopt.torch.quantization.plugins.huggingface  # noqa: F401
+    except ImportError as error:
+        raise SetupError(
+            f"ModelOpt's support for transformers does not load ({error}). Install {error.name}; transformers 5.5 "
+            "needs triton even on a CPU."
+        ) from None
     recipe = _recipe(mtq, model, settings)
 
     def calibrate(model: Any) -> None:
