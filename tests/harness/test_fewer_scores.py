@@ -10,6 +10,8 @@ from enginegate.gates import probes
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 
+pytestmark = pytest.mark.integration
+
 
 class Sparing(EngineHandle):
     """Keeps as many columns as `columns` says of each request, and may misread requests through `misread`."""

@@ -8,6 +8,8 @@ from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.models.folder import EXPORT_CONFIG
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def opaque(open_case, edited):
