@@ -1,5 +1,6 @@
 """`enginegate report`"""
 
+import gc
 from argparse import Namespace
 
 from enginegate.errors import ExitCode
@@ -10,6 +11,14 @@ from enginegate.report.terminal import Terminal
 
 
 def main(arguments: Namespace) -> ExitCode:
+    gc.disable()  # results hold no cycles, and searching millions of them for one is slow
+    try:
+        return _merge(arguments)
+    finally:
+        gc.enable()
+
+
+def _merge(arguments: Namespace) -> ExitCode:
     report, terminal = gather(arguments.paths, arguments.out, arguments.expect), Terminal()
     if note := write_report(report.results, arguments.out, report.runs):
         terminal.say(note, "yellow")

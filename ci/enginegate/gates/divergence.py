@@ -52,15 +52,14 @@ def _bands(traces: Sequence[Trace], decoding: bool, spread: float) -> Iterator[d
         logs = np.log(np.hstack([(trace.engine[mask], trace.control[mask]) for trace, mask in parts]) + FLOOR)
         end = high if high < POSITION_EDGES[-1] else int(positions.max()) + 1
         bins = (positions - low) * _POINTS_IN_BAND // (end - low)
+        points = [(positions[bins == n].mean(), *np.exp(logs[:, bins == n].mean(axis=1))) for n in np.unique(bins)]
         yield {
             "from": low,
             "to": end - 1,
             "error": _short(band.engine),
             "limit": _short(band.limit * band.control),
-            "points": [
-                [int(positions[bins == n].mean()), *map(_short, np.exp(logs[:, bins == n].mean(axis=1)))]
-                for n in np.unique(bins)
-            ],
+            # Position, engine and control. As lists of numbers they would make a large merge several times slower.
+            "points": ";".join(f"{int(at)} {engine:.3g} {control:.3g}" for at, engine, control in points),
         }
 
 

@@ -19,13 +19,16 @@ def _texts(value: Any) -> bool:
 
 
 def _finding(value: Any) -> bool:
-    fields = [value.get(key) for key in ("gate", "outcome", "summary")] if isinstance(value, dict) else None
-    return _texts(fields) and isinstance(value.get("figures"), dict)
+    try:
+        return isinstance(value["gate"] + value["outcome"] + value["summary"], str) and isinstance(
+            value["figures"], dict
+        )
+    except (KeyError, TypeError):
+        return False
 
 
 _TEXT_FACTS = ("case", "run", "backend", "device", "repeat", "model", "configuration", "waiver")
 _SHAPES: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(_TEXT_FACTS, lambda value: value is None or isinstance(value, str)),
     **dict.fromkeys(("emulated", "logs", "retries"), _texts),
     "started": lambda value: isinstance(value, int | float) and 0 <= value < 1e11,
     "findings": lambda value: isinstance(value, list) and all(map(_finding, value)),
@@ -34,7 +37,9 @@ _SHAPES: dict[str, Callable[[Any], bool]] = {
 
 def well_formed(facts: dict[str, Any]) -> dict[str, Any]:
     """Facts from a file may have been edited. Those that the writers depend on must have the right type."""
-    return {key: value for key, value in facts.items() if key not in _SHAPES or _SHAPES[key](value)}
+    wrong = [key for key in _TEXT_FACTS if (value := facts.get(key)) is not None and not isinstance(value, str)]
+    wrong += [key for key, fits in _SHAPES.items() if key in facts and not fits(facts[key])]
+    return {key: value for key, value in facts.items() if key not in wrong} if wrong else facts
 
 
 def cleaned(results: Sequence[Result]) -> list[Result]:

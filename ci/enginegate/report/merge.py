@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from enginegate.errors import InputError
 from enginegate.report.journal import JOURNAL, KILLED, read_journal
@@ -13,6 +14,8 @@ from enginegate.report.junit import Report, file_problem, read_report
 from enginegate.report.model import Result, problem
 from enginegate.report.runs import RunRecord
 
+MAX_PLOTS = 2000
+"""Of passed checks. Plots are most of a report's bulk, and neither junit.xml nor the page could hold many more."""
 _SHARDS_NAMED = 20
 
 
@@ -21,7 +24,7 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
     files, results = _find(paths, out, expect)
     runs: dict[str, RunRecord] = {}
     seen: set[tuple[str, ...]] = set()
-    foreign = 0
+    foreign = plots = 0
     for file in files:
         report = _completed(read_report(file), file.with_name(JOURNAL))
         foreign += not report.runs
@@ -30,7 +33,11 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
         folder = os.path.relpath(file.parent, out)
         # Lost shards are found anew, since this merge may hold them.
         own = [(_identity(result), result) for result in report.results if not result.facts.get("shard_missing")]
-        results += [_moved(result, folder) for identity, result in own if identity not in seen]
+        for result in (result for identity, result in own if identity not in seen):
+            _move_logs(result.facts, folder)
+            if result.outcome == "passed" and "divergence" in result.facts and (plots := plots + 1) > MAX_PLOTS:
+                del result.facts["divergence"]
+            results.append(result)
         seen.update(identity for identity, _ in own if identity)
         runs = {run.id: run for run in report.runs} | runs
     ordered = sorted(runs.values(), key=lambda run: (run.started, run.id))
@@ -81,12 +88,10 @@ def _identity(result: Result) -> tuple[str, ...] | None:
     return run, result.classname, name, result.outcome
 
 
-def _moved(result: Result, folder: str) -> Result:
+def _move_logs(facts: dict[str, Any], folder: str) -> None:
     """Logs stay where they are, so their paths must now start from the merged report."""
-    if not result.facts.get("logs"):
-        return result
-    logs = [os.path.normpath(f"{folder}/{log}") for log in result.facts["logs"]]
-    return replace(result, facts=result.facts | {"logs": logs})
+    if "logs" in facts:
+        facts["logs"] = [os.path.normpath(f"{folder}/{log}") for log in facts["logs"]]
 
 
 def _lost_shards(runs: Sequence[RunRecord]) -> Iterator[Result]:

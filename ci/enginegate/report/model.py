@@ -52,7 +52,8 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def ran_on(results: Sequence[Result]) -> str:
     """The backends and devices behind these results, and what was emulated."""
-    places = dict.fromkeys(f"{r.facts.get('backend')} on {r.facts['device']}" for r in results if r.facts.get("device"))
+    pairs = {(result.facts.get("backend"), result.facts.get("device")): None for result in results}
+    places = [f"{backend} on {device}" for backend, device in pairs if device]
     emulated = dict.fromkeys(what for result in results for what in result.facts.get("emulated", ()))
     return ", ".join(places) + (f" (emulated: {'; '.join(emulated)})" if emulated else "")
 

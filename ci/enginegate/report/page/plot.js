@@ -1,6 +1,8 @@
 // The fidelity gate's evidence: error by position, and the first tokens to diverge.
 const PLOT = { width: 560, height: 200, left: 48, right: 10, top: 20, bottom: 22 };
 
+const pointsOf = (band) => band.points.split(";").map((point) => point.split(" ").map(Number));
+
 function divergence(data) {
   if (data?.version !== 1) return null;
   try {
@@ -13,7 +15,7 @@ function divergence(data) {
 function byPosition(data) {
   const phases = ["prefill", "decode"].filter((phase) => data[phase].length);
   const bands = phases.flatMap((phase) => data[phase]);
-  const logs = bands.flatMap((band) => [band.limit, band.error, ...band.points.flatMap((point) => point.slice(1))]).map(Math.log10);
+  const logs = bands.flatMap((band) => [band.limit, band.error, ...pointsOf(band).flatMap((point) => point.slice(1))]).map(Math.log10);
   const decades = [Math.max(-12, Math.floor(Math.min(...logs) - 0.01)), Math.min(40, Math.ceil(Math.max(...logs) + 0.01))];
   // Both panels have the same axes, on which each of the gate's ranges of positions is equally wide.
   const columns = [...new Set(bands.map((band) => band.from))].sort((a, b) => a - b);
@@ -43,7 +45,7 @@ function panel(phase, bands, columns, ends, [low, high]) {
   [...columns, ends.at(-1)].forEach((position, n) =>
     svg.append(el("text", { x: left + step * n, y: height - 6, "text-anchor": n === columns.length ? "end" : "middle" }, String(position))));
   for (const [series, index] of [["control", 2], ["engine", 1]]) {
-    const points = bands.flatMap((band) => band.points.map((point) => [x(band, point[0]), y(point[index])]));
+    const points = bands.flatMap((band) => pointsOf(band).map((point) => [x(band, point[0]), y(point[index])]));
     svg.append(el(`path.${series}`, { d: `M${points.join("L")}` }), ...points.map(([cx, cy]) => el(`circle.${series}`, { cx, cy, r: 1.8 })));
   }
   for (const band of bands) {
