@@ -114,5 +114,6 @@ class Recorder:
                 facts["engine_seconds"] = round(context.engine_seconds, 4)
                 facts["generated_tokens"] = context.generated_tokens
                 facts["findings"] = [asdict(finding) for finding in findings]
+                facts |= {"divergence": context.divergence} if context.divergence else {}
                 lines += map(str, findings)
         return replace(result, output="\n".join(filter(None, lines)), facts=facts)

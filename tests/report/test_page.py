@@ -77,7 +77,7 @@ def test_a_reader_gets_from_the_verdict_to_the_command(visit):
     ]
     assert texts(page, ".grid thead th") == ["", "gpt2", "llama", "phi"]
     assert texts(page, ".grid tbody td") == ["", "✕", "✕", "–", "", "!", "", "✓ w", ""]  # noqa: RUF001
-    assert texts(page, "#causes h3") == ["… of 9 slices are over", "mpirun is missing"]
+    assert texts(page, "#causes h3") == ["3\u20135 of 9 slices are over", "mpirun is missing"]
     assert texts(page, "#causes .over title") == ["positions 32 to 63: error 0.2, limit 0.003"]
     assert texts(page, "#causes .tokens .first") == ["fox"]
     assert page.locator("#timeline rect").count() == 5

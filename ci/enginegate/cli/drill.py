@@ -16,6 +16,7 @@ from enginegate.plan.records import parse
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.report.files import prepare_folder
+from enginegate.report.redact import redacting_logs
 from enginegate.report.terminal import Terminal
 
 _DEFECT_WORDS = {"alarm": "caught", "quiet": "MISSED"}
@@ -36,7 +37,8 @@ def main(arguments: Namespace) -> ExitCode:
 def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[TrialResult]:
     prepare_folder(arguments.out, ("drill.json", "drill.md"))
     results = []
-    with open_session(arguments, choose_backend(arguments.backend), Machine.detect(), terminal) as session:
+    backend = choose_backend(arguments.backend)
+    with redacting_logs(arguments.out), open_session(arguments, backend, Machine.detect(), terminal) as session:
         for trial in trials:
             results.append(result := run_trial(session, trial, compare=not arguments.quick))
             table.save(results, arguments.out)  # a drill is long, so keep what an interrupted one found

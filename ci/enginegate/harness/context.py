@@ -28,6 +28,8 @@ class CaseContext:
         self.beam_width = 1
         """What was last asked of an engine that cannot mix widths."""
         self.verdicts: list[Verdict] = []
+        self.divergence: dict[str, Any] | None = None
+        """For the report's plot of the current check."""
         self.ranks: list[RankReport] = []
         """The engine's latest report on itself."""
         self.passed: dict[object, list[Trace]] = {}
@@ -39,6 +41,7 @@ class CaseContext:
 
     def begin_check(self) -> None:
         self.verdicts.clear()
+        self.divergence = None
         self.engine_seconds, self.generated_tokens = 0.0, 0
 
     def conclude(self, findings: Iterable[Finding]) -> Verdict:

@@ -13,6 +13,7 @@ from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.accuracy import run_task
 from enginegate.harness.context import CaseContext
+from enginegate.harness.divergence import note_divergence
 from enginegate.harness.engine import EngineHandle, rank_evidence
 from enginegate.harness.scorers import NO_EXPORT, Scorers
 from enginegate.harness.scoring import Scored, Unscored, scored_outputs, unscored_outputs
@@ -89,6 +90,7 @@ class ReferenceHandle:
             finding = fidelity.judge_fidelity(traces, scorers.blind, scorers.spread, earlier)
             yield scorers.qualified(finding)
             earlier += traces if finding.outcome == "passed" else []
+            note_divergence(context, finding, scored, traces, answers, scorers.spread)
         if unscored:
             yield scorers.qualified(self._choices(scorers, unscored, alone=not scored))
         steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]

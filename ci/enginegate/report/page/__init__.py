@@ -76,10 +76,16 @@ def _data(results: Sequence[Result], runs: Sequence[RunRecord], causes: Sequence
 
 
 def _shared_headline(members: Sequence[Result]) -> str:
-    """The words in which they differ, such as a count, become an ellipsis."""
+    """Where they differ, whole numbers become a range and anything else an ellipsis."""
+
+    def shared(words: set[str]) -> str:
+        if len(words) == 1:
+            return words.pop()
+        whole = all(word.isdecimal() for word in words)
+        return f"{min(words, key=int)}\u2013{max(words, key=int)}" if whole else "\u2026"
+
     lines = {headline(result) for result in members}
-    columns = zip(*(line.split() for line in lines), strict=False)
-    return " ".join(words[0] if len(set(words)) == 1 else "\u2026" for words in columns)
+    return " ".join(shared(set(words)) for words in zip(*(line.split() for line in lines), strict=False))
 
 
 def _row(result: Result, cause: int | None, whole: bool) -> dict[str, Any]:

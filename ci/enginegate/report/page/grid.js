@@ -10,7 +10,9 @@ function grids(checks) {
     const title = el("button.link.tile", { onclick: () => openDrawer(name, own) }, mark(worst), el("b", name), el("span.quiet", tallyOf(own)));
     return el("div.card", title, placed.length > 0 && grid(placed));
   });
-  return suites.length > 0 && [holder, more];
+  const absent = REPORT.counts.tests - checks.length;
+  const note = absent > 0 && el("p.quiet", `The grids and their counts leave out ${plural(absent, "check")}, to keep the page small.`);
+  return suites.length > 0 && [note, holder, more];
 }
 
 function grid(checks) {

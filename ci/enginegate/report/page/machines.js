@@ -1,4 +1,4 @@
-// The run records. Runs with the same software and hardware share a column, and rows that differ stand out.
+// The run records. What they all share is told once; for the rest, runs that are alike share a column.
 function environment(run) {
   const gpus = [...groupBy(run.gpus, (gpu) => `${gpu.name} (${gpu.memory_gb} GB, SM ${gpu.sm})`)].map(([name, own]) => `${own.length} × ${name}`);
   return {
@@ -15,16 +15,18 @@ function machines(runs) {
   if (!runs.length) return null;
   const columns = [...groupBy(runs, (run) => JSON.stringify(environment(run))).values()].map((own) => ({ own, values: environment(own[0]) }));
   const names = [...new Set(columns.flatMap(({ values }) => Object.keys(values).filter((name) => values[name])))];
-  const rows = names.map((name) => {
-    const values = columns.map((column) => column.values[name]), distinct = new Set(values.filter(Boolean));
-    if (distinct.size === 1 && values.every(Boolean)) return el("tr", el("th.narrow", name), el("td", { colspan: columns.length }, values[0]));
-    return el(distinct.size > 1 ? "tr.differs" : "tr", el("th.narrow", name), values.map((value) => el("td", value || "–")));
-  });
-  const head = columns.length > 1 && el("tr", el("th"), columns.map(({ own }) => el("th", runName(own[0]), own.length > 1 && ` and ${own.length - 1} more`)));
+  const valuesOf = (name) => columns.map(({ values }) => values[name] || null);
+  const isCommon = (name) => new Set(valuesOf(name)).size === 1;
+  const common = names.filter(isCommon).map((name) => el("div", el("dt.quiet", name), el("dd", valuesOf(name)[0])));
+  const rows = names.filter((name) => !isCommon(name)).map((name) =>
+    el(new Set(valuesOf(name).filter(Boolean)).size > 1 ? "tr.differs" : "tr", el("th.narrow", name), valuesOf(name).map((value) => el("td", value ?? "–"))));
+  const head = el("tr", el("th"), columns.map(({ own }) => el("th", runName(own[0]), own.length > 1 && ` and ${own.length - 1} more`)));
   const commands = el("div.stack");
   const more = paged(commands, runs, 10, (run) => {
     const length = run.ended === null ? "never finished" : duration(Math.max(0, run.ended - run.started));
     return el("div", el("p.quiet", `${runName(run)} · ${when(run.started)} · ${length}`), copyable(run.command.map(quoted).join(" ")));
   });
-  return el("div.stack", el("div.card.scroll", el("table.list", head, rows)), el("div.card", titled("Commands", commands, more)));
+  return el("div.stack", el("div.card", el("dl.common", common)),
+    rows.length > 0 && el("div.card.scroll", titled("Where the runs differ", el("table.list", head, rows))),
+    el("div.card", titled("Commands", commands, more)));
 }

@@ -11,10 +11,12 @@ function header() {
   const distinct = (value) => [...new Set(REPORT.runs.map(value).filter(Boolean))].slice(0, 4).join(", ");
   const tiers = distinct((run) => run.tier), commits = distinct((run) => run.commit?.slice(0, 8));
   const marked = (name, test) => { const own = CHECKS.filter(({ facts }) => test(facts)); return own.length && `${count(own.length)} ${name}`; };
-  document.getElementById("about").textContent = [
+  const about = [
     REPORT.ran_on, tiers && `${tiers} tier`, commits && `commit ${commits}`, REPORT.runs.length && when(REPORT.runs[0].started),
     marked("waived", (facts) => facts.waiver), marked("retried", (facts) => facts.retries?.length),
-  ].filter(Boolean).join(" · ");
+    REPORT.causes.length && el("a", { href: "#causes" }, "Go to the failures"),
+  ];
+  document.getElementById("about").append(...about.filter(Boolean).flatMap((part) => [" · ", part]).slice(1));
   const theme = document.getElementById("theme"), { dataset } = document.documentElement;
   theme.hidden = false;
   theme.onclick = () => {
