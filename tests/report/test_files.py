@@ -63,7 +63,9 @@ def test_a_report_survives_the_round_trip(tmp_path_factory, results, word):
             sent.seconds,
             sent.output,
         )
-        assert got.facts == json.loads(json.dumps(given_.facts), parse_constant=str)
+        assert got.facts == json.loads(
+            json.dumps(given_.facts, ensure_ascii=False).encode(errors="replace"), parse_constant=str
+        )
         assert got.message == ("" if sent.outcome == "passed" else sent.message or sent.outcome)
 
     write_report(back.results, out, back.runs)
@@ -84,6 +86,7 @@ def test_one_case_is_bounded_and_keeps_both_ends(tmp_path):
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ELEMENTS"])
 def test_a_large_file_loses_the_output_of_passed_cases_first(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(junit_writer, limit, {"MAX_BYTES": 40_000, "MAX_ELEMENTS": 80}[limit])
+    monkeypatch.setattr(junit_writer, "_SAMPLE", 20)
     results = [Result(suite="s", name=str(n), outcome="passed" if n else "failed", output="<" * 500) for n in range(50)]
     assert "holds less output" in write_report(results, tmp_path)
     assert [bool(result.output) for result in read_junit(tmp_path / "junit.xml")] == [True] + [False] * 49

@@ -1,10 +1,13 @@
 """What every result goes through before it is written: redacted, bounded, and named apart from the rest."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import pydantic_core
 
 from enginegate.report.model import Result
 from enginegate.report.redact import Secrets
@@ -44,24 +47,29 @@ def well_formed(facts: dict[str, Any]) -> dict[str, Any]:
 
 def cleaned(results: Sequence[Result]) -> list[Result]:
     secrets = Secrets.here()
-    return list(_unique([_clean(result, secrets) for result in results]))
+    name = functools.lru_cache(lambda text: one_line(secrets.hide(text), MAX_NAME))
+    return list(_unique([_clean(result, secrets, name) for result in results]))
 
 
-def _clean(result: Result, secrets: Secrets) -> Result:
+def _clean(result: Result, secrets: Secrets, name: Callable[[str], str]) -> Result:
     return Result(
-        suite=one_line(secrets.hide(result.suite), MAX_NAME) or "(unnamed)",
-        classname=one_line(secrets.hide(result.classname), MAX_NAME),
-        name=one_line(secrets.hide(result.name), MAX_NAME) or "(unnamed)",
+        suite=name(result.suite) or "(unnamed)",
+        classname=name(result.classname),
+        name=name(result.name) or "(unnamed)",
         outcome=result.outcome,
         seconds=result.seconds,
-        message=printable(secrets.hide(result.message)).strip(),
+        message=printable(secrets.hide(result.message)).strip() if result.message else "",
         output=printable(secrets.hide(result.output)),
         facts=_clean_facts(result.facts, secrets) if result.facts else {},
     )
 
 
 def _clean_facts(facts: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
-    dumped = json.dumps(facts)
+    try:
+        dumped = pydantic_core.to_json(facts).decode()
+    except pydantic_core.PydanticSerializationError:  # half a surrogate pair, from bytes that were not UTF-8
+        dumped = json.dumps(secrets.hide(facts), ensure_ascii=False, default=str).encode(errors="replace").decode()
+        facts = json.loads(dumped)
     if "NaN" in dumped or "Infinity" in dumped:
         facts = json.loads(dumped, parse_constant=str)  # JSON has no such numbers
     if secrets.may_be_in(dumped):

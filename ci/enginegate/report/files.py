@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+import pydantic_core
 
 from enginegate.errors import InputError
 from enginegate.report.clean import cleaned
@@ -41,12 +43,13 @@ def write_report(results: Sequence[Result], out: Path, runs: Sequence[RunRecord]
     return note
 
 
-def write_files(texts: Mapping[str, str], out: Path) -> None:
+def write_files(texts: Mapping[str, str | Iterator[str]], out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             partial = out / f"{name}.partial"
-            partial.write_text(text, encoding="utf-8")
+            with partial.open("w", encoding="utf-8") as file:
+                file.writelines([text] if isinstance(text, str) else text)
             partial.replace(out / name)
     except OSError as error:
         raise _unwritable(out, error) from None
@@ -56,7 +59,7 @@ def _unwritable(out: Path, error: OSError) -> InputError:
     return InputError(f"cannot write the report to {out} ({error.strerror}). Give --out a writable folder.")
 
 
-def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> str:
+def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> Iterator[str]:
     cases = (
         {
             **result.facts,
@@ -77,6 +80,9 @@ def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> str:
         "skipped_because": skip_reasons(results),
         "runs": [run.model_dump() for run in runs],
     }
-    # A line for each case: `indent` would take Python's slow encoder, and three times the space.
-    lines = ",".join(f"\n  {json.dumps(case)}" for case in cases)
-    return json.dumps(head, indent=1).removesuffix("\n}") + f',\n "cases": [{lines}\n ]\n}}\n'
+    yield json.dumps(head, indent=1).removesuffix("\n}") + ',\n "cases": ['
+    for number, case in enumerate(cases):
+        # pydantic's encoder is the quicker by far, but json's writes ASCII, which any reader's locale can take.
+        line = pydantic_core.to_json(case).decode()
+        yield f"{',' * bool(number)}\n  {line if line.isascii() else json.dumps(case)}"
+    yield "\n ]\n}\n"

@@ -1,6 +1,5 @@
 """Reads any producer's JUnit XML, with junitparser."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -10,9 +9,10 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 import junitparser
+import pydantic_core
 from pydantic import ValidationError
 
-from enginegate.report.clean import MAX_FACTS, well_formed
+from enginegate.report.clean import well_formed
 from enginegate.report.model import RED, Outcome, Result, problem
 from enginegate.report.runs import RunRecord
 from enginegate.report.xmlfile import MAX_DEPTH, Refused, parse_xml
@@ -120,25 +120,14 @@ def _output(element: Element) -> str:
 
 def _split_facts(output: str) -> tuple[str, dict[str, Any]]:
     before, _, last = output.rstrip().rpartition("\n")
-    if not last.startswith(FACTS_MARK) or len(last) > 2 * MAX_FACTS:
+    if not last.startswith(FACTS_MARK):
         return output, {}
     try:
-        facts = json.loads(last.removeprefix(FACTS_MARK))
-    except (ValueError, RecursionError):
+        # Unlike json, this limits nesting, and shares equal strings between cases, which halves a merge's memory.
+        facts = pydantic_core.from_json(last.removeprefix(FACTS_MARK))
+    except ValueError:
         return output, {}
-    return (before, well_formed(facts)) if isinstance(facts, dict) and _shallow(last, facts) else (output, {})
-
-
-def _shallow(dumped: str, facts: dict[str, Any]) -> bool:
-    """Whether the writers, which recurse, can take them."""
-    if dumped.count("[") + dumped.count("{") <= MAX_DEPTH:
-        return True
-    level: list[Any] = [facts]
-    for _ in range(MAX_DEPTH):
-        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
-            return True
-    return False
+    return (before, well_formed(facts)) if isinstance(facts, dict) else (output, {})
 
 
 def _message(entry: Element) -> str:

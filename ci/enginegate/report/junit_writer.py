@@ -1,7 +1,8 @@
 """Writes junit.xml, with junit-xml, small enough for GitLab to read."""
 
 import json
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
@@ -17,6 +18,8 @@ from enginegate.report.text import MAX_TEXT, one_line, printable, shortened
 MAX_BYTES = 29_000_000
 MAX_ELEMENTS = 250_000
 """GitLab drops a whole file of 30 MB, and has failed on more elements than this."""
+_SAMPLE = 1000
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
 _PLACE = ("run", "backend", "device", "emulated", "shard_missing")
 _IDENTITY = (*_PLACE, "case", "model", "configuration", "started", "repeat", "waiver", "logs")
 
@@ -45,65 +48,60 @@ def junit_text(results: Sequence[Result], runs: Sequence[RunRecord]) -> tuple[st
     """The file for cleaned results, and a note if it is not all that it should be."""
     for level in _LEVELS:
         last = level is _LEVELS[-1]
-        suites = _suites(results, runs, *level, must_fit=not last)
-        data = _serialise(suites) if suites is not None else None
-        if data is not None and (last or len(data) <= MAX_BYTES):
-            break
-    assert data is not None
+        if last or _may_fit(results, *level):
+            data, elements = _serialise(_suites(results, runs, *level))
+            if fits := len(data) <= MAX_BYTES and elements <= MAX_ELEMENTS:
+                break
     # One bad character makes GitLab show no test at all, so never publish what has not been parsed.
     expat.ParserCreate().Parse(data, True)
-    if len(data) > MAX_BYTES or _elements(results) > MAX_ELEMENTS:
+    if not fits:
         return data.decode(), "junit.xml is too large for GitLab even without logs. Publish each job's own report."
     note = "junit.xml holds less output than the run gave, to stay within GitLab's limits."
     return data.decode(), None if level is _LEVELS[0] else note
 
 
-def _elements(results: Sequence[Result]) -> int:
-    return sum(1 + (result.outcome != "passed") for result in results)
+def _may_fit(results: Sequence[Result], red: _Detail, other: _Detail) -> bool:
+    """Judged from a sample, to spare a large merge the writing of files that it would throw away."""
+    if len(results) <= _SAMPLE:
+        return True
+    data, elements = _serialise(_suites(random.Random(0).sample(results, _SAMPLE), (), red, other, in_one=True))
+    return max(len(data) / MAX_BYTES, elements / MAX_ELEMENTS) * len(results) / _SAMPLE <= 1
 
 
 def _suites(
-    results: Sequence[Result], runs: Sequence[RunRecord], red: _Detail, other: _Detail, must_fit: bool
-) -> list[Any] | None:
-    """None as soon as it is clear that they will not fit."""
+    results: Sequence[Result], runs: Sequence[RunRecord], red: _Detail, other: _Detail, in_one: bool = False
+) -> Iterator[Any]:
     records = {RUN_PROPERTY + printable(run.id): json.dumps(run.model_dump()) for run in runs}
-    size, elements = sum(map(len, records.values())), _elements(results) + len(records)
-    suites: list[Any] = []
     # A shard with no case still has to say that it ran.
-    for name, members in (by_suite(results) or ({"enginegate": []} if runs else {})).items():
-        cases = []
-        for result in members:
-            case, length = _case(result, red if result.outcome in RED else other)
-            cases.append(case)
-            size, elements = size + length, elements + bool(case.stdout)
-            if must_fit and (size > MAX_BYTES or elements > MAX_ELEMENTS):
-                return None
+    whole = in_one or (runs and not results)
+    for name, members in ({"enginegate": list(results)} if whole else by_suite(results)).items():
+        cases = [_case(result, red if result.outcome in RED else other) for result in members]
         properties = {"ran_on": one_line(place, 1000)} if (place := ran_on(members)) else {}
-        suites.append(junit_xml.TestSuite(name, cases, properties=properties | ({} if suites else records)))
-    return suites
+        yield junit_xml.TestSuite(name, cases, properties=properties | records)
+        records = {}
 
 
-def _serialise(suites: Sequence[Any]) -> bytes:
+def _serialise(suites: Iterator[Any]) -> tuple[bytes, int]:
+    """The file, and how many elements it has."""
     # junit-xml's own last step searches the whole file for characters that are already gone, which is slow.
     root = ElementTree.Element("testsuites")
     root.extend([suite.build_xml_doc() for suite in suites])
     for key in ("tests", "failures", "errors", "skipped"):
         root.set(key, str(sum(int(suite.get(key, 0)) for suite in root)))
     root.set("time", f"{sum(float(suite.get('time', 0)) for suite in root):.3f}")
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'.encode()
+    text = f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+    return text.encode(), sum(1 for _ in root.iter())
 
 
-def _case(result: Result, detail: _Detail) -> tuple[Any, int]:
-    """The case, and about how many bytes it will take."""
+def _case(result: Result, detail: _Detail) -> Any:
     facts = result.facts
     if detail.facts is not None:
         facts = {key: facts[key] for key in detail.facts if key in facts}
     output = shortened(result.output, detail.text) if detail.text else ""
     # An empty line of facts stops output that only looks like one from being read as one.
     if facts or FACTS_MARK in output:
-        output += "\n" * bool(output) + FACTS_MARK + json.dumps(facts, separators=(",", ":"))
+        output += "\n" * bool(output) + FACTS_MARK + _dumps(facts)
     case = junit_xml.TestCase(result.name, result.classname, result.seconds, output)
-    length = 45 + len(result.name) + len(result.classname) + len(output) + 35 * bool(output)
     if result.outcome != "passed":
         # GitLab shows the element's text and ignores its message.
         text = shortened(result.message, max(detail.text, 200)) or result.outcome
@@ -111,5 +109,4 @@ def _case(result: Result, detail: _Detail) -> tuple[Any, int]:
         text += REPEAT_MARK + printable(facts["repeat"]) if facts.get("repeat") else ""
         add = {"failed": case.add_failure_info, "errored": case.add_error_info, "skipped": case.add_skipped_info}
         add[result.outcome](summary, text)
-        length += 40 + len(summary) + len(text)
-    return case, length
+    return case

@@ -35,7 +35,7 @@ class Secrets:
     def __init__(self, environment: frozenset[tuple[str, str]]) -> None:
         values = {value for pair in environment for value in _values(*pair) if len(value) >= MIN_LENGTH}
         self._spellings = sorted({text for value in values for text in _spellings(value)}, key=len, reverse=True)
-        self._in_json = {json.dumps(text)[1:-1] for text in self._spellings}
+        self._in_json = {json.dumps(text, ensure_ascii=False)[1:-1] for text in self._spellings}
 
     @staticmethod
     def here() -> "Secrets":
