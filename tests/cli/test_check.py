@@ -15,6 +15,7 @@ def test_a_halved_rope_base_fails_and_the_original_passes(command, edited):
     assert (broken.returncode, broken.summary["verdict"]) == (1, "failed")
     for words in ("nats", "the limit is", "worst slice", "Repeat with: enginegate check"):
         assert words in broken.stdout
+    assert broken.summary["cases"][0]["divergence"]["tokens"][0]["candidates"]
     assert shlex.split(broken.summary["cases"][0]["repeat"])[2] == str(copy)
 
     healthy = command("check", PYTHIA, "--reference", PYTHIA, "--dtype", "float32", "--tier", "smoke")

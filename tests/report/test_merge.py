@@ -43,6 +43,16 @@ def test_a_lost_shard_is_an_error_until_it_turns_up(report, job):
     assert (done.returncode, done.summary["counts"]["tests"], len(done.summary["runs"])) == (0, 2, 3)
 
 
+def test_real_shards_are_reconciled_even_if_one_has_no_case(cli, report, suites):
+    folder = suites("smoke: [{model: tiny}]", "def test_planned(case): assert case.id")
+    for index in (1, 2):
+        cli("run", "--suites", folder, "--backend", "torch", "--shard", f"{index}/2", "--out", f"jobs/{index}")
+    done = report("jobs", "--expect", 2)
+    assert (done.returncode, done.summary["counts"]["passed"]) == (0, 1)
+    assert [run["command"][-3] for run in done.summary["runs"]] == ["1/2", "2/2"]
+    assert "shard 2/2 of every suite (smoke tier, torch backend)" in report("jobs/1").errors[0]
+
+
 @pytest.mark.parametrize(
     "other", [{"suites": ("lora",)}, {"tier": "smoke"}, {"backend": "trtllm"}, {"keyword": "fp8"}, {"shard": (2, 3)}]
 )

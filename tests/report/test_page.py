@@ -9,7 +9,10 @@ pytestmark = pytest.mark.integration
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = "</script><!--<img src=a.png onerror=\"document.title='ran'\"> $style &amp;"
-RUNS = [RunRecord(id="1", driver="570", command=("enginegate", "a b")), RunRecord(id="2", driver="580", ended=9)]
+RUNS = [
+    RunRecord(id="1", driver="570", command=("enginegate", "a b")),
+    RunRecord(id="2", driver="580", waiver_notes=("expired: a",)),
+]
 
 
 def plot(token="fox"):
@@ -82,7 +85,7 @@ def test_a_reader_gets_from_the_verdict_to_the_command(visit):
     assert texts(page, "#causes .tokens .first") == ["fox"]
     assert page.locator("#timeline rect").count() == 5
     assert texts(page, "#machines .differs td") == ["570", "580"]
-    assert texts(page, "#skips td") == ["1", "needs 2 GPUs"]
+    assert texts(page, "#skips td, #waivers td") == ["1", "needs 2 GPUs", "expired: a"]
 
     page.click("#causes .repeat button")
     page.get_by_text("Copied").wait_for()

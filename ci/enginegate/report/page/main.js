@@ -106,6 +106,8 @@ fill("grid", grids(CHECKS));
 refresh();
 fill("skips", REPORT.skips.length > 0 && el("div.card", el("table.list",
   REPORT.skips.map(([reason, times]) => el("tr", el("td.narrow.number", count(times)), el("td", reason))))));
+const stale = [...new Set(REPORT.runs.flatMap((run) => run.waiver_notes))];
+fill("waivers", stale.length > 0 && el("div.card.scroll", el("table.list", stale.map((note) => el("tr", el("td", note))))));
 fill("machines", machines(REPORT.runs));
 followLink();
 onhashchange = followLink;
