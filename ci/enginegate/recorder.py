@@ -113,6 +113,7 @@ class Recorder:
                 facts["seed"], facts["revision"] = case.seed, context.artifacts.revision
                 facts["engine_seconds"] = round(context.engine_seconds, 4)
                 facts["generated_tokens"] = context.generated_tokens
+                facts["longest_prompt"] = context.longest_prompt
                 facts["findings"] = [asdict(finding) for finding in findings]
                 facts |= {"divergence": context.divergence} if context.divergence else {}
                 lines += map(str, findings)

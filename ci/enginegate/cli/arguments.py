@@ -65,6 +65,8 @@ def build_parser() -> argparse.ArgumentParser:
     _backend(drill)
     _execution(drill)
 
+    _repro(command("repro", "Run a case of a report again, and list how this machine differs."))
+
     cache = command("cache", "List, check or shrink the store of built artifacts.")
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
     actions.add_parser("ls", help="list the entries")
@@ -128,6 +130,24 @@ def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--floor", type=_positive, metavar="SCORE", help="the least that the task may score, of 100")
     parser.add_argument("--quality-budget", type=_positive, metavar="NATS", help="the most that quantization may cost")
     parser.add_argument("--timeout", type=_positive, metavar="SECONDS", help="for each build, load or probe")
+
+
+def _repro(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("report", type=Path, metavar="REPORT", help="a report's folder, summary.json or junit.xml")
+    parser.add_argument("case", metavar="CASE", help="a case's id, or the name of one of its checks")
+    parser.add_argument("--minimize", action="store_true", help="then find the smallest change that still fails")
+    parser.add_argument("--container", nargs="?", const="", metavar="IMAGE", help="default: the report's image")
+    parser.add_argument("--dry-run", action="store_true", help="only show the command and the differences")
+    parser.add_argument("-k", dest="keyword", metavar="EXPR", help="only the checks that match, as in pytest")
+    parser.add_argument(
+        "--with", dest="changes", type=_assignment, action="append", default=[], metavar="AXIS=VALUE", help="repeatable"
+    )
+    parser.add_argument("--max-prompt", type=_count, metavar="N", help="cut the probes' prompts to N tokens")
+    parser.add_argument("--url", metavar="URL", help="the server, if the case checked one")
+    parser.add_argument("--trust-remote-code", action="store_true", help="if the case ran the model's own code")
+    parser.add_argument("--share-gpu", action="store_true", help="let ranks share GPUs when there are too few")
+    _suites(parser)
+    parser.add_argument("--out", type=Path, default=Path("reports/repro"), metavar="DIR", help="default: reports/repro")
 
 
 def _execution(parser: argparse.ArgumentParser) -> None:

@@ -51,8 +51,11 @@ def main(arguments: Namespace) -> ExitCode:
         command += [_flag(name), str(value)] if (value := getattr(arguments, name)) is not None else []
     command += [part for folder in arguments.lora for part in ("--lora", str(folder))]
     command += ["--share-gpu"] * arguments.share_gpu + ["--trust-remote-code"] * arguments.trust_remote_code
-    plan = Plan({case.suite: Path(__file__).parent / "qualify"}, [case])
-    return execute(plan, backend, Machine.detect(), arguments, lambda _: shlex.join(command), verbose=True)
+    return execute(plan_of(case), backend, Machine.detect(), arguments, lambda _: shlex.join(command), verbose=True)
+
+
+def plan_of(case: Case) -> Plan:
+    return Plan({case.suite: Path(__file__).parent / "qualify"}, [case])
 
 
 def make_case(arguments: Namespace, backend: BackendSpec) -> Case:

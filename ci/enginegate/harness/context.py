@@ -25,6 +25,8 @@ class CaseContext:
         self.workers = Workers(session, case, self.placement)
         self.engine_seconds, self.generated_tokens = 0.0, 0
         """Spent in, and made by, the engine's `generate` during the current check."""
+        self.longest_prompt = 0
+        """Of those that the current check's probes sent as tokens."""
         self.beam_width = 1
         """What was last asked of an engine that cannot mix widths."""
         self.verdicts: list[Verdict] = []
@@ -42,7 +44,7 @@ class CaseContext:
     def begin_check(self) -> None:
         self.verdicts.clear()
         self.divergence = None
-        self.engine_seconds, self.generated_tokens = 0.0, 0
+        self.engine_seconds, self.generated_tokens, self.longest_prompt = 0.0, 0, 0
 
     def conclude(self, findings: Iterable[Finding]) -> Verdict:
         self.verdicts.append(Verdict(findings))

@@ -48,6 +48,8 @@ class EngineHandle:
         """Send the probes' requests and collect the results, for `reference.judge`."""
         context = self.context
         run = Run(self.settings, self._weights_only, profile=self.profile())
+        if limit := context.case.max_prompt:
+            run.profile = replace(run.profile, max_prompt=min(limit, run.profile.max_prompt or limit))
         routed = (
             fidelity.sequence_spread(context.case.shape, self.settings, self._weights_only) > fidelity.SEQUENCE_SPREAD
         )
@@ -58,6 +60,8 @@ class EngineHandle:
                 probe.script(bench)
         if run.unreached and not run.samples:
             raise Unsupported(f"the engine cannot serve this probe. Not reached: {'; '.join(run.unreached)}")
+        lengths = [len(sample.request.prompt) for sample in run.samples if isinstance(sample.request.prompt, tuple)]
+        context.longest_prompt = max([context.longest_prompt, *lengths])
         context.exercised.update(probe.name for probe in probes)
         run.ranks = self.ranks()
         return run

@@ -24,6 +24,8 @@ class Case:
     timeout: float = DEFAULT_TIMEOUT
     quality_budget: float | None = None
     seed: int = 0
+    max_prompt: int | None = None
+    """Probes cut their prompts to this length."""
     reference: Model | None = None
     """What the engine should equal, when that is not `model` itself."""
     engine: str | None = None
