@@ -95,7 +95,7 @@ def execute(
             results += list(reconcile.untested(plan, results, None if recorder.bad_input else gates.checked, keyword))
             results += list(wholly_waived(results))
             results += list(reconcile.too_few(results, getattr(arguments, "min_checks", 0)))
-            if arguments.command == "run" and arguments.tier == "nightly" and not arguments.shard:
+            if arguments.command == "run" and arguments.tier == "nightly" and not (arguments.shard or keyword):
                 results += reconcile.never_run(gates.idle_tests)
         run = journal.ledger.runs[0].finished()
         run = run.model_copy(update={"waiver_notes": () if stopped else tuple(waiving.notes(results))})

@@ -20,6 +20,7 @@ from enginegate.report.journal import Journal
 from enginegate.report.model import Result
 from enginegate.report.runs import RunRecord
 from enginegate.report.terminal import Terminal
+from enginegate.waiving import Waiving
 
 
 def varied(case: Case, settings: Settings, max_prompt: int | None) -> Case:
@@ -46,7 +47,9 @@ class Trials:
         gates = GatePlugin(self._session, replace(self._plan, cases=[case]))
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(Journal(Path(folder))) as journal:
             journal.begin(RunRecord(id="trial"), {}, resume=False)
-            if run_pytest(gates.plan, [self, gates, Recorder(gates, journal, self._terminal, lambda _: "")], None):
+            unwaived = Waiving(None, self._session.backend.name, self._session.machine)
+            recorder = Recorder(gates, journal, self._terminal, lambda _: "", unwaived)
+            if run_pytest(gates.plan, [self, gates, recorder], None):
                 raise SetupError("the search was interrupted.")
         for result in journal.ledger.results(None):
             if result.outcome in ("passed", "failed"):
