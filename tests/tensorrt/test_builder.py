@@ -88,7 +88,7 @@ def test_tensorrt_10_is_given_precision_flags_and_a_weakly_typed_network(trt, se
     # Two flags that TensorRT-RTX has stand in for the two that only TensorRT 10 has.
     flags = types.SimpleNamespace(TF32=real.TF32, FP16=real.STRICT_NANS, INT8=real.SPARSE_WEIGHTS)
     monkeypatch.setattr(trt.api, "BuilderFlag", flags)
-    monkeypatch.delattr(trt.api, "ComputeCapability")
+    monkeypatch.delattr(trt.api.IBuilderConfig, "set_compute_capability")
     build(trt, relu(), profiles=[PROFILE], precision="float16", int8=True)
     assert (seen.network_flags, seen.config.flags) == (0, 1 << int(flags.FP16) | 1 << int(flags.INT8))
 
@@ -100,7 +100,7 @@ def test_a_shape_tensor_takes_its_values_from_the_profile(trt):
 
 
 def test_tensorrt_11_builds_strongly_typed_and_replaces_a_damaged_timing_cache(trt, seen, monkeypatch):
-    monkeypatch.delattr(trt.api, "ComputeCapability")
+    monkeypatch.delattr(trt.api.IBuilderConfig, "set_compute_capability")
     offered, create = [], trt.api.IBuilderConfig.create_timing_cache
 
     def refusing(config, data):

@@ -124,6 +124,6 @@ class _TimingCache:
         if self._cache is None or (data := self._cache.serialize()) is None:
             return
         with FileLock(self._file.with_suffix(".lock")):
-            staging = self._file.with_suffix(".partial")
+            staging = self._file.with_suffix(".new")
             staging.write_bytes(memoryview(data))
             staging.replace(self._file)

@@ -14,7 +14,8 @@ _HALF = {TensorProto.FLOAT16: torch.float16, TensorProto.BFLOAT16: torch.bfloat1
 
 class OnnxRuntime:
     def __init__(self, file: Path) -> None:
-        model = onnx.load(file, load_external_data=False)
+        # The exporter leaves a few tensors without a type.
+        model = onnx.shape_inference.infer_shapes(onnx.load(file, load_external_data=False))
         self._outputs = {value.name: _HALF.get(value.type.tensor_type.elem_type) for value in model.graph.output}
         _widen(model.graph)
         options = onnxruntime.SessionOptions()

@@ -30,7 +30,7 @@ class Tensorrt:
     @property
     def builds_ahead(self) -> bool:
         """TensorRT-RTX, which builds for a list of GPUs and compiles the kernels when an engine loads."""
-        return hasattr(self.api, "ComputeCapability")
+        return hasattr(self.api.IBuilderConfig, "set_compute_capability")
 
     @property
     def runs_here(self) -> bool:
