@@ -142,11 +142,11 @@ def fake_runtime(trt, monkeypatch):
     for fake in (ICudaEngine, IExecutionContext):
         invented = {name for name in vars(fake) if name[0] != "_"} - set(dir(getattr(trt.api, fake.__name__)))
         assert not invented
-    stream = Stream()
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
 
     def fake_runtime(compute, inputs, outputs, profiles=(), **kinds):
+        stream = Stream()
+        monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
         engine = ICudaEngine(trt.api, stream, compute, inputs, outputs, profiles, **kinds)
         runtime = types.SimpleNamespace(deserialize_cuda_engine=lambda data: engine)
         monkeypatch.setattr(trt.api, "Runtime", lambda logger: runtime)

@@ -44,7 +44,7 @@ def test_a_run_passes_and_says_that_the_engine_was_not_executed(command, suites,
     done = command("run", "--backend", "tensorrt", "--suites", folder)
     assert done.returncode == 0, done.stdout
     assert (done.summary["counts"]["passed"], done.summary["counts"]["skipped"]) == (2, 1)
-    reports = [(tmp_path / "reports" / name).read_text() for name in ("summary.md", "index.html", "junit.xml")]
+    reports = [(tmp_path / "reports" / name).read_text() for name in ("summary.md", "summary.json", "junit.xml")]
     for text in (done.stdout, *reports):
         assert "engine was built and not executed, ONNX Runtime ran its graph" in " ".join(text.split())
 
