@@ -17,7 +17,11 @@ pytestmark = pytest.mark.integration
 
 TESTS = """
     import pytest
+    from enginegate.contract import Request
     from enginegate.gates import probes
+
+    def test_only_generates(engine):
+        assert len(engine.generate([Request((5, 6), 3)])[0].outputs[0].tokens) == 3
 
     def test_fidelity(engine, reference):
         reference.judge(engine.run(probes.ragged_batch(), probes.beams())).require()
@@ -43,7 +47,8 @@ def test_a_run_passes_and_says_that_the_engine_was_not_executed(command, suites,
     folder = suites("smoke: [{model: tiny, dtype: bfloat16, beams: 2}]", TESTS, models)
     done = command("run", "--backend", "tensorrt", "--suites", folder)
     assert done.returncode == 0, done.stdout
-    assert (done.summary["counts"]["passed"], done.summary["counts"]["skipped"]) == (2, 1)
+    assert (done.summary["counts"]["passed"], done.summary["counts"]["skipped"]) == (3, 1)
+    assert sum("ONNX Runtime ran" in str(case) for case in done.summary["cases"] if case["outcome"] == "passed") == 3
     reports = [(tmp_path / "reports" / name).read_text() for name in ("summary.md", "summary.json", "junit.xml")]
     for text in (done.stdout, *reports):
         assert "engine was built and not executed, ONNX Runtime ran its graph" in " ".join(text.split())

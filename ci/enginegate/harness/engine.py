@@ -157,6 +157,8 @@ class EngineHandle:
             session.used = worker
             self._call(worker, "load", backend.entry, backend.arguments, self.folder, job)
             session.loaded = (worker, *engine)
+            # Even a test that only generates must say where it ran, and what was emulated.
+            context.ranks = context.ranks or self._call(worker, "invoke", "report")
         return worker
 
     @functools.cached_property
