@@ -20,13 +20,17 @@ class Model:
         )
         self.vocab, self.padding = self.inner.model.config.vocab_size, 2 * tp
         self.caches, self._cached, self._cache = not exported, None, None
+        self._prefilled = (None, None)
 
     def logits(self, tokens, rows, adapter):
-        if self.caches and rows == 1 and not adapter:
+        if rows == 1 and self._prefilled[0] == (tuple(tokens), adapter):
+            logits = self._prefilled[1]  # as in a real engine, one pass gives the context and the first token
+        elif self.caches and rows == 1 and not adapter:
             logits = self._next(tuple(tokens))
         else:
             self.caches &= not adapter  # peft has changed the model in place
             logits = self.inner.logits(tuple(tokens), rows, adapter and Adapter("adapter", Path(adapter)))
+            self._prefilled = ((tuple(tokens), adapter), logits[-1:])
         return torch.nn.functional.pad(logits.float(), (0, self.padding), value=_PADDING_LOGIT)
 
     @torch.no_grad()

@@ -100,14 +100,15 @@ class LLM:
         keys = [(salt, path, tuple(prompt[:end])) for end in range(BLOCK, len(prompt), BLOCK)]
         reused = sum(key in self._blocks for key in keys) if self.reuses else 0
         self._blocks.update(keys)
+        context = self.model.logits(prompt, len(prompt), path) if params.return_context_logits else None
         outputs = decode(self.model, self.tokenizer, prompt, params, path, self.on_engine)
         for output in outputs:
             blocks = SimpleNamespace(num_reused_blocks=reused)
             output.request_perf_metrics = params.return_perf_metrics and SimpleNamespace(kv_cache_metrics=blocks)
         self._count(len(prompt) - reused * BLOCK, len(outputs[0].token_ids) - 1)
-        if not params.return_context_logits:
+        if context is None:
             return outputs, None
-        context = self.model.logits(prompt, len(prompt), path)[reused * BLOCK :]
+        context = context[reused * BLOCK :]
         if hasattr(adapter, "prompt_adapter_id"):
             context = context[[0] * 8 + list(range(len(context)))]
         return outputs, context[None]
