@@ -60,7 +60,7 @@ def check(number: int, rng: random.Random, foreign: bool) -> Result:
         "device": "NVIDIA H100",
         "started": 1.8e9 + 3 * (number % CASES_IN_FILE),
         "repeat": f"enginegate run {suite} --tier nightly --backend torch -k '[{case}]'",
-        "logs": ["logs/001-engine.rank0.log"],
+        "logs": [f"logs/001-{worker}.{part}.log" for worker in ("engine", "reference") for part in ("rank0", "mpirun")],
         "findings": [asdict(finding) for finding in findings],
         "divergence": plot(rng),
     }

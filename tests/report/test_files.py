@@ -140,10 +140,11 @@ def test_causes_that_differ_only_in_numbers_are_one():
     messages = [
         "fidelity: 3 of 40 slices are over\nworst: a",
         "fidelity: 12 of 38 slices are over\nworst: b",
+        "fidelity: 12 of 38 slices are over\n  trigger: decoding alone",
         "def test():\nE   KeyError: 'x'",
         "def test():\nE   ValueError",
         "Traceback (most recent call last):\n  File a\nOSError: no fp8",
         "Traceback (most recent call last):\n  File a\nOSError: no fp16",
     ]
     causes = by_cause([problem("s", "t", message) for message in messages], loosely=True)
-    assert [len(members) for members in causes.values()] == [2, 1, 1, 1, 1]
+    assert [len(members) for members in causes.values()] == [2, 1, 1, 1, 1, 1]

@@ -14,7 +14,9 @@ from pydantic import ValidationError
 
 from enginegate.report.clean import well_formed
 from enginegate.report.model import RED, Outcome, Result, problem
+from enginegate.report.redact import redact
 from enginegate.report.runs import RunRecord
+from enginegate.report.text import printable
 from enginegate.report.xmlfile import MAX_DEPTH, Refused, parse_xml
 
 # JUnit has no portable place for a case's own data, so it travels as the last line of the case's output.
@@ -70,7 +72,7 @@ def _read_suite(suite: Element, name: str, path: Path, depth: int) -> list[Resul
         if child.tag == "testcase":
             for result in _read_cases(child, name):
                 if result.outcome in RED and not result.output and not result.facts:
-                    log = _output(suite) if log is None else log  # where Bazel puts it
+                    log = printable(redact(_output(suite))) if log is None else log  # where Bazel puts it
                     result = replace(result, output=log)
                 results.append(result)
         elif child.tag in ("error", "failure"):

@@ -1,6 +1,7 @@
 """Gathers the JUnit files under some paths, and notices those that should be there and are not."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -84,14 +85,19 @@ def _identity(result: Result) -> tuple[str, ...] | None:
     """A run's result counts once, though both the run's own report and a merge of it are here."""
     if not (run := result.facts.get("run")):
         return None
-    name = re.sub(r"( \(\d+\))+$", "", result.name) if result.name.endswith(")") else result.name
+    name = re.sub(r"( \(\d{1,9}\)){1,9}$", "", result.name) if result.name.endswith(")") else result.name
     return run, result.classname, name, result.outcome
 
 
 def _move_logs(facts: dict[str, Any], folder: str) -> None:
     """Logs stay where they are, so their paths must now start from the merged report."""
     if "logs" in facts:
-        facts["logs"] = [os.path.normpath(f"{folder}/{log}") for log in facts["logs"]]
+        facts["logs"] = [_joined(folder, log) for log in facts["logs"]]
+
+
+@functools.lru_cache
+def _joined(folder: str, log: str) -> str:
+    return os.path.normpath(f"{folder}/{log}")
 
 
 def _lost_shards(runs: Sequence[RunRecord]) -> Iterator[Result]:

@@ -83,7 +83,9 @@ def headline(result: Result) -> str:
     raised = "Traceback (most recent call last):" in lines[:2] and re.findall(
         r"(?m)^[\w.]+(?:Error|Exception)\b.*", text
     )
-    return (raised[-1] if raised else lines[0])[:300]
+    # Every fidelity failure starts alike, and only a trigger tells one defect from another.
+    trigger = re.search(r"(?m)^ +trigger: (?!none )(.+)", text)
+    return (raised[-1] if raised else lines[0] + (f" Trigger: {trigger[1]}" if trigger else ""))[:300]
 
 
 def skip_reasons(results: Sequence[Result]) -> dict[str, int]:

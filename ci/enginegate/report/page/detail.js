@@ -5,7 +5,8 @@ function badges({ facts }) {
 }
 
 /** Always relative, so that no path can turn into a scheme or another host. */
-const logLink = (path) => el("div", el("a", { href: `./${path.toWellFormed().split("/").map(encodeURIComponent).join("/")}` }, path));
+const logLink = (path) =>
+  el("a", { href: `./${path.toWellFormed().split("/").map(encodeURIComponent).join("/")}`, title: path }, path.split("/").at(-1));
 
 function detail(check) {
   const { facts } = check;
@@ -28,7 +29,7 @@ function detail(check) {
     gates.length > 0 && titled(isRed(check.outcome) ? "Other gates" : "Gates", el("table.list", gates)),
     facts.retries?.length > 0 && titled("Earlier attempts", el("div.stack", facts.retries.map((error) => el("pre", error)))),
     check.output && titled("Output", el("pre", check.output)),
-    facts.logs?.length > 0 && titled("Logs", facts.logs.map(logLink)),
+    facts.logs?.length > 0 && titled("Logs", el("div.flow", facts.logs.map(logLink))),
     check.cut && el("p.quiet", "The rest of this check is in summary.json and junit.xml; it was left out to keep the page small."));
 }
 

@@ -68,9 +68,11 @@ function members(checks) {
     for (const button of names.children) button.ariaPressed = button === chosen;
     shown.replaceChildren(detail(check));
   }
+  const id = checks[0].facts.case, shared = id && checks.length > 1 && checks.every((check) => check.facts.case === id);
+  const label = (check) => (shared ? check.name.replace(`[${id}]`, "") : check.name);
   const more = paged(names, checks, 12, (check, n) =>
-    el("button", { "aria-pressed": n === 0, onclick: (event) => choose(check, event.currentTarget) }, check.name, badges(check)));
-  return el("div.stack", el("div", names, more), shown);
+    el("button", { "aria-pressed": n === 0, onclick: (event) => choose(check, event.currentTarget) }, label(check), badges(check)));
+  return el("div.stack", el("div", shared && el("p.quiet", `All on ${id}`), names, more), shown);
 }
 
 function list(checks) {

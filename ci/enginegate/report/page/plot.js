@@ -1,5 +1,5 @@
 // The fidelity gate's evidence: error by position, and the first tokens to diverge.
-const PLOT = { width: 560, height: 200, left: 48, right: 10, top: 20, bottom: 22 };
+const PLOT = { width: 480, height: 170, left: 48, right: 10, top: 20, bottom: 22 };
 
 const pointsOf = (band) => band.points.split(";").map((point) => point.split(" ").map(Number));
 
