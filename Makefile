@@ -8,13 +8,16 @@ READY := $(if $(filter $(TOOLS)/bin/nox,$(NOX)),$(TOOLS)/ready)
 # make's process id, so that nox can stop when make is killed.
 export ENGINEGATE_MAKE := $(shell echo $$PPID)
 
-.PHONY: smoke test integration lint report drill pins $(SUITES)
+.PHONY: smoke docker-smoke test integration lint report drill pins $(SUITES)
 
 smoke: $(READY)
 	$(NOX) -- $(ARGS)
 
 $(SUITES) lint report drill pins: $(READY)
 	$(NOX) --sessions $@ -- $(ARGS)
+
+docker-smoke: $(READY)
+	ENGINEGATE_BASE='$(BASE)' $(NOX) --sessions $@ -- $(ARGS)
 
 test: $(READY)
 	$(NOX) --sessions tests -- $(ARGS)

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=models.schema.json
 # The models that suites may name. docs/suites.md describes every key.
 version: 1
 models:

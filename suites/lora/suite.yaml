@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: Several adapters and the base model in one batch, also over FP8
 

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../native.schema.json
 version: 1
 kind: native
 description: The C++ tests and benchmarks of a TensorRT-LLM source checkout

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: INT8 and INT4 recipes
 

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: Every architecture and precision on one device
 

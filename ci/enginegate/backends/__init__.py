@@ -1,19 +1,42 @@
-"""The backends, as the controller knows them. Their engines are imported only in workers."""
+"""The backends, as the controller knows them, and the names that another package needs to add one.
 
+Engines are imported only in workers.
+"""
+
+import importlib.metadata
 import importlib.util
 import pkgutil
 
-from enginegate.backends.spec import BackendSpec
-from enginegate.errors import InputError, unknown
-from enginegate.plan.schema import BACKENDS
+from enginegate.backends.base import Backend, Engine
+from enginegate.backends.spec import BackendSpec, Stage
+from enginegate.errors import InputError, SetupError, unknown
+from enginegate.plan.schema import BACKEND_GROUP, BACKENDS, backend_names
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
 
-__all__ = ["BackendSpec", "choose_backend"]
+__all__ = ["Backend", "BackendSpec", "Engine", "Settings", "Shape", "Stage", "choose_backend"]
 
 
 def choose_backend(name: str | None) -> BackendSpec:
-    """A named backend never falls back to another."""
+    """A named backend never falls back to another, and no plug-in replaces one that is built in."""
     name = name or ("trtllm" if importlib.util.find_spec("tensorrt_llm") else "torch")
     if name not in BACKENDS:
-        raise InputError(unknown("backend", name, BACKENDS))
+        return _plugged_in(name)
     spec: BackendSpec = pkgutil.resolve_name(f"enginegate.backends.{name}.spec:{name.capitalize()}Spec")()
+    return spec
+
+
+def _plugged_in(name: str) -> BackendSpec:
+    entries = {entry.value: entry for entry in importlib.metadata.entry_points(group=BACKEND_GROUP, name=name)}
+    if not entries:
+        raise InputError(unknown("backend", name, backend_names()))
+    if len(entries) > 1:
+        raise SetupError(f"the backend {name} is both {' and '.join(sorted(entries))}. Uninstall one of them.")
+    ((target, entry),) = entries.items()
+    try:
+        spec = entry.load()()
+    except Exception as error:
+        raise SetupError(f"the backend {name} ({target}) does not load: {type(error).__name__}: {error}") from None
+    if not isinstance(spec, BackendSpec) or spec.name != name:
+        raise SetupError(f"the entry point {name} = {target} must give a BackendSpec whose name is '{name}'.")
     return spec

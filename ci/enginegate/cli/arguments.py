@@ -74,6 +74,20 @@ def build_parser() -> argparse.ArgumentParser:
     prune = actions.add_parser("prune", help="remove the least recently used entries that no live run holds")
     prune.add_argument("--max-size", required=True, metavar="SIZE", help="what may stay, such as 50GB, or 0")
 
+    init = command("init", "Write a small repository that checks one model. It overwrites nothing.")
+    init.add_argument("folder", type=Path, metavar="DIR")
+    init.add_argument("--model", required=True, metavar="MODEL", help="a hub name or a folder")
+    init.add_argument(
+        "--from",
+        dest="origin",
+        metavar="SOURCE",
+        help="enginegate's git URL, wheel or folder (default: this one's)",
+    )
+    init.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+
+    schema = command("schema", "Write the JSON Schemas of models.yaml and suite.yaml, for editors.")
+    schema.add_argument("folder", nargs="?", type=Path, default=Path("suites"), metavar="DIR", help="default: suites")
+
     doctor = command("doctor", "Say what this machine can run, and how to fix what it cannot.")
     _backend(doctor)
     _suites(doctor)

@@ -19,8 +19,12 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 def shape_of(model: Model) -> Shape:
     if model.miniature:
         return Shape.from_config(miniature_config(model.miniature))
-    folder = _local(model) or _download(model, ["config.json"])
-    return Shape.from_config(read_json(folder / "config.json"))
+    return Shape.from_config(read_json(config_file(model)))
+
+
+def config_file(model: Model) -> Path:
+    """Downloads no weights."""
+    return (_local(model) or _download(model, ["config.json"])) / "config.json"
 
 
 def locate(model: Model) -> Path:

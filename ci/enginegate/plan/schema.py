@@ -1,5 +1,6 @@
 """The formats of models.yaml and suite.yaml."""
 
+import importlib.metadata
 import re
 from datetime import date
 from typing import Annotated, Any, Literal
@@ -18,9 +19,17 @@ TaskKind = Literal["summarization", "exact_match"]
 _Kind = Literal["models", "native"]
 SuiteKind = Annotated[_Kind, BeforeValidator(one_of(_Kind, "kind", {}))]
 BACKENDS = ("torch", "trtllm", "tensorrt", "openai")
+"""Those built in. Other packages add theirs as entry points."""
+BACKEND_GROUP = "enginegate.backends"
 NAMED_DATA = ("bundled", "cnn_dailymail")
 FORMAT_VERSION = 1
 DEFAULT_TIMEOUT = 1800.0
+
+
+def backend_names() -> tuple[str, ...]:
+    """This reads every installed package's metadata, so look in BACKENDS first."""
+    added = {entry.name for entry in importlib.metadata.entry_points(group=BACKEND_GROUP)}
+    return (*BACKENDS, *sorted(added - set(BACKENDS)))
 
 
 def supported_version(version: int) -> int:

@@ -20,6 +20,7 @@ from enginegate.plan.schema import (
     SuiteFile,
     Task,
     Tier,
+    backend_names,
     file_safe,
 )
 from enginegate.plan.settings import Settings
@@ -136,7 +137,8 @@ class Suite:
     def _backends(self, given: Any, keys: KeyPath) -> tuple[str, ...]:
         names = tuple(str(name).strip().lower() for name in (given if isinstance(given, list | tuple) else [given]))
         for name in set(names) - set(BACKENDS):
-            raise self.file.error(keys, unknown("backend", name, BACKENDS))
+            if name not in backend_names():
+                raise self.file.error(keys, unknown("backend", name, backend_names()))
         return names
 
     def _expand(self, grid: _Grid) -> Iterator[tuple[Cell, Needs]]:

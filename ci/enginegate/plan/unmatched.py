@@ -10,7 +10,7 @@ from pathlib import Path
 
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Planner
-from enginegate.plan.schema import BACKENDS, Model
+from enginegate.plan.schema import Model, backend_names
 from enginegate.plan.shape import Shape
 from enginegate.plan.suite import suite_names
 from enginegate.plan.waivers import Index, Waiver, names_of
@@ -25,7 +25,7 @@ def unmatched(waivers: Sequence[Waiver], folder: Path, shape_of: Callable[[Model
         return suite in (named or suites)
 
     for suite in suites:
-        for backend in BACKENDS:
+        for backend in backend_names():
             if not (open_here := [waiver for waiver in left.values() if concerns(waiver, suite)]):
                 break
             plan = Planner(

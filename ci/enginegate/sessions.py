@@ -1,0 +1,151 @@
+"""The nox sessions of every pipeline: one for each folder in suites/, the merged report, and `docker-smoke`.
+
+nox imports this before any of enginegate's dependencies is installed, so it imports nothing else of ours.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import nox
+
+PINS = Path("ci/constraints.txt")
+# uv writes no bytecode, and torch takes nearly three times as long to import without it.
+RUN_ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": ""}
+_SUITE_REPORTS = Path("reports/suites")
+
+
+class Pipeline:
+    """Making one defines the sessions. `package` is the argument with which uv installs enginegate."""
+
+    def __init__(self, package: str = "--requirement=requirements.txt", dockerfile: str = "Dockerfile") -> None:
+        nox.options.default_venv_backend = "uv"
+        nox.options.reuse_venv = "yes"
+        self.groups: list[str] = list(nox.project.load_toml("pyproject.toml")["dependency-groups"])
+        self._package, self._dockerfile = package, dockerfile
+        self._trtllm = os.environ.get("ENGINEGATE_TRTLLM", "")
+        """A release of TensorRT-LLM, or a wheel of it, for the suites to install."""
+        self._reported: list[str] = []
+        self._ran: set[str] = set()
+        self._native: set[str] = set()
+        """These need --source, so they run only when they are named."""
+        if self._trtllm:
+            nox.options.envdir = ".nox/trtllm"
+        if make := os.environ.pop("ENGINEGATE_MAKE", ""):
+            threading.Thread(target=_follow_make, args=(make,), daemon=True).start()
+        for path in sorted(Path("suites").glob("*/suite.yaml")):
+            self._define_suite(path.parent.name, bool(re.search(rb"(?mi)^kind: *native", path.read_bytes())))
+        self._define_report()
+        self._define_docker_smoke()
+
+    def install(self, session: nox.Session, *groups: str, pins: Path = PINS) -> None:
+        """Install enginegate and some pinned groups. Under --no-venv the environment is taken as it is."""
+        if session.venv_backend == "none":
+            return
+        # uv ignores pip's settings, so a local wheel folder has to be passed on.
+        links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+        # With --exact, a reused environment loses the packages that its group has dropped.
+        chosen = [f"--group={name}" for name in groups]
+        session.install("--exact", f"--constraint={pins}", *links, self._package, *chosen)
+
+    def enginegate(self, session: nox.Session, *arguments: str) -> None:
+        _run_module(session, "enginegate", *arguments)
+
+    def pin(self, session: nox.Session, groups: Sequence[str], *more: str, pins: Path = PINS) -> None:
+        """Rewrite a file of constraints from some groups. `more` goes to `uv pip compile`."""
+        options = "--universal", "--python-version=3.10", "--no-annotate", "--quiet", f"--output-file={pins}"
+        chosen = [f"--group={name}" for name in groups]
+        command = "uv", "pip", "compile", "pyproject.toml", "--custom-compile-command=make pins"
+        session.run(*command, *chosen, *options, *more, *session.posargs)
+
+    def _define_suite(self, name: str, native: bool) -> None:
+        def run(session: nox.Session) -> None:
+            self._ran.add(name)
+            out = _SUITE_REPORTS / name
+            if not any(argument.startswith("--out") for argument in session.posargs):
+                # If the install breaks, the folder stays empty and the merged report calls that an error.
+                out.mkdir(parents=True, exist_ok=True)
+                _remove_reports(out, _SUITE_REPORTS.parent)
+            if self._trtllm:
+                self._install_trtllm(session)
+            else:
+                chosen = re.search(r"--backend[= ](tensorrt)\b", " ".join(session.posargs))
+                own = name if name in self.groups else "default-suite"
+                self.install(session, own, *(chosen.groups() if chosen else ()))
+            self.enginegate(session, "run", name, "--out", str(out), *session.posargs)
+
+        self._reported.append(name)
+        self._native |= {name} if native else set()
+        run.__doc__ = f"Build, run and judge the {name} suite."
+        nox.session(name=name, python=self._trtllm_python(), default=not native, tags=[] if native else ["suites"])(run)
+
+    def _define_report(self) -> None:
+        @nox.session
+        def report(session: nox.Session) -> None:
+            """Merge the suites' latest reports into reports/."""
+            _remove_reports(_SUITE_REPORTS.parent)
+            # A plain `nox` has not run a native suite, so an earlier report of one is no part of its verdict.
+            names = [name for name in self._reported if name not in self._native or not self._ran or name in self._ran]
+            folders = [str(_SUITE_REPORTS / name) for name in names if (_SUITE_REPORTS / name).is_dir()]
+            if not folders:
+                session.error("no suite has run yet. Start with `make smoke`.")
+            self.install(session)
+            self.enginegate(session, "report", *folders, "--out", str(_SUITE_REPORTS.parent))
+
+    def _define_docker_smoke(self) -> None:
+        @nox.session(name="docker-smoke", default=False)
+        def docker_smoke(session: nox.Session) -> None:
+            """Build the image with docker or podman, and run the smoke tier in it."""
+            _remove_reports(_SUITE_REPORTS.parent)
+            self.install(session, *["docker-smoke"] * ("docker-smoke" in self.groups))
+            _run_module(session, "enginegate.starter.image", self._dockerfile, *session.posargs)
+
+    def _install_trtllm(self, session: nox.Session) -> None:
+        """TensorRT-LLM pins torch, transformers and ModelOpt itself, and links to the system's MPI."""
+        wanted, is_wheel = self._trtllm, self._trtllm.endswith(".whl")
+        if not (Path(wanted).is_file() if is_wheel else re.fullmatch(r"\d[\w.+]*", wanted)):
+            session.error(f"ENGINEGATE_TRTLLM={wanted} is neither a version, such as 1.2.1, nor a wheel that exists.")
+        if session.venv_backend != "none":
+            # The default build of torch is for another CUDA than 1.2's.
+            cuda = os.environ.get("UV_TORCH_BACKEND") or ("cu130" if re.search(r"(^|llm-)1\.2\.", wanted) else "auto")
+            trtllm = wanted if is_wheel else f"tensorrt-llm=={wanted}"
+            session.install("--exact", f"--torch-backend={cuda}", self._package, "--group=beside-trtllm", trtllm)
+
+    def _trtllm_python(self) -> str | None:
+        """TensorRT-LLM has no wheels for 3.11."""
+        tag = re.search(r"-(?:cp3(\d+)|py3)-[^/]*\.whl$", self._trtllm)
+        return None if not self._trtllm or (tag and not tag[1]) else f"3.{tag[1] if tag else 12}"
+
+
+def _follow_make(pid: str) -> None:
+    """A killed make takes nox with it, and enginegate in turn follows nox."""
+    with contextlib.suppress(OSError):
+        while ") Z " not in Path(f"/proc/{pid}/stat").read_text():
+            time.sleep(0.25)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _run_module(session: nox.Session, *arguments: str) -> None:
+    environment = RUN_ENVIRONMENT | {"ENGINEGATE_PARENT": str(os.getpid())}
+    python = "python"
+    if session.venv_backend == "none":
+        python = sys.executable if shutil.which(python) is None else python
+        # In enginegate's own checkout, nothing need have installed it.
+        paths = str(Path("ci").resolve()), os.environ.get("PYTHONPATH")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # On Ctrl-C, give enginegate time to end its workers and write its report.
+    session.run(python, "-m", *arguments, env=environment, interrupt_timeout=20, terminate_timeout=10)
+
+
+def _remove_reports(*folders: Path) -> None:
+    """An earlier green must not stand in for a run that breaks."""
+    for folder in folders:
+        for name in ("junit.xml", "summary.json", "summary.md", "index.html"):
+            (folder / name).unlink(missing_ok=True)
