@@ -15,16 +15,17 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.suite import AUTO
 
 Schema = dict[str, Any]
-RECORDS: dict[str, type[Record]] = {"models": Catalogue, "suite": SuiteFile, "native": NativeFile}
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_RECORDS: dict[str, type[Record]] = {"models": Catalogue, "suite": SuiteFile, "native": NativeFile}
 
 
 def schema_files() -> dict[str, str]:
     """The text of each, under its file name."""
-    return {f"{name}.schema.json": json.dumps(_schema(name), indent=1) + "\n" for name in RECORDS}
+    return {f"{name}.schema.json": json.dumps(_schema(name), indent=1) + "\n" for name in _RECORDS}
 
 
 def _schema(name: str) -> Schema:
-    schema = RECORDS[name].model_json_schema(schema_generator=_AsWritten)
+    schema = _RECORDS[name].model_json_schema(schema_generator=_AsWritten)
     fields = schema["properties"]
     fields["version"] = {"const": FORMAT_VERSION}
     if name != "models":
@@ -61,6 +62,10 @@ class _AsWritten(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def generate_inner(self, schema: Any) -> Schema:
+        # pydantic leaves a bound under its own name when a validator comes before it.
+        return {_BOUNDS.get(key, key): value for key, value in super().generate_inner(schema).items()}
 
     def str_schema(self, schema: Any) -> Schema:
         return super().str_schema(schema) | {"type": ["string", "number"]}
