@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from enginegate.errors import ExitCode, InputError
-from enginegate.launch.container import container_command
+from enginegate.launch.container import container_command, make_shared_folders
 from enginegate.plan.machine import Machine
 from enginegate.repro.original import Original, report_file
 
@@ -39,6 +39,8 @@ def in_container(original: Original, arguments: Namespace, machine: Machine) -> 
         for name in ("minimize", "trust_remote_code", "share_gpu")
         if getattr(arguments, name)
     ]
+    if not arguments.dry_run:
+        make_shared_folders()
     command = container_command(image, inner, gpus=bool(machine.gpus))
     print(shlex.join(command), flush=True)
     if not arguments.dry_run:
