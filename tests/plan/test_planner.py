@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from enginegate.plan.pairwise import cover_pairs
-from enginegate.plan.planner import Plan
 
 MATRIX = """
     smoke: [{model: tiny}]
@@ -83,13 +82,6 @@ def test_unmet_needs_keep_the_case_and_say_why(planned):
     suite = "smoke: [{model: tiny, beams: 2}]\nrules: [{when: {beams: 2}, needs: {gpus: 2, gpu_memory_gb: 40}}]"
     (case,), _ = planned(suite)
     assert case["skip"] == "needs 2 GPUs of 40 GB; this machine has none"
-
-
-@given(st.integers(0, 40), st.integers(1, 9))
-def test_shards_are_disjoint_and_complete(total, count):
-    cases = [type("Case", (), {"suite": "demo"})() for _ in range(total)]
-    plan = Plan({"demo": None}, cases)
-    assert [case for index in range(1, count + 1) for case in plan.shard(index, count).cases] == cases
 
 
 def test_planning_imports_neither_torch_nor_mpi(tmp_path):

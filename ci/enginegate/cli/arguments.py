@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import os
 import re
 from pathlib import Path
 
@@ -32,8 +33,6 @@ def build_parser() -> argparse.ArgumentParser:
     _selection(plan)
     plan.add_argument("--json", action="store_true", help="print the cases as JSON")
     plan.add_argument("--commands", action="store_true", help="also print what each case would run")
-    plan.add_argument("--machine", metavar="GPUS", help="plan for a described machine, such as 8xH100 or 2xsm89:48GB")
-    plan.add_argument("--line", choices=("1.2", "1.3"), help="of TensorRT-LLM (default: the installed one, else 1.2)")
 
     check = command("check", "Qualify one model, with no suite file.")
     _check(check)
@@ -42,7 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     report = command("report", "Merge JUnit reports into one.")
     report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them")
-    report.add_argument("--expect", type=_count, default=0, metavar="N", help="fewer than N reports is an error")
+    # `make report` passes no flags on, so pipelines set these through variables.
+    expect, annotate = (os.environ.get(f"ENGINEGATE_{name}") or None for name in ("EXPECT", "ANNOTATE"))
+    report.add_argument("--expect", type=_count, default=expect or 0, metavar="N", help="fewer reports is an error")
+    report.add_argument("--annotate", choices=("github",), default=annotate, help="add annotations and a step summary")
     _out(report)
 
     compare = command("compare", "Set two runs side by side: new failures, lost coverage, moved fidelity and speed.")
@@ -88,6 +90,8 @@ def build_parser() -> argparse.ArgumentParser:
     schema = command("schema", "Write the JSON Schemas of models.yaml and suite.yaml, for editors.")
     schema.add_argument("folder", nargs="?", type=Path, default=Path("suites"), metavar="DIR", help="default: suites")
 
+    _ci(command("ci", "Generate CI pipelines from the plan, and keep the durations that balance their shards."))
+
     doctor = command("doctor", "Say what this machine can run, and how to fix what it cannot.")
     _backend(doctor)
     _suites(doctor)
@@ -100,6 +104,10 @@ def _selection(parser: argparse.ArgumentParser) -> None:
     _backend(parser)
     _suites(parser)
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counting from 1")
+    parser.add_argument("--machine", metavar="GPUS", help="plan for a described machine, such as 8xH100 or 2xsm89:48GB")
+    parser.add_argument("--line", choices=("1.2", "1.3"), help="of TensorRT-LLM (default: the installed one, else 1.2)")
+    parser.add_argument("--runner", metavar="NAME", help="only the cases that a pipeline gives this runner")
+    parser.add_argument("--changed-since", metavar="REF", help="only the cases whose inputs changed; all if in doubt")
     parser.add_argument("--any-sm", action="store_true", help="ignore every max_sm in the suite files")
     native = parser.add_argument_group("the native suite")
     native.add_argument("--source", type=Path, metavar="DIR", help="a source checkout of TensorRT-LLM")
@@ -113,6 +121,18 @@ def _selection(parser: argparse.ArgumentParser) -> None:
         help="a variable of its suite.yaml, such as cuda_architectures=90-real; repeatable",
     )
     native.add_argument("--build-only", action="store_true", help="build what the tests need, and run none")
+
+
+def _ci(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, file in (("gitlab", ".gitlab-ci.yml"), ("github", ".github/workflows/enginegate.yml")):
+        platform = actions.add_parser(name, help=f"write {file} for ./suites", allow_abbrev=False)
+        platform.add_argument("--check", action="store_true", help="write nothing; exit 1 if the file is stale")
+        platform.add_argument("--file", type=Path, metavar="PATH", help=f"default: {file}")
+    durations = actions.add_parser("durations", help="update durations.json from reports", allow_abbrev=False)
+    durations.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="report folders or their junit.xml")
+    durations.add_argument("--fresh", action="store_true", help="forget the cases that these reports lack")
+    _suites(durations)
 
 
 def _check(parser: argparse.ArgumentParser) -> None:

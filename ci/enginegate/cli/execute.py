@@ -70,10 +70,11 @@ def execute(
         recorder = Recorder(gates, journal, terminal, repeat, waiving)
         stopping = Stopping(getattr(arguments, "deadline", None), lambda: session.pool.close(at_once=True))
         stopped, error = None, None
+        narrowed = getattr(arguments, "shard", None) or getattr(arguments, "runner", None) or plan.set_aside
         try:
             guards.enter_context(stopping)
             with session:
-                if plan.suites or not native:
+                if plan.suites or not (native or narrowed):
                     backend.require_installed()
                     _announce(plan, backend, machine, terminal)
                 if plan.suites:
@@ -91,13 +92,19 @@ def execute(
         terminal.end()
 
         results = journal.ledger.results(stopped) + reconcile.left_running(strays(mark), journal.ledger)
-        if not stopped:
+        if not stopped and (plan.suites or not narrowed):
             results += list(reconcile.untested(plan, results, None if recorder.bad_input else gates.checked, keyword))
-            results += list(wholly_waived(results))
+        if not stopped:
+            results += list(wholly_waived([result for result in results if result.suite not in plan.partial]))
             results += list(reconcile.too_few(results, getattr(arguments, "min_checks", 0)))
-            if arguments.command == "run" and arguments.tier == "nightly" and not (arguments.shard or keyword):
+            if arguments.command == "run" and arguments.tier == "nightly" and not (narrowed or keyword):
                 results += reconcile.never_run(gates.idle_tests)
-        run = journal.ledger.runs[0].finished()
+        # The cases that could give a verdict fell to other jobs or did not change, so the merged report decides.
+        idle = bool(narrowed and not stopped) and all(
+            r.outcome == "skipped" and r.suite in plan.partial for r in results
+        )
+        results += reconcile.set_aside(plan)
+        run = journal.ledger.runs[0].finished().model_copy(update={"idle": idle})
         run = run.model_copy(update={"waiver_notes": () if stopped else tuple(waiving.notes(results))})
         note = write_report(run.claim(results), out, [run])
         with contextlib.suppress(GateError):  # the report is written, so a full disk costs nothing more
@@ -108,6 +115,9 @@ def execute(
         terminal.say(note, "yellow")
     for stale in run.waiver_notes:
         terminal.say(f"waiver {printable(stale)}", "yellow")
+    if idle:
+        terminal.say(f"NOT TESTED: no check was left for this run. The report is in {out}", "bold yellow")
+        return ExitCode.PASSED
     terminal.summarise(results, out)
     code = _EXIT_CODES[verdict(results)]
     return ExitCode.BAD_INPUT if recorder.bad_input and code != ExitCode.FAILED else code
@@ -129,6 +139,8 @@ def _begin(
         keyword=keyword,
         shard=getattr(arguments, "shard", None),
     )
+    narrowing = {name: getattr(arguments, name, None) for name in ("runner", "changed_since")}
+    run = run.model_copy(update=narrowing | {"plan": plan.digest})
     journal.begin(run, run_inputs(plan, backend, machine, arguments), resume)
     unfinished = f"{KILLED}, or is still going. `enginegate report` on this folder reads its journal"
     write_report(journal.ledger.results(unfinished), arguments.out, journal.ledger.runs)

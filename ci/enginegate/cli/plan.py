@@ -3,42 +3,58 @@
 import json
 import sys
 from argparse import Namespace
-from dataclasses import replace
 from typing import Any
 
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.backends.trtllm.spec import TrtllmSpec
 from enginegate.cli.native import native_plans, passed_over
-from enginegate.errors import ExitCode, InputError
+from enginegate.errors import ExitCode, InputError, unknown
 from enginegate.harness.jobs import planned_job
-from enginegate.models.sources import shape_of
 from enginegate.native import plan_rows
+from enginegate.pipelines.config import CiFile, Runner
+from enginegate.pipelines.routing import backend_of, machine_of
+from enginegate.pipelines.selection import Selection
 from enginegate.plan.case import Case
 from enginegate.plan.described import described_machine
 from enginegate.plan.machine import Machine
-from enginegate.plan.planner import Plan, Planner
+from enginegate.plan.planner import Plan
 from enginegate.plan.suite import suites_folder
 from enginegate.waiving import Waiving
 
 
 def make_plan(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Plan:
-    planner = Planner(
-        suites_folder(arguments.suites),
+    """`machine` is the one that runs the plan. A declared one takes its place in choosing the cases."""
+    given = vars(arguments).get
+    selection = Selection(
+        suites=suites_folder(arguments.suites),
+        names=arguments.names,
         tier=arguments.tier,
-        backend=backend.name,
-        machine=machine,
-        shape_of=shape_of,
-        unsupported=backend.unsupported,
+        backend=backend,
+        machine=_declared_machine(arguments) or machine,
+        runner=given("runner"),
+        any_sm=arguments.any_sm,
     )
-    plan = planner.plan(arguments.names)
-    if arguments.any_sm:
-        plan.cases = [replace(case, needs=case.needs.model_copy(update={"max_sm": None})) for case in plan.cases]
-    return plan.shard(*arguments.shard) if arguments.shard else plan
+    plan = selection.whole()
+    if arguments.shard:
+        plan = selection.shard(plan, *arguments.shard)
+    if given("changed_since") is not None:
+        plan = selection.changed(plan, arguments.changed_since, given("out"))
+    return plan
+
+
+def declared_backend(arguments: Namespace) -> BackendSpec:
+    """What --runner and --line declare comes before what is installed."""
+    if runner := _runner(arguments):
+        return backend_of(runner)
+    if not arguments.line:
+        return choose_backend(arguments.backend)
+    if arguments.backend not in (None, "trtllm"):
+        raise InputError("--line chooses a line of TensorRT-LLM. Use it with --backend trtllm.")
+    return TrtllmSpec(line=arguments.line)
 
 
 def main(arguments: Namespace) -> ExitCode:
-    backend = _backend(arguments)
-    machine = described_machine(arguments.machine) if arguments.machine else Machine.detect()
+    backend, machine = declared_backend(arguments), _declared_machine(arguments) or Machine.detect()
     plan = make_plan(arguments, backend, machine)
     rows = [_row(case, backend, machine, arguments.commands) for case in plan.cases]
     native = native_plans(arguments, backend.line if isinstance(backend, TrtllmSpec) else "1.2")
@@ -54,6 +70,7 @@ def main(arguments: Namespace) -> ExitCode:
                 print(f"    {command}")
     left_out = [*plan.left_out, *(step for steps in native for step in steps.left_out)]
     notes = [f"left out: {case.id}: {case.reason}" for case in left_out] + [f"waiver {note}" for note in stale]
+    notes += [f"set aside: {aside.case.id}: {aside.reason}" for aside in plan.set_aside] + plan.notes
     line = f" ({backend.line} line)" if isinstance(backend, TrtllmSpec) else ""
     where = f"in the {arguments.tier} tier on the {backend.name} backend{line}"
     notes += [*passed_over(arguments), f"{len(rows)} cases {where}; {len(left_out)} left out"]
@@ -61,12 +78,23 @@ def main(arguments: Namespace) -> ExitCode:
     return ExitCode.PASSED
 
 
-def _backend(arguments: Namespace) -> BackendSpec:
-    if not arguments.line:
-        return choose_backend(arguments.backend)
-    if arguments.backend not in (None, "trtllm"):
-        raise InputError("--line chooses a line of TensorRT-LLM. Use it with --backend trtllm.")
-    return TrtllmSpec(line=arguments.line)
+def _declared_machine(arguments: Namespace) -> Machine | None:
+    if runner := _runner(arguments):
+        return machine_of(runner)
+    return described_machine(arguments.machine) if getattr(arguments, "machine", None) else None
+
+
+def _runner(arguments: Namespace) -> Runner | None:
+    if (name := getattr(arguments, "runner", None)) is None:
+        return None
+    runners = CiFile.read(suites_folder(arguments.suites)).runners
+    if name not in runners:
+        raise InputError(f"--runner: {unknown('runner', name, runners)} See ci.yaml in the suites folder.")
+    if arguments.machine or arguments.line or arguments.any_sm:
+        raise InputError("--runner declares the machine. Leave out --machine, --line and --any-sm.")
+    if arguments.backend not in (None, runners[name].backend):
+        raise InputError(f"the runner {name} has the {runners[name].backend} backend, not {arguments.backend}.")
+    return runners[name]
 
 
 def _row(case: Case, backend: BackendSpec, machine: Machine, with_commands: bool) -> dict[str, Any]:

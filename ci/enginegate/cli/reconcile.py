@@ -17,14 +17,14 @@ _TICK_SECONDS = 0.01
 
 def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, keyword: str | None) -> Iterator[Result]:
     """`checked` are the cases that some test applies to; None when bad input has already explained any gap."""
-    if keyword and not results:
+    if keyword and not results and not plan.partial:
         message = f"-k {keyword!r} matches no check in this tier. `enginegate plan` lists the cases."
         yield problem("enginegate", "(run)", message)
         return
     for suite, folder in plan.suites.items():
         own = [result for result in results if result.suite == suite]
         cases = [case.id for case in plan.cases if case.suite == suite]
-        if own and all(result.outcome == "skipped" for result in own):
+        if own and all(result.outcome == "skipped" for result in own) and suite not in plan.partial:
             yield problem(suite, "(suite)", f"every check was skipped: {own[0].message}")
         elif not cases and not own and not keyword:
             yield problem(suite, "(suite)", "no case is planned in this tier. See `enginegate plan`.")
@@ -35,6 +35,11 @@ def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, ke
         for result in own if not keyword and verdict(own) == "passed" else ():
             if idle := " and ".join(result.facts.get("unexercised", ())):
                 yield problem(suite, result.facts["case"], f"the case has {idle}, but no test in {folder} judges them.")
+
+
+def set_aside(plan: Plan) -> list[Result]:
+    unrun = (problem(aside.case.suite, aside.case.id, aside.reason) for aside in plan.set_aside)
+    return [replace(result, outcome="skipped", facts={"set_aside": True}) for result in unrun]
 
 
 def too_few(results: Sequence[Result], least: int) -> Iterator[Result]:

@@ -4,18 +4,20 @@ import functools
 import shlex
 from argparse import Namespace
 
-from enginegate.backends import choose_backend
+from enginegate.backends.trtllm.line import installed_line
 from enginegate.cli.execute import execute
 from enginegate.cli.native import native_plans, passed_over
-from enginegate.cli.plan import make_plan
-from enginegate.errors import ExitCode
+from enginegate.cli.plan import declared_backend, make_plan
+from enginegate.errors import ExitCode, SetupError
 from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 
 
 def main(arguments: Namespace) -> ExitCode:
-    backend, machine = choose_backend(arguments.backend), Machine.detect()
+    backend, machine = declared_backend(arguments), Machine.detect()
+    if (line := getattr(backend, "line", None)) and (installed := installed_line()) not in (None, line):
+        raise SetupError(f"the plan is for TensorRT-LLM {line}, but {installed} is installed. Declare that line.")
     plan = make_plan(arguments, backend, machine)
 
     def command(suite: str, case_id: str, *flags: str) -> str:
@@ -34,6 +36,6 @@ def main(arguments: Namespace) -> ExitCode:
         NativeRunner(steps, machine, logs, require_gpu, functools.partial(repeat_step, steps.suite))
         for steps in native_plans(arguments)
     ]
-    for note in passed_over(arguments):
+    for note in (*passed_over(arguments), *plan.notes):
         print(note)
     return execute(plan, backend, machine, arguments, repeat, arguments.keyword, native=native)

@@ -1,6 +1,6 @@
 """Expands suites into the cases of one tier, for one backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,21 +8,31 @@ from typing import TypeVar
 
 from enginegate.errors import InputError, unknown
 from enginegate.plan.case import Case, LeftOut
+from enginegate.plan.durations import Durations
 from enginegate.plan.machine import Machine, Needs
 from enginegate.plan.pairwise import cover_pairs
 from enginegate.plan.placement import smallest_tp
 from enginegate.plan.schema import Model, Tier
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
+from enginegate.plan.shards import split
 from enginegate.plan.suite import AUTO, Cell, Suite, is_native, read_catalogue, suite_names
 
 T = TypeVar("T")
 
 
 def shard_of(items: Sequence[T], index: int, count: int) -> list[T]:
-    """Shard `index` of `count`, from 1: a run of neighbours, which tend to share builds."""
+    """Shard `index` of `count`, from 1: a run of neighbours. For steps, which have no durations."""
     total = len(items)
     return list(items[-(-total * (index - 1) // count) : -(-total * index // count)])
+
+
+@dataclass(frozen=True)
+class SetAside:
+    """A case of the tier that this run does not start, and reports as skipped."""
+
+    case: Case
+    reason: str
 
 
 @dataclass
@@ -30,11 +40,42 @@ class Plan:
     suites: dict[str, Path] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
+    set_aside: list[SetAside] = field(default_factory=list)
+    partial: frozenset[str] = frozenset()
+    """The suites that have more cases in other jobs. Only a merged report can say that they were not tested."""
+    backend: str = ""
+    durations: Durations = field(default_factory=Durations)
+    digest: str | None = None
+    """In a shard, of the whole plan."""
+    notes: list[str] = field(default_factory=list)
+
+    def seconds(self) -> dict[str, int]:
+        return self.durations.of(self.cases, self.backend)
+
+    def suites_of(self, cases: Sequence[Case]) -> dict[str, Path]:
+        return {case.suite: self.suites[case.suite] for case in cases}
 
     def shard(self, index: int, count: int) -> "Plan":
-        cases = shard_of(self.cases, index, count)
-        suites = {case.suite: self.suites[case.suite] for case in cases}
-        return Plan(suites, cases, self.left_out)
+        """Counting from 1. The first also answers for the suites with no case, and for what is set aside."""
+        shards = split(self.cases, self.seconds(), count)
+        cases = shards[index - 1] if index <= len(shards) else []
+        own = {case.id for case in cases}
+        plan = replace(self, partial=self.partial | {case.suite for case in self.cases if case.id not in own})
+        return (
+            plan._with(cases) if index == 1 else replace(plan, suites=self.suites_of(cases), cases=cases, set_aside=[])
+        )
+
+    def without(self, reasons: Mapping[str, str]) -> "Plan":
+        """Set aside the cases with these ids."""
+        aside = [SetAside(case, reasons[case.id]) for case in self.cases if case.id in reasons]
+        plan = self._with([case for case in self.cases if case.id not in reasons])
+        return replace(plan, set_aside=self.set_aside + aside)
+
+    def _with(self, cases: list[Case]) -> "Plan":
+        emptied = self.suites_of(self.cases).keys() - self.suites_of(cases).keys()
+        return replace(
+            self, suites={name: path for name, path in self.suites.items() if name not in emptied}, cases=cases
+        )
 
 
 class Planner:
@@ -60,7 +101,7 @@ class Planner:
         known = suite_names(self._folder)
         if not known:
             raise InputError(f"{self._folder} holds no suite. Add a folder with a suite.yaml and a test_*.py.")
-        plan = Plan()
+        plan = Plan(backend=self._backend, durations=Durations.read(self._folder))
         for name in dict.fromkeys(names or known):
             if name not in known:
                 raise InputError(unknown("suite", name, known))

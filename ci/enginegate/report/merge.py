@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from enginegate.errors import InputError
 from enginegate.report.journal import JOURNAL, KILLED, read_journal
 from enginegate.report.junit import Report, file_problem, read_report
-from enginegate.report.model import Result, problem
+from enginegate.report.model import RED, Result, problem
 from enginegate.report.runs import RunRecord
 
 MAX_PLOTS = 2000
@@ -42,7 +42,7 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
         seen.update(identity for identity, _ in own if identity)
         runs = {run.id: run for run in report.runs} | runs
     ordered = sorted(runs.values(), key=lambda run: (run.started, run.id))
-    results += _lost_shards(ordered)
+    results += [*_lost_shards(ordered), *_untested_suites(results, runs)]
     if (found := len(runs) + foreign) < expect:
         message = f"only {found} of the {expect} reports that were expected are here. A job broke or never started."
         results.append(problem("enginegate", "(reports)", message))
@@ -105,6 +105,7 @@ def _lost_shards(runs: Sequence[RunRecord]) -> Iterator[Result]:
     for run in runs:
         if run.shard:
             what = ", ".join(run.suites) or "every suite"
+            what += f" on {run.runner}" if run.runner else ""
             what += f" ({run.tier} tier, {run.backend} backend" + (f", -k {run.keyword})" if run.keyword else ")")
             groups.setdefault((what, run.shard[1]), []).append(run)
     for (what, count), members in groups.items():
@@ -116,5 +117,27 @@ def _lost_shards(runs: Sequence[RunRecord]) -> Iterator[Result]:
             messages.append(f"no report from shard {names} of {what}. Its job broke, or its files were not fetched.")
         if len(commits := sorted({run.commit[:12] for run in members if run.commit})) > 1:
             messages.append(f"the shards of {what} ran on different commits: {', '.join(commits)}. Remove old reports.")
+        elif len(plans := sorted({run.plan or "unknown" for run in members})) > 1:
+            messages.append(
+                f"the shards of {what} split different plans ({', '.join(plans)}), so cases may be lost. "
+                "Give them the same suite files, durations.json, --machine and --line."
+            )
         for message in messages:
             yield replace(problem("enginegate", f"(shards of {what})", message), facts={"shard_missing": True})
+
+
+def _untested_suites(results: Sequence[Result], runs: Mapping[str, RunRecord]) -> Iterator[Result]:
+    """One shard of a suite may hold only skipped or waived checks, but not all of them together."""
+    groups: dict[tuple[str, str, bool], list[Result]] = {}
+    for result in results:
+        if (run := runs.get(str(result.facts.get("run")))) and (run.shard or run.runner):
+            groups.setdefault((result.suite, run.backend, bool(run.changed_since)), []).append(result)
+    for (suite, backend, only_changes), members in groups.items():
+        own = [result for result in members if not result.facts.get("set_aside")]
+        unwaived = [result for result in own if "waiver" not in result.facts]
+        if any(result.outcome in RED for result in own) or any(result.outcome == "passed" for result in unwaived):
+            continue
+        # A change may touch nothing but a waived case.
+        if unwaived or (own and not (only_changes and len(own) < len(members))):
+            message = f"in every shard on the {backend} backend, every check was skipped or waived: {own[0].message}"
+            yield replace(problem(suite, "(suite)", message), facts={"shard_missing": True})

@@ -66,6 +66,12 @@ class RunRecord(_Frozen):
     shard: tuple[int, int] | None = None
     waiver_notes: tuple[str, ...] = ()
     """Lines of waives.txt that have expired, match nothing or now pass."""
+    plan: str | None = None
+    """A digest of the plan that the shard was cut from."""
+    runner: str | None = None
+    changed_since: str | None = None
+    idle: bool = False
+    """It tested nothing, and rightly: the cases that could run fell to other jobs, or did not change."""
     started: FiniteFloat = 0
     ended: FiniteFloat | None = None
     """Both in seconds since the epoch. A run that was killed has no end."""
