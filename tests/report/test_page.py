@@ -133,7 +133,7 @@ def test_a_long_report_draws_little_and_loses_no_failure(visit, monkeypatch):
     results = [check(f"m{n % 20}", f"c{n // 20}") for n in range(5100)]
     page = visit([*results, check("m0", "last", "failed", "wrong", repeat="again")])
     assert texts(page, "#causes .repeat pre") == ["again"]
-    assert page.locator("#checks tr").count() == 50 and page.locator(".cell").count() <= 1500
+    assert page.locator("#checks tr").count() == 50 and page.locator(".cell").count() <= 500
     assert "101 are only in summary.json" in page.inner_text("[role=status]")
     page.fill("#filters input", "M7-c200]")
     assert texts(page, "#checks .link") == ["test[m7-c200]"]

@@ -51,6 +51,12 @@ def cleaned(results: Sequence[Result]) -> list[Result]:
     return list(_unique([_clean(result, secrets, name) for result in results]))
 
 
+def as_json(record: dict[str, Any]) -> str:
+    """Of cleaned data. pydantic's encoder is far quicker, but only json's keeps to ASCII, which is safe anywhere."""
+    line = pydantic_core.to_json(record).decode()
+    return line if line.isascii() else json.dumps(record, separators=(",", ":"))
+
+
 def _clean(result: Result, secrets: Secrets, name: Callable[[str], str]) -> Result:
     return Result(
         suite=name(result.suite) or "(unnamed)",

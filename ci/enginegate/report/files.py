@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import pydantic_core
-
 from enginegate.errors import InputError
-from enginegate.report.clean import cleaned
+from enginegate.report.clean import as_json, cleaned
 from enginegate.report.junit_writer import junit_text
 from enginegate.report.markdown import summary_markdown
 from enginegate.report.model import Result, counts, ran_on, skip_reasons, verdict
@@ -82,7 +80,5 @@ def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> Itera
     }
     yield json.dumps(head, indent=1).removesuffix("\n}") + ',\n "cases": ['
     for number, case in enumerate(cases):
-        # pydantic's encoder is the quicker by far, but json's writes ASCII, which any reader's locale can take.
-        line = pydantic_core.to_json(case).decode()
-        yield f"{',' * bool(number)}\n  {line if line.isascii() else json.dumps(case)}"
+        yield f"{',' * bool(number)}\n  {as_json(case)}"
     yield "\n ]\n}\n"

@@ -10,6 +10,7 @@ from xml.parsers import expat
 
 import junit_xml
 
+from enginegate.report.clean import as_json
 from enginegate.report.junit import FACTS_MARK, REPEAT_MARK, RUN_PROPERTY
 from enginegate.report.model import RED, Result, by_suite, ran_on
 from enginegate.report.runs import RunRecord
@@ -19,7 +20,6 @@ MAX_BYTES = 29_000_000
 MAX_ELEMENTS = 250_000
 """GitLab drops a whole file of 30 MB, and has failed on more elements than this."""
 _SAMPLE = 1000
-_dumps = json.JSONEncoder(separators=(",", ":")).encode
 _PLACE = ("run", "backend", "device", "emulated", "shard_missing")
 _IDENTITY = (*_PLACE, "case", "model", "configuration", "started", "repeat", "waiver", "logs")
 
@@ -65,7 +65,7 @@ def _may_fit(results: Sequence[Result], red: _Detail, other: _Detail) -> bool:
     if len(results) <= _SAMPLE:
         return True
     data, elements = _serialise(_suites(random.Random(0).sample(results, _SAMPLE), (), red, other, in_one=True))
-    return max(len(data) / MAX_BYTES, elements / MAX_ELEMENTS) * len(results) / _SAMPLE <= 1
+    return max(len(data) / MAX_BYTES, elements / MAX_ELEMENTS) * len(results) / _SAMPLE <= 0.95
 
 
 def _suites(
@@ -100,7 +100,7 @@ def _case(result: Result, detail: _Detail) -> Any:
     output = shortened(result.output, detail.text) if detail.text else ""
     # An empty line of facts stops output that only looks like one from being read as one.
     if facts or FACTS_MARK in output:
-        output += "\n" * bool(output) + FACTS_MARK + _dumps(facts)
+        output += "\n" * bool(output) + FACTS_MARK + as_json(facts)
     case = junit_xml.TestCase(result.name, result.classname, result.seconds, output)
     if result.outcome != "passed":
         # GitLab shows the element's text and ignores its message.

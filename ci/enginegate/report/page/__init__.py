@@ -9,6 +9,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
+from enginegate.report.clean import as_json
 from enginegate.report.model import RED, Result, by_cause, counts, headline, ran_on, skip_reasons, verdict
 from enginegate.report.runs import RunRecord
 from enginegate.report.text import one_line, printable
@@ -62,7 +63,7 @@ def _data(results: Sequence[Result], runs: Sequence[RunRecord], causes: Sequence
     kept = sorted(results, key=lambda result: (id(result) not in firsts, _RANK[result.outcome]))[:MAX_ROWS]
     room, rows = MAX_DETAIL_BYTES, {}
     for result in kept:
-        row = json.dumps(_row(result, cause_of.get(id(result)), whole=room > 0), separators=(",", ":"))
+        row = as_json(_row(result, cause_of.get(id(result)), whole=room > 0))
         rows[id(result)], room = row, room - len(row) - 5 * row.count("<")
     head = {
         "counts": counts(results),

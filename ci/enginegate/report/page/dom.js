@@ -33,9 +33,10 @@ const isRed = (outcome) => rank(outcome) < 2;
 const worstOf = (checks) => OUTCOMES.find((outcome) => checks.some((check) => check.outcome === outcome));
 const worstFirst = (checks) => [...checks].sort((a, b) => rank(a.outcome) - rank(b.outcome));
 const natural = new Intl.Collator("en", { numeric: true }).compare;
-const count = (number) => number.toLocaleString("en");
+const count = new Intl.NumberFormat("en").format;
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-const when = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+const DATES = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "short" });
+const when = (seconds) => (Math.abs(seconds) < 1e12 ? DATES.format(seconds * 1000) : "an unknown time");
 const titled = (title, ...content) => el("div", el("h4", title), content);
 
 function mark(outcome) {

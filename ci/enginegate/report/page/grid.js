@@ -1,5 +1,5 @@
 // One grid for each suite. Models go across, because there are fewer of them and their names are shorter.
-const GRID_CELLS = 1500;
+const GRID_CELLS = 500;
 
 function grids(checks) {
   const suites = [...groupBy(checks, (check) => check.suite)].map(([name, own]) => ({ name, own, worst: worstOf(own) }));

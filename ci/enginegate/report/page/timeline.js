@@ -23,7 +23,8 @@ function timeline(checks) {
       el(`rect.${check.outcome}`, {
         x: (1000 * (check.facts.started - origin)) / span, width: Math.max((1000 * check.seconds) / span, isRed(check.outcome) ? 2 : 0.5), height: 1,
         onclick: () => openCheck(check),
-      }, el("title", `${check.name}: ${check.outcome}, ${duration(check.seconds)}`)));
+        onpointerenter: ({ target }) => target.replaceChildren(el("title", `${check.name}: ${check.outcome}, ${duration(check.seconds)}`)),
+      }));
     row.append(el("span", { title: when(start) }, own[0].suite, shard && ` ${shard.join("/")}`, own[0].facts.resumed && " (before resuming)"),
       el("svg", { viewBox: "0 0 1000 1", preserveAspectRatio: "none", role: "img", "aria-label": tallyOf(own) }, bars),
       el("span.quiet.number", duration(end - start)));
