@@ -37,7 +37,7 @@ plan:
   extends: .cpu
   script:
     - python3 -m venv .nox/plan
-    - .nox/plan/bin/pip install --quiet .
+    - .nox/plan/bin/pip install --quiet . --constraint ci/constraints.txt
     - .nox/plan/bin/enginegate ci gitlab --check
 
 test:

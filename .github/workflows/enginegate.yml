@@ -53,7 +53,7 @@ jobs:
       - name: plan
         run: |-
           python3 -m venv .nox/plan
-          .nox/plan/bin/pip install --quiet .
+          .nox/plan/bin/pip install --quiet . --constraint ci/constraints.txt
           .nox/plan/bin/enginegate ci github --check
   test:
     name: test

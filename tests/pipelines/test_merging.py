@@ -24,6 +24,7 @@ def merged(cli, *flags):
     return done
 
 
+@pytest.mark.integration
 def test_an_empty_shard_is_harmless_but_must_report(shards, cli):
     *_, empty = shards("1/3", "2/3", "3/3")
     assert "NOT TESTED" in empty.stdout
@@ -48,6 +49,7 @@ def test_shards_that_split_different_plans_do_not_merge_to_green(repository, sha
     assert (done.returncode, "split different plans" in done.stdout) == (1, True)
 
 
+@pytest.mark.integration
 def test_one_shard_may_skip_everything_but_not_all_of_them(repository, shards, cli):
     repository.write({"suites/waives.txt": "demo-tiny-float32 SKIP (known)"})
     shards("1/2", "2/2")

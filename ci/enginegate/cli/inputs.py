@@ -13,7 +13,7 @@ from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.store.keys import key_of
 
-_FLAGS = ("tier", "keyword", "shard", "require", "share_gpu", "source", "variables", "build_only")
+_FLAGS = ("tier", "keyword", "shard", "machine", "runner", "require", "share_gpu", "source", "variables", "build_only")
 
 
 def run_inputs(plan: Plan, backend: BackendSpec, machine: Machine, arguments: Namespace) -> dict[str, str]:

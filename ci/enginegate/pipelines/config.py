@@ -62,6 +62,7 @@ class Runner(Record):
     setup: Names = ()
     """Shell commands that come before make."""
     env: dict[Annotated[str, AfterValidator(_variable)], str] = Field(default_factory=dict)
+    """An empty value removes one of our variables."""
     host_folder: _Folder | None = None
     """Outlives the jobs of one host, and holds its store, models and GPU leases. Without it, the platform's cache."""
 

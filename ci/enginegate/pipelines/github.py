@@ -18,7 +18,7 @@ _SHARD = "${{ matrix.suite }}-${{ matrix.shard }}"
 
 
 def build(pipeline: Pipeline, check: str) -> dict[str, Any]:
-    cpu = pipeline.config.cpu
+    cpu, variables = pipeline.config.cpu, pipeline.cpu_variables()
 
     def small(name: str, *commands: str, minutes: int = SMALL_JOB_MINUTES) -> dict[str, Any]:
         return {
@@ -26,7 +26,7 @@ def build(pipeline: Pipeline, check: str) -> dict[str, Any]:
             **({"if": _NO_FORK} if cpu.labels else {}),
             **_place(cpu.labels, minutes),
             **({"container": {"image": cpu.image}} if cpu.image else {}),
-            "env": pipeline.cpu_variables(),
+            **({"env": variables} if variables else {}),
             "steps": [_checkout(), _run(name, [*cpu.setup, *commands])],
         }
 

@@ -23,7 +23,9 @@ SMALL_JOB_MINUTES = 30
 REPORTS = "reports/suites"
 CACHE = ".nox/cache"
 """GitLab caches only what lies in the checkout, and git ignores this."""
-_TOOLS = ".nox/plan"
+_TOOLS, _PINS = ".nox/plan", "ci/constraints.txt"
+_HOSTED_MINUTES = 180
+"""The most that GitLab.com's runners allow. GitHub's allow twice that."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +51,8 @@ class Batch:
     @property
     def minutes(self) -> int:
         """Whole hours with room to spare, so that a small change of durations leaves the files as they are."""
-        return 60 * math.ceil((3 * self.longest_seconds / 60 + MARGIN_MINUTES) / 60)
+        minutes = 60 * math.ceil((3 * self.longest_seconds / 60 + MARGIN_MINUTES) / 60)
+        return minutes if self.labels else min(minutes, _HOSTED_MINUTES)
 
     @property
     def labels(self) -> list[str]:
@@ -68,20 +71,21 @@ class Pipeline:
     """What no job tests."""
     requirement: str
     """pip's arguments for the enginegate that this repository uses."""
+    pinned: bool
 
     def expected(self, tier: Tier, gpus: bool) -> int:
         return sum(sum(b.shards.values()) for b in self.batches if b.tier == tier and (gpus or not b.on_gpu))
 
     def cpu_variables(self) -> dict[str, str]:
         # PyPI's torch brings several GB of CUDA libraries.
-        return {"UV_TORCH_BACKEND": "cpu"} | self.config.cpu.env
+        return _set({"UV_TORCH_BACKEND": "cpu"} | self.config.cpu.env)
 
     def variables(self, batch: Batch, checkout: str) -> dict[str, str]:
         folder = batch.runner.host_folder or f"{checkout}/{CACHE}"
         found = {"ENGINEGATE_CACHE": f"{folder}/store", "HF_HUB_CACHE": f"{folder}/hub"}
         found |= {"ENGINEGATE_LEASES": f"{folder}/leases"} if batch.on_gpu else self.cpu_variables()
         found |= {"ENGINEGATE_IMAGE": batch.image} if batch.image else {}
-        return found | ({"NOX": "nox --no-venv"} if _image_is_ready(batch) else {}) | batch.runner.env
+        return _set(found | ({"NOX": "nox --no-venv"} if _image_is_ready(batch) else {}) | batch.runner.env)
 
     def setup(self, batch: Batch) -> list[str]:
         default = [f"python3 -m pip install {self.requirement} nox peft rouge-score"] * _image_is_ready(batch)
@@ -102,13 +106,17 @@ class Pipeline:
         return self.config.only_changes and batch.tier == "pr"
 
     def plan_commands(self, check: str) -> list[str]:
-        install = f"{_TOOLS}/bin/pip install --quiet {self.requirement}"
+        install = f"{_TOOLS}/bin/pip install --quiet {self.requirement}" + f" --constraint {_PINS}" * self.pinned
         return [f"python3 -m venv {_TOOLS}", install, f"{_TOOLS}/bin/{check}"]
 
     def report_commands(self) -> list[str]:
         # With these folders there is a red report to publish, even when no job left one.
         always = [suite for b in self.batches if b.tier == "pr" and not b.on_gpu for suite in b.shards]
         return [*[f"mkdir -p {' '.join(f'{REPORTS}/{suite}' for suite in always)}"] * bool(always), "make report"]
+
+
+def _set(variables: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if value}
 
 
 def _image_is_ready(batch: Batch) -> bool:
@@ -134,7 +142,8 @@ def plan_pipeline(root: Path) -> Pipeline:
     if not batches:
         raise InputError(f"no runner can run any case of {suites}. Describe yours in {suites / FILE_NAME}.")
     gaps += [f"the {name} suite" for name in suite_names(suites) if not any(name in b.shards for b in batches)]
-    return Pipeline(config=config, batches=batches, gaps=gaps, requirement=_requirement(root))
+    requirement = "--requirement requirements.txt" if (root / "requirements.txt").is_file() else "."
+    return Pipeline(config=config, batches=batches, gaps=gaps, requirement=requirement, pinned=(root / _PINS).is_file())
 
 
 def _batch(name: str, runner: Runner, tier: Tier, plan: Plan, config: CiFile) -> Batch:
@@ -157,9 +166,3 @@ def _shard_lengths(plan: Plan, backend: str, target: int) -> Iterator[tuple[str,
             seconds = plan.durations.of(cases, backend)
             shards = split(cases, seconds, math.ceil(sum(seconds.values()) / target))
             yield suite, [sum(seconds[case.id] for case in shard) for shard in shards]
-
-
-def _requirement(root: Path) -> str:
-    if (root / "requirements.txt").is_file():
-        return "--requirement requirements.txt"
-    return "."

@@ -34,6 +34,8 @@ def reached(cases: Sequence[Case], files: Iterable[Path], root: Path, suites: Pa
         for name in _inputs(case):
             readers.setdefault(name, set()).add(case.id)
     inputs = [(Path(name).resolve(), ids) for name, ids in readers.items()]
+    if any(suites.is_relative_to(path) for path, _ in inputs):
+        raise InDoubt("a model's folder holds the suites, so no file can be told from the model's")
     found: set[str] = set()
     for file in files:
         reading = [ids for path, ids in inputs if file.resolve().is_relative_to(path)]
