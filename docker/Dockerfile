@@ -29,6 +29,7 @@ RUN --mount=type=bind,from=wheels,target=/wheels \
         set -- --group=beside-trtllm; \
     else \
         uv/bin/uv venv --no-project --python=python3 /opt/venv; \
+        hash -r; \
         set -- --group="$GROUP"; \
         [ -n "$(find /wheels -name 'torch-*.whl')" ] || set -- "$@" --torch-backend="$TORCH_BACKEND"; \
     fi; \
