@@ -23,13 +23,14 @@ KEY = "a-key-that-must-stay-unwritten"
 @pytest.fixture(scope="module")
 def smollm2_server(program, tmp_path_factory):
     server, folder = program("llama-server"), tmp_path_factory.mktemp("gguf")
-    gguf_files.write(locate(Model(source=SMOLLM2)), "F16", folder)
+    # conda-forge's build has no F16 instructions, so this is several times quicker. Its KV cache is still F16.
+    gguf_files.write(locate(Model(source=SMOLLM2)), "F32", folder)
 
     @contextlib.contextmanager
     def serving(*flags):
         key = ApiKey("OPENAI_API_KEY")
         with reserved_port() as port, contextlib.closing(Client(f"http://127.0.0.1:{port}", key)) as client:
-            where = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "2048"]
+            where = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "2048", "--threads", "1"]
             process = ServerProcess([server, "--model", str(folder / gguf_files.FILE), *where, *flags], key)
             try:
                 process.wait_until_healthy(client, "/health", 300)
@@ -40,8 +41,10 @@ def smollm2_server(program, tmp_path_factory):
     return serving
 
 
-def check(command, url):
-    return command("check", SMOLLM2, "--backend", "openai", "--url", url, "--dtype", "float16", "--tier", "smoke")
+def check(command, url, *flags):
+    return command(
+        "check", SMOLLM2, "--backend", "openai", "--url", url, "--dtype", "float16", "--tier", "smoke", *flags
+    )
 
 
 def test_a_healthy_server_passes(smollm2_server, command, load):
@@ -55,7 +58,7 @@ def test_a_healthy_server_passes(smollm2_server, command, load):
 
 def test_a_wrong_rope_base_fails(smollm2_server, command):
     with smollm2_server("--rope-freq-base", "50000") as url:
-        done = check(command, url)
+        done = check(command, url, "-k", "ragged_batch")
     assert done.returncode == 1, done.stdout
     assert "slices are over their limits" in done.stdout
 

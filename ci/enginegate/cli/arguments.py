@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     check = command("check", "Qualify one model, with no suite file.")
     _check(check)
+    check.add_argument("-k", dest="keyword", metavar="EXPR", help="only the checks that match, as in pytest")
     _backend(check)
     _execution(check)
 

@@ -51,7 +51,15 @@ def main(arguments: Namespace) -> ExitCode:
         command += [_flag(name), str(value)] if (value := getattr(arguments, name)) is not None else []
     command += [part for folder in arguments.lora for part in ("--lora", str(folder))]
     command += ["--share-gpu"] * arguments.share_gpu + ["--trust-remote-code"] * arguments.trust_remote_code
-    return execute(plan_of(case), backend, Machine.detect(), arguments, lambda _: shlex.join(command), verbose=True)
+    return execute(
+        plan_of(case),
+        backend,
+        Machine.detect(),
+        arguments,
+        lambda _: shlex.join(command),
+        arguments.keyword,
+        verbose=True,
+    )
 
 
 def plan_of(case: Case) -> Plan:

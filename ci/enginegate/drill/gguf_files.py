@@ -16,25 +16,25 @@ FILE = "model.gguf"
 
 
 def write(folder: Path, kind: str, out: Path) -> None:
-    """`kind` is F16, or one of llama-quantize's types."""
-    if kind == "F16":
-        _convert(folder, out / FILE)
+    """`kind` is F16, F32 or one of llama-quantize's types."""
+    if kind in ("F16", "F32"):
+        _convert(folder, out / FILE, half=kind == "F16")
         return
-    _convert(folder, half := out / "half.gguf")
+    _convert(folder, half := out / "half.gguf", half=True)
     if subprocess.run(["llama-quantize", half, out / FILE, kind], check=False).returncode:
         raise SetupError(f"llama-quantize could not make a {kind} file. Its output is in the build worker's log.")
     half.unlink()
 
 
-def _convert(folder: Path, target: Path) -> None:
-    """Matrices become float16, and norms float32."""
+def _convert(folder: Path, target: Path, half: bool) -> None:
+    """Norms stay in float32."""
     config = read_json(folder / "config.json")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if config.get("model_type") != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
         raise NotApplicable(f"{folder}: only Llama models with unscaled RoPE can be written as GGUF here.")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -51,7 +51,7 @@ def _convert(folder: Path, target: Path) -> None:
             if count := heads.get(name.split(".")[-2]):
                 # transformers rotates a head's two halves against each other, and llama.cpp neighbouring pairs.
                 tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-            values = tensor.to(torch.float16 if tensor.ndim > 1 else torch.float32).numpy()
+            values = tensor.to(torch.float16 if half and tensor.ndim > 1 else torch.float32).numpy()
             writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
