@@ -8,6 +8,11 @@ import pytest
 pytestmark = pytest.mark.integration
 LINES = os.environ.get("STANDIN_LINES", "1.2 1.3").split()
 FIVE = {"single_gpu", "multi_gpu", "fp8", "quantization", "lora"}
+OUT_OF_REACH = {
+    "1.2": {"fp8_kernels", "weights_only_twin", "exported_scales"},
+    "1.3": {"fp8_kernels", "weights_only_twin", "load_paths", "embedding_splits", "prompt_tuning"},
+}
+"""What docs/trtllm.md says that each line cannot show. Any other skip is lost coverage."""
 only_1_2 = pytest.mark.skipif("1.2" not in LINES, reason="engines are the 1.2 line's")
 
 
@@ -23,8 +28,8 @@ def test_the_five_suites_pass(install, on_cpu, shipped_suites, line):
     assert "on the trtllm backend" in done.stdout
     passed = [case for case in done.cases if case["outcome"] == "passed"]
     assert all(sum(case["suite"] == suite for case in passed) >= 2 for suite in FIVE)
-    skipped = {case["name"].split("[")[0].removeprefix("test_") for case in done.cases if case["outcome"] == "skipped"}
-    print(skipped)
+    skipped = [case["name"] for case in done.cases if case["outcome"] == "skipped"]
+    assert {next((word for word in OUT_OF_REACH[line] if word in name), name) for name in skipped} == OUT_OF_REACH[line]
     assert findings(done, "prefix reuse")
     assert findings(done, "engine config" if line == "1.2" else "loaded settings")
 
