@@ -37,12 +37,18 @@ def test_the_suites_fit_the_model(cli, init, model, validate):
     assert f"enginegate @ {URL}\n" in Path("new/requirements.txt").read_text()
 
 
+def test_its_pipelines_are_those_that_it_would_generate(cli, init, model, monkeypatch):
+    init(model())
+    monkeypatch.chdir("new")
+    assert [cli("ci", platform, "--check").returncode for platform in ("gitlab", "github")] == [0, 0]
+
+
 def test_a_suite_that_could_run_nothing_is_left_out_aloud(cli, init, model):
     assert "no multi_gpu suite: transformers cannot split gpt2" in init(model("gpt2")).stdout
     assert set(smoke_cases(cli, "torch")) == {"single_gpu", "fp8", "quantization", "lora"}
 
 
-@pytest.mark.parametrize("name", ["README.md", "suites", "suites/lora/suite.yaml"])
+@pytest.mark.parametrize("name", ["README.md", "suites", ".gitlab-ci.yml"])
 def test_nothing_is_written_when_anything_is_in_the_way(init, model, name):
     (path := Path("new", name)).parent.mkdir(parents=True)
     path.symlink_to("nowhere")

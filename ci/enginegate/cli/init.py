@@ -5,6 +5,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from enginegate.cli.ci import write_pipelines
 from enginegate.errors import ExitCode
 from enginegate.starter.fitting import Fitting
 from enginegate.starter.origin import installed_origin, is_local, named_origin
@@ -19,6 +20,7 @@ def main(arguments: Namespace) -> ExitCode:
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         write_new(draft, repository_files(fitting, origin))
+        write_pipelines(draft)
         made = sorted(path for path in draft.rglob("*") if path.is_file())
         files = {str(path.relative_to(draft)): path.read_text(encoding="utf-8") for path in made}
     write_new(root, files)
