@@ -180,4 +180,6 @@ def test_a_cancelled_run_ends_its_step_and_reports(native, tmp_path):
         os.kill(run.pid, signal.SIGTERM)
     assert run.returncode == 3
     assert not psutil.pid_exists(int((tmp_path / "checkout/pid").read_text()))
-    assert [case["outcome"] for case in reported(tmp_path / "reports").values()] == ["errored", "errored"]
+    cases = reported(tmp_path / "reports")
+    assert [case["outcome"] for case in cases.values()] == ["errored"] * 3
+    assert cases["(run)"]["message"] == "the run was interrupted by SIGTERM"
