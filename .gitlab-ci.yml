@@ -61,8 +61,6 @@ pr-cpu:
       - {SUITE: quantization, SHARD: ['1'], SHARDS: '1'}
       - {SUITE: single_gpu, SHARD: ['1'], SHARDS: '1'}
   variables:
-    ENGINEGATE_CACHE: $CI_PROJECT_DIR/.nox/cache/store
-    HF_HUB_CACHE: $CI_PROJECT_DIR/.nox/cache/hub
     UV_TORCH_BACKEND: cpu
     GIT_DEPTH: '0'
   cache:
@@ -72,6 +70,8 @@ pr-cpu:
     paths: [.nox/cache]
     when: always
   script:
+    - export ENGINEGATE_CACHE="$PWD/.nox/cache/store"
+    - export HF_HUB_CACHE="$PWD/.nox/cache/hub"
     - SINCE="${CI_MERGE_REQUEST_DIFF_BASE_SHA:-}"
     - make "$SUITE" ARGS="--tier pr --runner cpu --backend torch --shard $SHARD/$SHARDS --deadline 6000 --out reports/suites/$SUITE/cpu-$SHARD ${SINCE:+--changed-since $SINCE}"
   artifacts:
@@ -174,8 +174,6 @@ nightly-cpu:
       - {SUITE: quantization, SHARD: ['1', '2', '3', '4', '5', '6'], SHARDS: '6'}
       - {SUITE: single_gpu, SHARD: ['1', '2', '3', '4', '5', '6'], SHARDS: '6'}
   variables:
-    ENGINEGATE_CACHE: $CI_PROJECT_DIR/.nox/cache/store
-    HF_HUB_CACHE: $CI_PROJECT_DIR/.nox/cache/hub
     UV_TORCH_BACKEND: cpu
   cache:
     key:
@@ -184,6 +182,8 @@ nightly-cpu:
     paths: [.nox/cache]
     when: always
   script:
+    - export ENGINEGATE_CACHE="$PWD/.nox/cache/store"
+    - export HF_HUB_CACHE="$PWD/.nox/cache/hub"
     - make "$SUITE" ARGS="--tier nightly --runner cpu --backend torch --shard $SHARD/$SHARDS --deadline 6000 --out reports/suites/$SUITE/cpu-$SHARD"
   artifacts:
     when: always

@@ -93,8 +93,8 @@ jobs:
           key: pr-cpu-${{ matrix.suite }}-${{ matrix.shard }}-${{ hashFiles('suites/**/*.yaml', 'pyproject.toml', '*.txt', 'ci/*.txt') }}
       - name: Run the shard
         run: |-
-          export ENGINEGATE_CACHE="$GITHUB_WORKSPACE/.nox/cache/store"
-          export HF_HUB_CACHE="$GITHUB_WORKSPACE/.nox/cache/hub"
+          export ENGINEGATE_CACHE="$PWD/.nox/cache/store"
+          export HF_HUB_CACHE="$PWD/.nox/cache/hub"
           make "$SUITE" ARGS="--tier pr --runner cpu --backend torch --shard $SHARD/$SHARDS --deadline 6000 --out reports/suites/$SUITE/cpu-$SHARD ${SINCE:+--changed-since $SINCE}"
         env:
           UV_TORCH_BACKEND: cpu
@@ -294,8 +294,8 @@ jobs:
           key: nightly-cpu-${{ matrix.suite }}-${{ matrix.shard }}-${{ hashFiles('suites/**/*.yaml', 'pyproject.toml', '*.txt', 'ci/*.txt') }}
       - name: Run the shard
         run: |-
-          export ENGINEGATE_CACHE="$GITHUB_WORKSPACE/.nox/cache/store"
-          export HF_HUB_CACHE="$GITHUB_WORKSPACE/.nox/cache/hub"
+          export ENGINEGATE_CACHE="$PWD/.nox/cache/store"
+          export HF_HUB_CACHE="$PWD/.nox/cache/hub"
           make "$SUITE" ARGS="--tier nightly --runner cpu --backend torch --shard $SHARD/$SHARDS --deadline 6000 --out reports/suites/$SUITE/cpu-$SHARD"
         env:
           UV_TORCH_BACKEND: cpu

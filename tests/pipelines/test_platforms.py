@@ -18,6 +18,14 @@ from enginegate.pipelines import github, gitlab
 
 pytestmark = pytest.mark.integration
 CHECKOUT = Path(__file__).parents[2]
+STORING = """\
+    import os
+    from pathlib import Path
+
+
+    def test_storing(case):
+        Path(os.environ["ENGINEGATE_CACHE"], case.id).mkdir(parents=True)
+"""
 TWO_SHARDS = {"seconds": {"torch": {"pr": {"demo-tiny-float32": 1000, "demo-moe-float32": 1000}}}}
 
 
@@ -39,6 +47,7 @@ def environment(repository, cli, program, wheel, tmp_path_factory):
     shutil.rmtree(made / "new/suites")
     shutil.copytree(made / "new", repository.root, dirs_exist_ok=True)
     repository.write({"suites/durations.json": json.dumps(TWO_SHARDS), ".git/info/exclude": "/.gitlab-ci-local/"})
+    repository.write({"suites/demo/test_demo.py": STORING})
     write_pipelines(repository.root)
     repository.commit({})
     for name in ("make", "nox", "ruff"):
@@ -73,6 +82,7 @@ def test_gitlab_ends_green_with_both_shards_and_red_with_one(repository, environ
     assert (summary()["verdict"], summary()["counts"]["passed"]) == ("passed", 2)
     assert sorted(record["shard"] for record in summary()["runs"]) == [[1, 2], [2, 2]]
     assert (artifacts / "report/reports/junit.xml").read_text().count("<testcase ") == 2
+    assert len(list(artifacts.parent.glob("cache/*/.nox/cache/store/demo-*"))) == 2
 
     (second,) = (path for path in artifacts.glob("*/reports/suites/demo/cpu-2") if path.parts[-5] != "report")
     shutil.rmtree(second)

@@ -10,7 +10,7 @@ from enginegate.backends import choose_backend
 from enginegate.errors import InputError
 from enginegate.plan.described import described_machine
 from enginegate.plan.records import Keyword, Record
-from enginegate.plan.schema import FORMAT_VERSION, Names, Version, file_safe
+from enginegate.plan.schema import FORMAT_VERSION, Names, Version
 from enginegate.plan.settings import Positive
 from enginegate.plan.yamlfile import YamlFile
 
@@ -42,6 +42,12 @@ def _folder(text: str) -> str:
     return text.rstrip("/")
 
 
+def _job_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
+        raise ValueError(f"'{name}' goes into job names: use up to 40 letters, digits, '_' and '-'")
+    return name
+
+
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError(f"'{name}' cannot name a variable: use letters, digits and '_'")
@@ -69,7 +75,7 @@ class Runner(Record):
 
 class GpuRunner(Runner):
     machine: Annotated[str, AfterValidator(_gpus)]
-    name: Annotated[Keyword, AfterValidator(file_safe)] | None = None
+    name: Annotated[Keyword, AfterValidator(_job_name)] | None = None
     backend: _Backend = "trtllm"
     line: Annotated[Literal["1.2", "1.3"], BeforeValidator(lambda value: str(value).strip())] = "1.2"
     host_folder: _Folder = "/var/lib/enginegate"

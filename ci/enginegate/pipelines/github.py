@@ -57,9 +57,7 @@ def build(pipeline: Pipeline, check: str) -> dict[str, Any]:
 
 def _shards(pipeline: Pipeline, batch: Batch) -> dict[str, Any]:
     changes, folder = pipeline.follows_changes(batch), batch.runner.host_folder
-    # In a container, github.workspace is the host's path. The shell's variable is right in both.
-    variables = pipeline.variables(batch, "$GITHUB_WORKSPACE")
-    exports = [f'export {name}="{variables.pop(name)}"' for name in list(variables) if "$GITHUB_" in variables[name]]
+    variables = pipeline.variables(batch)
     variables |= {name.upper(): f"${{{{ matrix.{name} }}}}" for name in ("suite", "shard", "shards")}
     variables |= {"SINCE": "${{ github.event.pull_request.base.sha }}"} if changes else {}
     variables |= {"HF_TOKEN": "${{ secrets.HF_TOKEN }}"} if batch.on_gpu else {}
@@ -86,8 +84,7 @@ def _shards(pipeline: Pipeline, batch: Batch) -> dict[str, Any]:
         "steps": [
             _checkout(whole=changes),
             *[{"uses": _CACHE, "with": {"path": CACHE, "key": key}}] * (not folder),
-            _run("Run the shard", [*trust, *exports, *pipeline.setup(batch), pipeline.run_command(batch)])
-            | {"env": variables},
+            _run("Run the shard", [*trust, *pipeline.setup(batch), pipeline.run_command(batch)]) | {"env": variables},
             _upload(f"shard-{batch.runner_name}-{_SHARD}", REPORTS, days=7),
         ],
     }

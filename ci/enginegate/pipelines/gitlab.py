@@ -53,7 +53,7 @@ def build(pipeline: Pipeline, check: str) -> dict[str, Any]:
 
 
 def _shards(pipeline: Pipeline, batch: Batch) -> dict[str, Any]:
-    variables = pipeline.variables(batch, "$CI_PROJECT_DIR")
+    variables = pipeline.variables(batch)
     if pipeline.follows_changes(batch):
         variables |= {"GIT_DEPTH": "0"}
     base = ['SINCE="${CI_MERGE_REQUEST_DIFF_BASE_SHA:-}"'] * pipeline.follows_changes(batch)

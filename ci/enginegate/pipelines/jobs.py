@@ -23,6 +23,7 @@ SMALL_JOB_MINUTES = 30
 REPORTS = "reports/suites"
 CACHE = ".nox/cache"
 """GitLab caches only what lies in the checkout, and git ignores this."""
+_KEPT = {"ENGINEGATE_CACHE": "store", "HF_HUB_CACHE": "hub"}
 _TOOLS, _PINS = ".nox/plan", "ci/constraints.txt"
 _HOSTED_MINUTES = 180
 """The most that GitLab.com's runners allow. GitHub's allow twice that."""
@@ -80,16 +81,18 @@ class Pipeline:
         # PyPI's torch brings several GB of CUDA libraries.
         return _set({"UV_TORCH_BACKEND": "cpu"} | self.config.cpu.env)
 
-    def variables(self, batch: Batch, checkout: str) -> dict[str, str]:
-        folder = batch.runner.host_folder or f"{checkout}/{CACHE}"
-        found = {"ENGINEGATE_CACHE": f"{folder}/store", "HF_HUB_CACHE": f"{folder}/hub"}
+    def variables(self, batch: Batch) -> dict[str, str]:
+        folder = batch.runner.host_folder
+        found = {name: f"{folder}/{part}" for name, part in _KEPT.items() if folder}
         found |= {"ENGINEGATE_LEASES": f"{folder}/leases"} if batch.on_gpu else self.cpu_variables()
         found |= {"ENGINEGATE_IMAGE": batch.image} if batch.image else {}
         return _set(found | ({"NOX": "nox --no-venv"} if _image_is_ready(batch) else {}) | batch.runner.env)
 
     def setup(self, batch: Batch) -> list[str]:
         default = [f"python3 -m pip install {self.requirement} nox peft rouge-score"] * _image_is_ready(batch)
-        return list(batch.runner.setup or default)
+        # The platforms' own names for the checkout can be the host's path, or a container's that never started.
+        cached = [] if batch.runner.host_folder else [name for name in _KEPT if name not in batch.runner.env]
+        return [*(f'export {name}="$PWD/{CACHE}/{_KEPT[name]}"' for name in cached), *(batch.runner.setup or default)]
 
     def run_command(self, batch: Batch) -> str:
         """Takes SUITE, SHARD, SHARDS and, in a merge request, SINCE from its environment."""
