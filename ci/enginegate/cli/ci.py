@@ -38,7 +38,7 @@ def main(arguments: Namespace) -> ExitCode:
     text = _text(pipeline, arguments.action, arguments.file)
     for batch in pipeline.batches:
         shards = ", ".join(f"{suite} {count}" for suite, count in batch.shards.items())
-        print(f"{batch.name}: {batch.cases} cases on the {batch.runner.backend} backend; shards: {shards}")
+        print(f"{batch.name}: {batch.runner.backend} backend; cases: {batch.cases}; shards: {shards}")
     for gap in pipeline.gaps:
         print(f"not tested: {gap}")
     if not arguments.check:
