@@ -16,6 +16,7 @@ import pytest
 
 from enginegate.backends.base import Backend, Engine
 from enginegate.contract import Completion, Output, Piece, Request
+from enginegate.launch.seat import rank_and_size
 
 _engine: Engine | None = None
 _futures: list[Future[Completion]] = []
@@ -74,10 +75,8 @@ def results_alive() -> int:
 
 
 def identity() -> tuple[int, int, int]:
-    """This process's MPI rank, the world size, and how many processes it has started."""
-    from mpi4py import MPI
-
-    return MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size(), len(psutil.Process().children())
+    """This process's rank in the launch, the world size, and how many processes it has started."""
+    return *rank_and_size(), len(psutil.Process().children())
 
 
 def run_test(file: Path, name: str, fixtures: Mapping[str, Any]) -> tuple[str | None, str]:

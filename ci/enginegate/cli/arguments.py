@@ -7,6 +7,7 @@ from pathlib import Path
 
 import enginegate
 from enginegate.plan.schema import TIERS
+from enginegate.slurm import options as slurm
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -28,6 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--min-checks", type=_count, default=0, metavar="N", help="fewer verdicts than this is an error")
     run.add_argument("--deadline", type=_positive, metavar="SECONDS", help="then stop, and report the rest as not run")
     _execution(run)
+    slurm.add_flags(run)
 
     plan = command("plan", "List the cases that `run` would run, and those left out.")
     _selection(plan)

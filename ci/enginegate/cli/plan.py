@@ -30,7 +30,7 @@ def make_plan(arguments: Namespace, backend: BackendSpec, machine: Machine) -> P
         names=arguments.names,
         tier=arguments.tier,
         backend=backend,
-        machine=_declared_machine(arguments) or machine,
+        machine=declared_machine(arguments) or machine,
         runner=given("runner"),
         any_sm=arguments.any_sm,
     )
@@ -54,7 +54,7 @@ def declared_backend(arguments: Namespace) -> BackendSpec:
 
 
 def main(arguments: Namespace) -> ExitCode:
-    backend, machine = declared_backend(arguments), _declared_machine(arguments) or Machine.detect()
+    backend, machine = declared_backend(arguments), declared_machine(arguments) or Machine.detect()
     plan = make_plan(arguments, backend, machine)
     rows = [_row(case, backend, machine, arguments.commands) for case in plan.cases]
     native = native_plans(arguments, backend.line if isinstance(backend, TrtllmSpec) else "1.2")
@@ -78,7 +78,7 @@ def main(arguments: Namespace) -> ExitCode:
     return ExitCode.PASSED
 
 
-def _declared_machine(arguments: Namespace) -> Machine | None:
+def declared_machine(arguments: Namespace) -> Machine | None:
     if runner := _runner(arguments):
         return machine_of(runner)
     return described_machine(arguments.machine) if getattr(arguments, "machine", None) else None

@@ -8,6 +8,7 @@ from enginegate.backends.trtllm.line import installed_line
 from enginegate.cli.execute import execute
 from enginegate.cli.native import native_plans, passed_over
 from enginegate.cli.plan import declared_backend, make_plan
+from enginegate.cli.slurm import allocated, submit
 from enginegate.errors import ExitCode, SetupError
 from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
@@ -15,9 +16,12 @@ from enginegate.plan.machine import Machine
 
 
 def main(arguments: Namespace) -> ExitCode:
-    backend, machine = declared_backend(arguments), Machine.detect()
+    backend, local = declared_backend(arguments), Machine.detect()
     if (line := getattr(backend, "line", None)) and (installed := installed_line()) not in (None, line):
         raise SetupError(f"the plan is for TensorRT-LLM {line}, but {installed} is installed. Declare that line.")
+    if arguments.slurm:
+        return submit(arguments, backend)
+    machine = allocated(arguments, backend, local)
     plan = make_plan(arguments, backend, machine)
 
     def command(suite: str, case_id: str, *flags: str) -> str:
@@ -33,7 +37,7 @@ def main(arguments: Namespace) -> ExitCode:
 
     logs, require_gpu = arguments.out / "logs", arguments.require == "gpu"
     native = [
-        NativeRunner(steps, machine, logs, require_gpu, functools.partial(repeat_step, steps.suite))
+        NativeRunner(steps, local, logs, require_gpu, functools.partial(repeat_step, steps.suite))
         for steps in native_plans(arguments)
     ]
     for note in (*passed_over(arguments), *plan.notes):

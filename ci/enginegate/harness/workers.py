@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from enginegate.contract import TRUST_VARIABLE, Job
 from enginegate.harness.session import Session
+from enginegate.launch.srun import Allocation
 from enginegate.launch.worker import Worker
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement
@@ -21,19 +22,26 @@ class Workers:
 
     def build(self, gpus: int = 1) -> Worker:
         # ModelOpt patches the classes that it quantizes, so it stays out of the workers that judge and are judged.
-        return self._get("build", 1, gpus, self._backend_module())
+        return self._get("build", 1, min(gpus, self._on_first_node()), self._backend_module())
 
     def reference(self) -> Worker:
         return self._get("reference", 1, 1, "enginegate.reference.host")
+
+    def _on_first_node(self) -> int:
+        machine, gpus = self._session.machine, self._placement.gpus
+        homes = [machine.homes[gpu.uuid] if isinstance(machine, Allocation) else "" for gpu in gpus]
+        return next((index for index, home in enumerate(homes) if home != homes[0]), len(homes))
 
     def _backend_module(self) -> str:
         return self._session.backend.entry.partition(":")[0]
 
     def _get(self, role: str, ranks: int, gpus: int, preload: str, wrapper: Sequence[str] = ()) -> Worker:
+        machine, own = self._session.machine, self._placement.gpus[:gpus]
+        launcher = machine.launcher(ranks, own) if isinstance(machine, Allocation) else None
         environment = {
-            "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpu.uuid for gpu in self._placement.gpus[:gpus])),
+            "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpu.uuid for gpu in own)),
             # A change here replaces the worker, so one model's code is never in another's process.
             TRUST_VARIABLE: "1" if self._trusted else "",
             "TRTLLM_NO_USAGE_STATS": "1",
         }
-        return self._session.pool.get(role, ranks, environment, [preload], wrapper)
+        return self._session.pool.get(role, ranks, environment, [preload], wrapper, launcher)

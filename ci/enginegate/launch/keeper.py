@@ -16,6 +16,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 
 import psutil
 
@@ -28,25 +29,39 @@ _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Keeper:
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str], inherited: Sequence[int] = ()) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *_STOPS):
             signal.signal(number, lambda *_: None)
-        self._segments = Segments(_descendants)
+        self._segments = Segments(descendants)
         # In a group of its own, so that a command that signals its group does not hit its keeper.
         self._command = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            start_new_session=True,
+            pass_fds=inherited,
         )
         self.status: int | None = None
 
-    def watch(self) -> None:
+    def watch(self, controller: int) -> bool:
+        """Until the command exits or we are told to stop. True if, before that, the controller spoke or hung up."""
         while self._reap() and self.status is None:
-            ready = select.select([sys.stdin, self._signals], [], [], _POLL_SECONDS)[0]
-            if sys.stdin in ready or (ready and set(os.read(self._signals, 4096)) & set(_STOPS)):
-                return
+            ready = select.select([controller, self._signals], [], [], _POLL_SECONDS)[0]
+            if self._signals in ready and set(os.read(self._signals, 4096)) & set(_STOPS):
+                return False
+            if controller in ready:
+                return True
             self._segments.attribute()
+        return False
+
+    def linger(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and self._reap() and self.status is None:
+            time.sleep(_POLL_SECONDS)
 
     def end(self) -> None:
         self._segments.attribute()
@@ -71,12 +86,12 @@ class Keeper:
         return True
 
 
-def _descendants() -> list[psutil.Process]:
+def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
 def _signal_all(number: int) -> None:
-    for process in _descendants():
+    for process in descendants():
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
 
@@ -86,7 +101,7 @@ def _answer(errno: int | None) -> None:
         os.write(sys.stdout.fileno(), f"{errno or 0}\n".encode())
 
 
-def main(command: list[str], environment: dict[str, str], folders: list[str]) -> int:
+def main(command: list[str], environment: dict[str, str], folders: list[str], linger: float) -> int:
     try:
         for folder in folders:
             os.mkdir(folder, 0o700)  # noqa: PTH102 - pathlib would slow every launch
@@ -96,7 +111,8 @@ def main(command: list[str], environment: dict[str, str], folders: list[str]) ->
         return 127
     else:
         _answer(None)
-        keeper.watch()
+        keeper.watch(sys.stdin.fileno())
+        keeper.linger(linger)
         keeper.end()
         return -signal.SIGKILL if keeper.status is None else keeper.status
     finally:

@@ -1,4 +1,4 @@
-"""What the controller and a rank say to each other, pickled over a socket in a private folder."""
+"""What the controller and a rank say to each other, pickled over a private or authenticated socket."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,11 @@ from enginegate.errors import GateError
 
 ORDERS = "ENGINEGATE_WORKER"
 """The variable that holds a rank's arguments. Some launchers split a command line at spaces."""
+NODE_ORDERS = "ENGINEGATE_NODE"
+"""The same for the keeper of a rank that srun starts."""
+SECRET = "ENGINEGATE_LAUNCH_SECRET"
+"""In the environment, because every user of a node can read a command line."""
+SCRATCH = "ENGINEGATE_SCRATCH"
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,34 @@ class Hello:
     rank: int
     pid: int
     problem: str | None
+    meeting: tuple[str, int] | None = None
+    """Where rank 0 of an srun listens for the others."""
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """The answer to `Hello` under srun, once all ranks are there."""
+
+    meeting: tuple[str, int] | None
+    device: int
+    """Which of the GPUs that the rank can see is its own."""
+    shares_gpu: bool
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """The first word of a rank's keeper on its node. A rank's own is None."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    """From a keeper whose task has ended although the controller did not ask."""
+
+    status: int | None
+    """None if the keeper itself was told to stop."""
+    kills_for_memory: int
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from enginegate.launch.srun import Srun
 from enginegate.launch.worker import Patience, Worker
 
 
@@ -23,15 +24,16 @@ class Pool:
         environment: Mapping[str, str],
         preload: Sequence[str] = (),
         wrapper: Sequence[str] = (),
+        launcher: Srun | None = None,
     ) -> Worker:
         """The role's worker, replaced if it has failed or was started for another layout."""
-        layout = (ranks, dict(environment), tuple(wrapper))
+        layout = (ranks, dict(environment), tuple(wrapper), launcher)
         known, worker = self._workers.get(role, (None, None))
         if worker is None or known != layout or not worker.alive:
             self.end(role)
             self._launches += 1
             prefix = self._logs / f"{self._launches:03}-{role}"
-            worker = Worker(ranks, prefix, environment, preload, wrapper=wrapper, patience=self._patience)
+            worker = Worker(ranks, prefix, environment, preload, launcher, wrapper, self._patience)
             self._workers[role] = (layout, worker)
         self.used[worker] = None
         return worker

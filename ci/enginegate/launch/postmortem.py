@@ -2,12 +2,9 @@
 
 import contextlib
 import re
-import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-
-import psutil
 
 from enginegate.launch.process import tail
 
@@ -25,14 +22,11 @@ def blamed_by_launcher(log: Path, pids: Mapping[int, int], default: int) -> int:
     return next((rank for rank, pid in pids.items() if named and str(pid) in named.groups()), default)
 
 
-def stacks(ranks: Mapping[int, psutil.Process], logs: Mapping[int, Path]) -> str:
-    """Make every rank write its threads' stacks to its log. Returns each log's end, and the innermost frames."""
+def stacks(ask: Callable[[], Collection[int]], logs: Mapping[int, Path]) -> str:
+    """`ask` makes ranks write their threads' stacks to their logs. Returns each log's end, and the innermost frames."""
     ends = {rank: excerpt(log) for rank, log in logs.items()}
     sizes = {rank: log.stat().st_size if log.exists() else 0 for rank, log in logs.items()}
-    for process in ranks.values():
-        with contextlib.suppress(psutil.Error):
-            process.resume()
-            process.send_signal(signal.SIGUSR1)
+    ranks = ask()
     deadline, dumps = time.monotonic() + _ANSWER_SECONDS, dict.fromkeys(logs, "")
     while time.monotonic() < deadline and not all("<module>" in dumps[rank] for rank in ranks):
         time.sleep(0.05)

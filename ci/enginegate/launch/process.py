@@ -5,12 +5,15 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
+from enginegate.launch import segments
 from enginegate.launch.keeper import GRACE_SECONDS
 
 MARKER = "ENGINEGATE_LAUNCH"
@@ -18,13 +21,23 @@ RUN_MARKER = "ENGINEGATE_RUN"
 """Inherited by what a test starts on its own, and by nothing that has a keeper."""
 HELD_LOCKS: set[int] = set()
 """Open lock files that each launch shares, so that a lock outlasts a killed controller until its workers are gone."""
+_RELEASE_SECONDS = 10.0
+_LONGEST_SOCKET_FOLDER = 60
 
 
 class ProcessTree:
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], log: Path, folders: Sequence[Path] = ()
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        folders: Sequence[Path] = (),
+        linger: float = 0,
     ) -> None:
-        """`folders` are made before the command starts, and removed after its last process, however that comes."""
+        """`folders` are made before the command starts, and removed after its last process, however that comes.
+
+        A command that ends by itself once we are gone is given `linger` seconds for that, before any signal.
+        """
         self._marker = uuid.uuid4().hex
         with log.open("ab") as output:
             self.root = start_module(
@@ -33,7 +46,7 @@ class ProcessTree:
         """Exits as the command did, once nothing that the command started is left."""
         assert self.root.stdin and self.root.stdout
         marks = {MARKER: self._marker, RUN_MARKER: ""}
-        orders = {"command": command, "environment": {**environment, **marks}, "folders": folders}
+        orders = {"command": command, "environment": {**environment, **marks}, "folders": folders, "linger": linger}
         with self.root.stdout as answer:
             self.root.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
             self.root.stdin.flush()
@@ -60,6 +73,22 @@ class ProcessTree:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.root.wait(4 * GRACE_SECONDS)
         end_all(self.members())
+
+
+def private_folders(name: str) -> tuple[Path, Path]:
+    """For a launch's files and sockets, and for its shared memory. Neither is made."""
+    scratch = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) < _LONGEST_SOCKET_FOLDER else "/tmp") / name
+    return scratch, segments.FOLDER / name if os.access(segments.FOLDER, os.W_OK) else scratch
+
+
+def await_gpu_release(pids: set[int]) -> None:
+    """The driver charges a process for its memory for a while after it is gone."""
+    if pids:
+        from enginegate.plan.machine import gpu_processes  # too slow to import for every keeper
+
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while pids & gpu_processes() and time.monotonic() < deadline:
+            time.sleep(0.1)
 
 
 def start_module(

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -33,11 +34,29 @@ def _place(thread: int) -> list[tuple[object, int]]:
     return [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames().get(thread))]
 
 
+class Usage(NamedTuple):
+    traffic: int = 0
+    memory: int = 0
+    spawned: int = 0
+    """Workers that mpi4py has started beside the launcher's."""
+
+
+def usage_of(processes: Iterable[psutil.Process]) -> Usage:
+    traffic, memory, spawned = 0, 0, 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # some kernels keep no such counts
+            memory += process.memory_info().rss
+            spawned += "mpi4py.futures.server" in process.cmdline()
+            counters = process.io_counters()
+            traffic += counters.read_bytes + counters.write_bytes
+    return Usage(traffic, memory, spawned)
+
+
 class Progress:
     """The controller's view of one call."""
 
-    def __init__(self, processes: Callable[[], list[psutil.Process]], logs: Iterable[Path]) -> None:
-        self._processes, self._logs = processes, list(logs)
+    def __init__(self, usage: Callable[[], Usage], logs: Iterable[Path]) -> None:
+        self._usage, self._logs = usage, list(logs)
         self._seen = self._sampled = time.monotonic()
         self._traffic, self._memory = 0, 0
 
@@ -55,13 +74,8 @@ class Progress:
         return now - self._seen
 
     def _sample(self) -> tuple[int, int]:
-        traffic, memory = 0, 0
+        traffic, memory, _ = self._usage()
         for log in self._logs:
             with contextlib.suppress(OSError):
                 traffic += log.stat().st_size
-        for process in self._processes():
-            with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # some kernels keep no such counts
-                memory += process.memory_info().rss
-                counters = process.io_counters()
-                traffic += counters.read_bytes + counters.write_bytes
         return traffic, memory

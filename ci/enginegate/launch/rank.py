@@ -1,4 +1,4 @@
-"""The main program of one rank: joins the MPI job, then serves the controller's calls."""
+"""The main program of one rank: joins its job, then serves the controller's calls."""
 
 import contextlib
 import faulthandler
@@ -17,36 +17,46 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 from enginegate.errors import INSTALL_HINT, GateError, SetupError
-from enginegate.launch.messages import ORDERS, Hello, Moved, Raised
+from enginegate.launch import seat
+from enginegate.launch.messages import ORDERS, SECRET, Hello, Moved, Raised
+from enginegate.launch.network import dial, listen_on, own_address
 from enginegate.launch.progress import report_movement
 
+_WRONG_SIZE = {
+    False: "mpirun and mpi4py use different MPI libraries. Keep one MPI in the environment, or set MPI4PY_LIBMPI to "
+    "mpirun's.",
+    True: "this environment's MPI did not join srun's tasks. Give --mpi a type that it speaks: pmix for Open MPI, "
+    "pmi2 for MPICH.",
+}
 
-def main(address: str, log_prefix: str, expected: int, in_mpi: bool, preload: list[str]) -> None:
+
+def main(address: str | tuple[str, int], log_prefix: str, expected: int, in_mpi: bool, preload: list[str]) -> None:
+    """`address` is a Unix socket's path, or under srun a host and port."""
+    remote, secret = not isinstance(address, str), os.environ.pop(SECRET, "")
     rank, size = 0, 1
     if in_mpi:
         from mpi4py import MPI
 
         rank, size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+    elif remote and expected > 1:
+        rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
     with Path(f"{log_prefix}.rank{rank}.log").open("ab") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    print(f"rank {rank} of {size}, process {os.getpid()}", flush=True)
+    node = f" on {os.environ['SLURMD_NODENAME']}" if remote else ""
+    print(f"rank {rank} of {size}, process {os.getpid()}{node}", flush=True)
 
-    controller, sending = _reach(address), threading.Lock()
+    controller, sending = _reach(address, secret), threading.Lock()
 
     def send(message: object) -> None:
         with sending:
             controller.send(message)
 
-    problem = None
-    if size != expected:
-        problem = (
-            f"the world size is {size}, not {expected}: mpirun and mpi4py use different MPI libraries. "
-            "Keep one MPI in the environment, or set MPI4PY_LIBMPI to mpirun's."
-        )
-    send(Hello(rank, os.getpid(), problem))
+    problem = None if size == expected else f"the world size is {size}, not {expected}: {_WRONG_SIZE[remote]}"
+    listener = listen_on(own_address(controller)) if remote and rank == 0 and size > 1 else None
+    send(Hello(rank, os.getpid(), problem, listener.getsockname() if listener else None))
     threading.Thread(target=_exit_with, args=(controller.fileno(),), daemon=True).start()
     threading.Thread(target=report_movement, args=(lambda: send(Moved()),), daemon=True).start()
     # Imports make a million objects that live for ever. Sweeping them again at every unload costs seconds.
@@ -59,6 +69,8 @@ def main(address: str, log_prefix: str, expected: int, in_mpi: bool, preload: li
     gc.freeze()
     gc.enable()
 
+    if remote:
+        seat.taken = seat.Seat(rank, size, own_address(controller), controller.recv(), listener)
     while (call := controller.recv()) is not None:
         try:
             send(pkgutil.resolve_name(call.function)(*call.arguments))
@@ -72,8 +84,12 @@ def main(address: str, log_prefix: str, expected: int, in_mpi: bool, preload: li
     os._exit(0)
 
 
-def _reach(address: str) -> Connection:
-    """The controller listens only once it has started us."""
+def _reach(address: str | tuple[str, int], secret: str) -> Connection:
+    if not isinstance(address, str):
+        controller = dial(*address, secret)
+        controller.send(None)
+        return controller
+    # The controller listens only once it has started us.
     for _ in range(600):
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             return Client(address)

@@ -1,4 +1,4 @@
-"""The controller's end of one mpirun job.
+"""The controller's end of one mpirun or srun job.
 
 Each rank has its own socket. Idle ranks then sleep, where an MPI broadcast would spin, and the first socket
 to close names the first rank to die.
@@ -6,23 +6,24 @@ to close names the first rank to die.
 
 import contextlib
 import functools
-import socket
-import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from enginegate.errors import GateError, SetupError
-from enginegate.launch.job import MpiJob, NotStarted
+from enginegate.launch.job import Job, MpiJob, NotStarted
 from enginegate.launch.messages import Call, Moved, Raised
 from enginegate.launch.mpirun import Mpirun, find_mpirun
-from enginegate.launch.postmortem import blamed_by_launcher, excerpt, kills_for_memory, stacks
+from enginegate.launch.network import bound_waits
+from enginegate.launch.postmortem import excerpt, stacks
 from enginegate.launch.progress import SAMPLE_SECONDS, Progress
+from enginegate.launch.remote import SrunJob
+from enginegate.launch.srun import Srun
 
 _ECHO_SECONDS = 0.5
 _EXIT_SECONDS = 4.0
@@ -57,7 +58,7 @@ class Worker:
         log_prefix: Path,
         environment: Mapping[str, str] | None = None,
         preload: Sequence[str] = (),
-        launcher: Mpirun | None = None,
+        launcher: Mpirun | Srun | None = None,
         wrapper: Sequence[str] = (),
         patience: Patience | None = None,
     ) -> None:
@@ -68,10 +69,14 @@ class Worker:
         self.ranks, self.driven, self.alive = 1 if wrapper else ranks, bool(wrapper), True
         self._log_prefix, self._patience = log_prefix.absolute(), patience or Patience()
         log_prefix.parent.mkdir(parents=True, exist_ok=True)
-        self._start = functools.partial(
-            MpiJob, ranks, self._log_prefix, environment or {}, preload, launcher or find_mpirun(), wrapper
+        self.remote = isinstance(launcher, Srun)
+        common = (ranks, self._log_prefix, environment or {}, preload)
+        self._start: Callable[[], Job] = (
+            functools.partial(SrunJob, *common, launcher, wrapper)
+            if isinstance(launcher, Srun)
+            else functools.partial(MpiJob, *common, launcher or find_mpirun(), wrapper)
         )
-        self._job = self._start()
+        self._job: Job = self._start()
 
     def log(self, rank: int | None = None) -> Path:
         return Path(f"{self._log_prefix}.{'mpirun' if rank is None else f'rank{rank}'}.log")
@@ -85,8 +90,12 @@ class Worker:
         return [pid for _, pid in sorted(self._job.pids.items())]
 
     def processes(self) -> list[psutil.Process]:
-        """Everything that this job has started and that still runs."""
+        """Everything that this job has started and that still runs, on this host. An srun outlives its tasks."""
         return self._job.tree.members()
+
+    def census(self) -> tuple[list[int], int]:
+        """The ranks that the launcher has running, and how many workers they have spawned through mpi4py."""
+        return self._job.launched(), self._job.usage().spawned
 
     def call(self, function: str, *arguments: Any, timeout: float) -> list[Any]:
         """Run `module:function` on every rank and return the results in rank order."""
@@ -95,7 +104,7 @@ class Worker:
         try:
             self._connect()
             for link in self._job.links.values():
-                _bound_waits(link, min(timeout, self._patience.silence))
+                bound_waits(link, min(timeout, self._patience.silence))
                 with contextlib.suppress(OSError):  # a dead or stuck rank is reported when its answer is due
                     link.send(Call(function, arguments))
             return self._collect(timeout)
@@ -126,8 +135,8 @@ class Worker:
         return self._job.connect()
 
     def _collect(self, timeout: float) -> list[Any]:
-        deadline, kills = time.monotonic() + timeout, kills_for_memory()
-        progress = Progress(self.processes, self.logs)
+        deadline, kills = time.monotonic() + timeout, self._job.kills_for_memory()
+        progress = Progress(self._job.usage, self.logs)
         waiting: dict[Any, int] = {link: rank for rank, link in sorted(self._job.links.items())}
         results: dict[int, Any] = {}
         raised: int | None = None
@@ -147,7 +156,7 @@ class Worker:
                     raised, deadline = rank, time.monotonic() + _ECHO_SECONDS
         if raised is not None:
             raise results[raised].explained or WorkerLost(
-                f"rank {raised} of {self.ranks} raised {results[raised].summary}\n{excerpt(self.log(raised))}"
+                f"{self._name(raised)} raised {results[raised].summary}\n{excerpt(self.log(raised))}"
             )
         if waiting:
             raise self._out_of_time(sorted(waiting.values()), timeout, progress.silence())
@@ -155,23 +164,16 @@ class Worker:
 
     def _died(self, rank: int, kills: int) -> WorkerDied:
         self._end(patience=2)  # mpirun then has time to log the signal
-        # After one death mpirun stops the rest. If we were not looking just then, it knows better who was first.
-        rank = blamed_by_launcher(self.log(), self._job.pids, rank)
-        why = " The kernel killed a process because the host ran out of memory." * (kills_for_memory() > kills)
-        return WorkerDied(f"rank {rank} of {self.ranks} died.{why}\n{excerpt(self.log(rank))}\n{excerpt(self.log())}")
+        rank, killing = self._job.first_to_die(rank), self._job.kills_for_memory() > kills
+        why = " The kernel killed a process because the host ran out of memory." * killing
+        return WorkerDied(f"{self._name(rank)} died.{why}\n{excerpt(self.log(rank))}\n{excerpt(self.log())}")
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} of {self.ranks}{self._job.where(rank)}"
 
     def _out_of_time(self, late: list[int], timeout: float, silence: float) -> GateError:
-        alive = {process.pid: process for process in self.processes()}
-        ranks = {rank: alive[pid] for rank, pid in self._job.pids.items() if pid in alive}
-        details = stacks(ranks, {rank: self.log(rank) for rank in range(self.ranks)})
+        details = stacks(self._job.ask_for_stacks, {rank: self.log(rank) for rank in range(self.ranks)})
         who = f"rank {', '.join(map(str, late))} of {self.ranks}"
         if silence >= min(self._patience.silence, timeout / 2):
             return WorkerLost(f"{who} hung: no answer, and no sign of progress for {silence:.0f} s.\n{details}")
         return TooSlow(f"{who} was still at work at the deadline of {timeout:g} s. Raise the timeout.\n{details}")
-
-
-def _bound_waits(link: Connection, seconds: float) -> None:
-    """A stopped rank would block a long message for ever, in either direction."""
-    with socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
-        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            duplicate.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds) + 1, 0))

@@ -1,10 +1,7 @@
 """How an engine is loaded, split and launched."""
 
-import contextlib
 import tempfile
 from pathlib import Path
-
-import psutil
 
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.engine import EngineHandle
@@ -22,7 +19,8 @@ def load_paths(engine: EngineHandle) -> Verdict:
     context.session.loaded = None
     built = completions_of(send(engine, "built engine", requests))
     problems, findings = [], []
-    with tempfile.TemporaryDirectory(prefix="enginegate-") as saved:
+    everywhere = context.session.logs.absolute() if engine.worker().remote else None  # each node has its own /tmp
+    with tempfile.TemporaryDirectory(prefix="enginegate-", dir=everywhere) as saved:
         engine.call("invoke", "save", Path(saved))
         if (files := len(list(Path(saved).glob("rank*")))) != engine.settings.ranks:
             problems.append(f"the saved copy has {files} rank files for {engine.settings.ranks} ranks")
@@ -62,13 +60,7 @@ def outer_launch(engine: EngineHandle) -> Verdict:
 
 def _unlaunched(engine: EngineHandle) -> list[str]:
     """A driver cannot be asked about ranks, so look at the processes that the launch has led to."""
-    ranks, spawned = set(), 0
-    for process in engine.worker().processes():
-        with contextlib.suppress(psutil.Error):
-            variables = process.environ()
-            ranks.add(variables.get("OMPI_COMM_WORLD_RANK") or variables.get("PMI_RANK"))
-            spawned += "mpi4py.futures.server" in process.cmdline()
-    found = sorted(map(int, filter(None, ranks)))
+    found, spawned = engine.worker().census()
     problems = [f"mpirun's ranks are {found}"] * (found != list(range(engine.settings.ranks)))
     return problems + [f"the engine spawned {spawned} workers of its own"] * bool(spawned)
 

@@ -1,16 +1,18 @@
-"""Joins the MPI ranks into a torch.distributed group, and has transformers split a model over it."""
+"""Joins the ranks into a torch.distributed group, and has transformers split a model over it."""
 
 import contextlib
 import os
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
+from enginegate.launch import seat
 from enginegate.modeling.loading import require_device
 from enginegate.models.folder import layer_of
 from enginegate.plan.settings import Settings
@@ -21,25 +23,38 @@ def join_ranks(settings: Settings, kind: str) -> torch.device:
     device = require_device(kind)
     if settings.ranks == 1:
         return torch.device("cuda", 0) if kind == "cuda" else device
-    from mpi4py import MPI
-
-    rank = MPI.COMM_WORLD.Get_rank()
+    rank, _ = seat.rank_and_size()
     if kind == "cuda":
-        device = torch.device("cuda", rank % torch.cuda.device_count())
+        device = torch.device("cuda", seat.taken.welcome.device if seat.taken else rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     os.environ["LOCAL_RANK"] = str(device.index or 0)
     if not dist.is_initialized():
-        if len(set(MPI.COMM_WORLD.allgather(socket.gethostname()))) == 1:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        # Meeting through a file leaves no port to collide on. NCCL refuses two ranks on one GPU.
-        meeting = Path(os.environ["ENGINEGATE_SCRATCH"]) / "ranks"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(seat.taken.address) if seat.taken else "lo")
+        # NCCL refuses two ranks on one GPU.
         backend = "nccl" if kind == "cuda" and not shares_gpu(settings) else "gloo"
-        dist.init_process_group(backend, init_method=meeting.as_uri(), rank=rank, world_size=settings.ranks)
+        dist.init_process_group(backend, store=_meeting(settings.ranks), rank=rank, world_size=settings.ranks)
     return device
 
 
 def shares_gpu(settings: Settings) -> bool:
-    return 0 < torch.cuda.device_count() < settings.ranks
+    return seat.taken.welcome.shares_gpu if seat.taken else 0 < torch.cuda.device_count() < settings.ranks
+
+
+def _meeting(ranks: int) -> Store:
+    """Neither way leaves a port to collide on."""
+    if not seat.taken:
+        return FileStore(str(Path(os.environ["ENGINEGATE_SCRATCH"]) / "ranks"), ranks)
+    assert seat.taken.welcome.meeting
+    # Left to open its own socket, the store would listen on every interface.
+    listener = seat.taken.listener.detach() if seat.taken.listener else None
+    host, port = seat.taken.welcome.meeting
+    return TCPStore(host, port, ranks, is_master=listener is not None, master_listen_fd=listener)
+
+
+def _interface_of(address: str) -> str:
+    """gloo would go by the host's name, which many nodes resolve to loopback."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, known in interfaces if any(entry.address == address for entry in known)), "lo")
 
 
 @contextlib.contextmanager

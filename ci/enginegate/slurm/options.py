@@ -1,0 +1,79 @@
+"""The flags of `enginegate run` that concern Slurm."""
+
+import argparse
+import re
+from collections.abc import Sequence
+
+DEFAULT_MINUTES = 60
+SUBMITTING = ("shards", "nodes", "gpus_per_node", "partition", "time", "sbatch")
+"""Those that mean nothing without --slurm."""
+_MOST_SHARDS = 10_000
+_OURS = {
+    "array": "use --shards",
+    "nodes": "use --nodes",
+    "time": "use --time, from which each shard's deadline follows",
+    **dict.fromkeys(("output", "error"), "the logs go to --out"),
+    **dict.fromkeys(("wrap", "wait", "chdir", "clusters", "test-only", "requeue"), "we could not follow the job"),
+    **dict.fromkeys(("help", "usage", "version", "quiet"), "sbatch would print no job id"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Slurm")
+    group.add_argument("--mpi", metavar="TYPE", help="srun's, across nodes (default: pmix on trtllm, else none)")
+    _add_submitting(group)
+
+
+def for_the_shards(argv: Sequence[str]) -> list[str]:
+    """The arguments after `run`, without those that concern the run as a whole."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    _add_submitting(parser)
+    for flag in ("--out", "--deadline", "--min-checks"):
+        parser.add_argument(flag)
+    return parser.parse_known_args(argv)[1]
+
+
+def deadline(minutes: int) -> int:
+    """Seconds. Leaves a shard the time to start, to end its workers and to write its report."""
+    return minutes * 60 - min(max(minutes * 6, 20), 300)
+
+
+def _add_submitting(group: "argparse._ActionsContainer") -> None:
+    group.add_argument("--slurm", action="store_true", help="submit the shards with sbatch, wait, and merge")
+    group.add_argument("--shards", type=_positive, metavar="N", help="how many jobs (default: 1)")
+    group.add_argument("--nodes", type=_positive, metavar="N", help="the most that a shard may take (default: 1)")
+    group.add_argument("--gpus-per-node", type=_positive, metavar="N", help="likewise (default: all of --machine's)")
+    group.add_argument("--partition", metavar="NAME", help="default: the cluster's")
+    group.add_argument("--time", type=_minutes, help=f"for each shard, as in sbatch (default: {DEFAULT_MINUTES} min)")
+    group.add_argument(
+        "--sbatch", type=_option, action="append", metavar="OPTION", help="such as --sbatch account=ml; repeatable"
+    )
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 1 <= int(text) <= _MOST_SHARDS:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 to {_MOST_SHARDS:,}")
+    return int(text)
+
+
+def _minutes(text: str) -> int:
+    """Slurm's six forms, rounded up as Slurm does."""
+    if found := re.fullmatch(r"(?:([0-9]{1,3})-)?([0-9]{1,6}(?::[0-9]{1,2}){0,2})", text.strip()):
+        parts = [int(part) for part in found[2].split(":")]
+        hours, minutes, seconds = [*([] if found[1] or len(parts) == 3 else [0]), *parts, 0, 0][:3]
+        total = (int(found[1] or 0) * 24 + hours) * 60 + minutes - (-seconds // 60)
+        if 0 < total <= 11 * 24 * 60:
+            return total
+    raise argparse.ArgumentTypeError(
+        f"'{text}' is not a time from a minute to 11 days, such as 90 (minutes), 2:00:00 or 1-12"
+    )
+
+
+def _option(text: str) -> str:
+    if not (found := re.fullmatch(r"(?:--)?([a-z][a-z-]+)(?:[= ](.*))?", text.strip(), re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not one of sbatch's long options, such as account=ml")
+    name, value = found.groups()
+    # sbatch takes any unambiguous start of a name.
+    if ours := next((option for option in _OURS if option.startswith(name)), None):
+        raise argparse.ArgumentTypeError(f"sbatch's --{ours} cannot be passed on: {_OURS[ours]}")
+    return f"--{name}" if value is None else f"--{name}={value}"
