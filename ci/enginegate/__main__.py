@@ -1,3 +1,3 @@
-from enginegate.cli import main
+from enginegate.cli import console
 
-raise SystemExit(main())
+raise SystemExit(console())

@@ -42,6 +42,7 @@ Ability = Literal[
     "saving",
     "weights-only twin",
     "live tensors",
+    "token checks",
 ]
 """What some engines cannot do. Without `full scores`, an output may have no scores, or fewer columns of them."""
 

@@ -1,14 +1,15 @@
 """The pytest plugin behind `run` and `check`: gives each test its suite's cases, and its fixtures."""
 
 import inspect
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import pytest
 
 from enginegate.contract import Adapter, Prompt
 from enginegate.data.records import read_prompts
-from enginegate.errors import CheckFailed, Inconclusive, InputError
+from enginegate.errors import CheckFailed, Inconclusive, InputError, Unsupported
+from enginegate.gates.verdict import Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
@@ -117,13 +118,16 @@ class GatePlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        yield
         if case_of(item) is None:
+            yield
             return
         verdicts = self._current().verdicts
-        for verdict in verdicts:
-            if not verdict.looked_at:
-                verdict.require()
+        try:
+            yield
+        except (pytest.skip.Exception, Unsupported):
+            _require(verdict for verdict in verdicts if verdict.outcome == "failed")
+            raise
+        _require(verdicts)
         if (
             {"engine", "reference"} & set(getattr(item, "fixturenames", ()))
             and not verdicts
@@ -139,6 +143,12 @@ class GatePlugin:
     def _current(self) -> CaseContext:
         assert self.context is not None
         return self.context
+
+
+def _require(verdicts: Iterable[Verdict]) -> None:
+    for verdict in verdicts:
+        if not verdict.required:
+            verdict.require()
 
 
 def case_of(item: pytest.Item) -> Case | None:

@@ -26,10 +26,16 @@ class Recorder:
         self.bad_input = False
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            suite = next((name for name in self._gates.plan.suites if name in Path(report.fspath).parts), "collection")
-            self._journal.finish(report.nodeid, [problem(suite, report.nodeid, report.longreprtext)])
-            self.bad_input = True
+        if report.passed:
+            return
+        suite = next((name for name in self._gates.plan.suites if name in Path(report.fspath).parts), "collection")
+        result = problem(suite, report.nodeid, report.longreprtext)
+        if report.skipped:
+            # A job that declares what it needs must not lose a whole file to a missing package.
+            outcome: Outcome = "errored" if self._gates.session.require_gpu else "skipped"
+            result = replace(result, outcome=outcome, message=f"the whole file was skipped: {_skip_reason(report)}")
+        self._journal.finish(report.nodeid, [result])
+        self.bad_input |= report.failed
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._journal.plan({item.nodeid: self._blank(item) for item in session.items})
@@ -56,7 +62,11 @@ class Recorder:
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
         result = replace(self._result, seconds=self._result.seconds + report.duration)
-        if result.outcome == "passed" and not report.passed:
+        if hasattr(report, "wasxfail") or item.get_closest_marker("xfail"):
+            result = replace(
+                result, outcome="errored", message="xfail would hide errors too. Use a line of waives.txt."
+            )
+        elif (result.outcome == "passed" and not report.passed) or (result.outcome == "skipped" and report.failed):
             outcome, message = self._explain(report, call)
             result = replace(result, outcome=outcome, message=message)
         self._result = result
@@ -73,8 +83,7 @@ class Recorder:
     def _explain(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> tuple[Outcome, str]:
         error = call.excinfo.value if call.excinfo else None
         if report.skipped:
-            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
-            return "skipped", reason.removeprefix("Skipped: ")
+            return "skipped", _skip_reason(report)
         if isinstance(error, Unsupported):
             return "skipped", str(error)
         self.bad_input |= isinstance(error, InputError)
@@ -118,3 +127,7 @@ class Recorder:
                 facts |= {"divergence": context.divergence} if context.divergence else {}
                 lines += map(str, findings)
         return replace(result, output="\n".join(filter(None, lines)), facts=facts)
+
+
+def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    return report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else report.longreprtext

@@ -5,21 +5,24 @@ import os
 import subprocess
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import psutil
 
 from enginegate.launch.process import RUN_MARKER, end_all, start_module, strays
 
 
 @contextlib.contextmanager
-def standing_by(out: Path, lock: int) -> Iterator[str]:
-    """Yields the mark that every process started from now on inherits. `lock` is held until the report is written."""
+def standing_by(out: Path, lock: int) -> Iterator[Callable[[], list[psutil.Process]]]:
+    """Yields a function that finds the processes started since. `lock` is held until the report is written."""
     mark, outer = uuid.uuid4().hex, os.environ.get(RUN_MARKER)
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}  # or a caller's pipe would stay open
     with start_module(__name__, str(out.absolute()), mark, locks=[lock], **silent) as undertaker:
         os.environ[RUN_MARKER] = mark
+        earlier = set(psutil.Process().children())
         try:
-            yield mark
+            yield lambda: strays(mark, [child for child in psutil.Process().children() if child not in earlier])
         finally:
             del os.environ[RUN_MARKER]
             os.environ.update({RUN_MARKER: outer} if outer else {})
@@ -29,8 +32,9 @@ def standing_by(out: Path, lock: int) -> Iterator[str]:
 def _bury(out: Path, mark: str) -> None:
     # Imported late, so that a run that ends well pays next to nothing.
     from enginegate.report.files import write_report
-    from enginegate.report.journal import JOURNAL, KILLED, read_journal
+    from enginegate.report.journal import KILLED, read_journal
     from enginegate.report.redact import redact_logs
+    from enginegate.report.stale import JOURNAL
 
     try:
         if not (ledger := read_journal(out / JOURNAL)).ended:

@@ -10,7 +10,7 @@ from enginegate.models.sources import shape_of
 from enginegate.plan.machine import Machine
 from enginegate.plan.unmatched import unmatched
 from enginegate.plan.waivers import FILE_NAME, Index, Waiver, names_of, read_waivers
-from enginegate.report.model import Result, by_suite, problem, verdict
+from enginegate.report.model import Result, by_suite, of_cases, problem, verdict
 
 
 class Waiving:
@@ -79,7 +79,12 @@ class Waiving:
 def wholly_waived(results: Sequence[Result]) -> Iterator[Result]:
     """A suite in which no check could have failed has not been tested."""
     for suite, own in by_suite(results).items():
-        if verdict(own) == "passed" and all("waiver" in result.facts for result in own if result.outcome == "passed"):
+        waived = [
+            "waiver" in result.facts
+            for result in of_cases(own)
+            if result.outcome != "skipped" or "waiver" in result.facts
+        ]
+        if verdict(own) == "passed" and waived and all(waived):
             yield problem(suite, "(suite)", f"every check that ran is waived. Remove or narrow a line of {FILE_NAME}.")
 
 

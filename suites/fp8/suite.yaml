@@ -49,5 +49,7 @@ matrices:
     tier: nightly
 
 rules:
+  - when: {model: phi-3.5-moe}
+    needs: {gpu_memory_gb: 95}
   - when: {model: [phi-2, phi-3-mini-128k, phi-3-small-128k, phi-3.5-mini]}
     needs: {max_sm: 99}

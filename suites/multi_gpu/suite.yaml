@@ -91,6 +91,9 @@ tasks:
   - {kind: summarization, data: cnn_dailymail, tier: nightly, floor: 19, models: [skywork-13b-base, skywork-13b-math]}
 
 rules:
+  # Each rank's half of the weights is 42 GB.
+  - when: {model: phi-3.5-moe}
+    needs: {gpu_memory_gb: 70}
   # Context FMHA needs the attention plugin, and BF16 always accumulates in FP32.
   - when: {context_fmha: [on, fp32_acc]}
     set: {attention_plugin: true}

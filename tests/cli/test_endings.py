@@ -99,7 +99,8 @@ def test_a_killed_run_goes_on_where_it_was(stalled, command, tmp_path):
 
     (tmp_path / "suites/demo/test_more.py").write_text("def test_it(case): assert case")
     refused = command("run", "--resume")
-    assert (refused.returncode, refused.summary["verdict"]) == (2, "passed")
+    assert (refused.returncode, refused.summary) == (2, None)
+    assert (tmp_path / "reports/summary.json.previous").exists()
     assert "these have changed: the suite files." in refused.stderr
 
 
@@ -146,11 +147,17 @@ def test_a_process_that_a_test_forgets_is_ended_and_blamed(command, suites):
         import subprocess, time
         def test_leaks(settings):
             if settings.beams == 2:
-                print(subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
+                print(subprocess.Popen(["sleep", "60"], start_new_session=True, env={}).pid)
                 time.sleep(0.1)
     """
     done = command("run", "--suites", suites(THREE_CASES, tests))
     assert done.returncode == 3
-    blamed = done.summary["cases"][-1]
+    blamed = done.summary["cases"][2]
     assert blamed["name"] == "test_leaks[demo-tiny-float32-beams2] (clean-up)"
     assert not psutil.pid_exists(int(blamed["message"].split("(")[1].split(")")[0]))
+    assert command("run", "--suites", "my suites", "--deadline", "600", "--resume").returncode == 3
+
+
+def test_a_thread_that_a_test_forgets_does_not_hold_the_exit(command, suites):
+    tests = "import threading\ndef test_it(case): threading.Thread(target=threading.Event().wait).start()"
+    assert command("run", "--suites", suites(THREE_CASES, tests)).returncode == 0

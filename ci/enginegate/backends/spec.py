@@ -29,6 +29,8 @@ class Stage:
     code: tuple[str, ...] = ()
     """The modules whose source changes the result."""
     calibrates: bool = False
+    spoils_worker: bool = False
+    """It leaves state behind that would change a later build, so its process is not used again."""
     holds_adapters: bool = False
     tied_to_gpu: bool = False
     gpus: int = 1

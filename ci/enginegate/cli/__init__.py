@@ -1,10 +1,12 @@
 """The `enginegate` command."""
 
+import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 
@@ -12,7 +14,21 @@ from enginegate.cli.arguments import build_parser
 from enginegate.errors import ExitCode, GateError
 from enginegate.launch.parent import follow_parent
 from enginegate.report.redact import redact
+from enginegate.report.stale import never_stale
 from enginegate.report.text import inert
+
+_EXIT_SECONDS = 3.0
+
+
+def console() -> int:
+    """`main` as a whole process. Python would wait for ever for a thread that some test has left."""
+    code = main()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])
+    timer.daemon = True
+    timer.start()
+    return code
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     follow_parent()
     try:
         # Each command imports only what it uses, which keeps `plan` quick.
-        return int(importlib.import_module(f"enginegate.cli.{arguments.command}").main(arguments))
+        command = importlib.import_module(f"enginegate.cli.{arguments.command}")
+        with never_stale(arguments.out) if arguments.command in ("run", "check") else contextlib.nullcontext():
+            return int(command.main(arguments))
     except GateError as error:
         print(inert(redact(f"enginegate: {error}")), file=sys.stderr)
         return int(error.exit_code)

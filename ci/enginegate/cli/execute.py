@@ -12,7 +12,6 @@ from enginegate.cli.stopping import Stopping
 from enginegate.cli.under_pytest import run_pytest
 from enginegate.errors import ExitCode, GateError
 from enginegate.harness.session import Session
-from enginegate.launch.process import strays
 from enginegate.launch.worker import Patience
 from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
@@ -64,7 +63,7 @@ def execute(
         waiving = Waiving(
             suites_folder(arguments.suites) if arguments.command == "run" else None, backend.name, machine
         )
-        mark = guards.enter_context(standing_by(out, journal.lock))
+        left_by_tests = guards.enter_context(standing_by(out, journal.lock))
         session = open_session(arguments, backend, machine, terminal)
         gates = GatePlugin(session, plan)
         recorder = Recorder(gates, journal, terminal, repeat, waiving)
@@ -91,9 +90,12 @@ def execute(
         stopping.disarm()
         terminal.end()
 
-        results = journal.ledger.results(stopped) + reconcile.left_running(strays(mark), journal.ledger)
+        reconcile.left_running(left_by_tests(), journal)
+        results = journal.ledger.results(stopped)
         if not stopped and (plan.suites or not narrowed):
-            results += list(reconcile.untested(plan, results, None if recorder.bad_input else gates.checked, keyword))
+            # Only -k may take a case's checks away. A conftest.py that does so must not go unseen.
+            checked = gates.checked if keyword else {str(result.facts.get("case")) for result in results}
+            results += list(reconcile.untested(plan, results, None if recorder.bad_input else checked, keyword))
         if not stopped:
             results += list(wholly_waived([result for result in results if result.suite not in plan.partial]))
             results += list(reconcile.too_few(results, getattr(arguments, "min_checks", 0)))

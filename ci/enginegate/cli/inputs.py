@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import subprocess
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +14,10 @@ from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.store.keys import key_of
 
-_FLAGS = ("tier", "keyword", "shard", "machine", "runner", "require", "share_gpu", "source", "variables", "build_only")
+_FLAGS = (
+    *("tier", "keyword", "shard", "machine", "runner", "changed_since", "any_sm", "require", "share_gpu"),
+    *("reference_memory", "source", "variables", "build_only"),
+)
 
 
 def run_inputs(plan: Plan, backend: BackendSpec, machine: Machine, arguments: Namespace) -> dict[str, str]:
@@ -27,6 +31,8 @@ def run_inputs(plan: Plan, backend: BackendSpec, machine: Machine, arguments: Na
         "the flags": [str(getattr(arguments, name, None)) for name in _FLAGS],
         "the cases": [case.id for case in plan.cases],
         "the suite files": _contents([*shared, *(f for folder in plan.suites.values() for f in folder.rglob("*"))]),
+        "the git commit or its changes": _checkout(Path()),
+        "the --source checkout": _checkout(source) if (source := getattr(arguments, "source", None)) else None,
         "the prompts or data sets": _stamps(map(Path, own_files)),
         "enginegate": _contents(Path(enginegate.__file__).parent.rglob("*.py")),
         "the installed packages": sorted({_label(found) for found in importlib.metadata.distributions()}),
@@ -34,6 +40,16 @@ def run_inputs(plan: Plan, backend: BackendSpec, machine: Machine, arguments: Na
         **{f"the model {name}": _stamps(folder.iterdir()) for name, folder in folders.items() if folder},
     }
     return {name: key_of(value) for name, value in inputs.items()}
+
+
+def _checkout(folder: Path) -> list[str]:
+    """Outside git there is nothing to compare."""
+    said = []
+    for question in (["rev-parse", "HEAD"], ["diff", "--no-ext-diff", "--no-textconv", "HEAD"]):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = ["git", "--no-optional-locks", "-C", str(folder), *question]
+            said.append(subprocess.run(command, capture_output=True, timeout=60, check=True).stdout.decode("latin-1"))
+    return said
 
 
 def _label(distribution: importlib.metadata.Distribution) -> str:

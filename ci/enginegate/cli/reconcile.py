@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import psutil
 
+from enginegate.errors import GateError
 from enginegate.launch.process import end_all
 from enginegate.plan.planner import Plan
-from enginegate.report.journal import Ledger
-from enginegate.report.model import Result, problem, verdict
+from enginegate.report.journal import Journal
+from enginegate.report.model import Result, of_cases, problem, verdict
 
 _TICK_SECONDS = 0.01
 
@@ -24,8 +25,9 @@ def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, ke
     for suite, folder in plan.suites.items():
         own = [result for result in results if result.suite == suite]
         cases = [case.id for case in plan.cases if case.suite == suite]
-        if own and all(result.outcome == "skipped" for result in own) and suite not in plan.partial:
-            yield problem(suite, "(suite)", f"every check was skipped: {own[0].message}")
+        checks = of_cases(own)
+        if checks and all(result.outcome == "skipped" for result in checks) and suite not in plan.partial:
+            yield problem(suite, "(suite)", f"every check was skipped: {checks[0].message}")
         elif not cases and not own and not keyword:
             yield problem(suite, "(suite)", "no case is planned in this tier. See `enginegate plan`.")
         elif checked is not None:
@@ -56,10 +58,11 @@ def never_run(tests: Sequence[str]) -> list[Result]:
     return [replace(problem(test.partition("/")[0], test, message), outcome="skipped") for test in tests]
 
 
-def left_running(processes: Sequence[psutil.Process], ledger: Ledger) -> list[Result]:
+def left_running(processes: Sequence[psutil.Process], journal: Journal) -> None:
     """End what tests started and forgot, which may hold a GPU or a port, and blame the check that started each."""
     # A process's birth is counted from the boot, whose own time is known only to a second.
     boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    ledger = journal.ledger
     names: dict[str, list[str]] = {}
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -67,11 +70,11 @@ def left_running(processes: Sequence[psutil.Process], ledger: Ledger) -> list[Re
             before = [check for check, started in ledger.started.items() if started <= born]
             names.setdefault(before[-1] if before else "(run)", []).append(f"{process.name()} ({process.pid})")
     end_all(processes)
-    return [
-        problem(
-            ledger.planned[check].suite if check in ledger.planned else "enginegate",
-            f"{check.rpartition('::')[2]} (clean-up)",
-            f"it left {', '.join(left)} running, which enginegate has ended.",
-        )
-        for check, left in names.items()
-    ]
+    for check, left in names.items():
+        suite = ledger.planned[check].suite if check in ledger.planned else "enginegate"
+        message = f"it left {', '.join(left)} running, which enginegate has ended."
+        # Under the check's own key, so that a resumed run repeats the check instead of forgetting this.
+        key = check if check in ledger.finished else f"{check} (clean-up)"
+        blame = problem(suite, f"{check.rpartition('::')[2]} (clean-up)", message)
+        with contextlib.suppress(GateError):  # with a full disk, the ledger has it all the same
+            journal.finish(key, [*ledger.finished.get(key, ()), blame])

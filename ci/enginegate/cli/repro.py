@@ -17,8 +17,9 @@ from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.plan.records import parse
 from enginegate.plan.settings import Settings
-from enginegate.report.journal import JOURNAL, read_journal
+from enginegate.report.journal import read_journal
 from enginegate.report.runs import start_run
+from enginegate.report.stale import JOURNAL
 from enginegate.report.terminal import Terminal
 from enginegate.repro.container import in_container
 from enginegate.repro.minimize import Minimal, differing, minimize, nearest

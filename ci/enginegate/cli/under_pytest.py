@@ -26,7 +26,10 @@ def run_pytest(plan: Plan, plugins: Sequence[object], keyword: str | None) -> st
     options = [*_OPTIONS, f"--rootdir={root}", f"--confcutdir={root}", *(["-k", keyword] if keyword else [])]
     said = io.StringIO()
     with mock.patch.dict(os.environ, _ENVIRONMENT), contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
-        code = pytest.main([*options, *folders], plugins=list(plugins))
+        try:
+            code = pytest.main([*options, *folders], plugins=list(plugins))
+        except SystemExit as error:
+            return f"the run stopped early: a suite's code called sys.exit({error.code!r})"
     if code == pytest.ExitCode.USAGE_ERROR:
         raise InputError(said.getvalue().rpartition("ERROR: ")[2].strip())
     if code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.INTERRUPTED):

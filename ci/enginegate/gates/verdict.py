@@ -40,12 +40,11 @@ class Finding:
 class Verdict:
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = tuple(findings)
-        self.looked_at = False
-        """The plugin requires any verdict that a test asked for and then ignored."""
+        self.required = False
+        """The plugin requires any verdict that a test asked for and then did not."""
 
     @property
     def outcome(self) -> Outcome:
-        self.looked_at = True
         outcomes = {finding.outcome for finding in self.findings}
         if "failed" in outcomes:
             return "failed"
@@ -53,6 +52,7 @@ class Verdict:
 
     def require(self) -> None:
         """Fail the test, or make it an error when the gate could not see."""
+        self.required = True
         if (outcome := self.outcome) != "passed":
             message = "\n".join(str(finding) for finding in self.findings if finding.outcome == outcome)
             raise (CheckFailed(message) if outcome == "failed" else Inconclusive(message or "nothing was measured"))

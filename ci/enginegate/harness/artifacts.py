@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from enginegate import data
+from enginegate.backends.spec import Stage
 from enginegate.contract import Ability, Adapter, Job
 from enginegate.data.tasks import calibration_samples
 from enginegate.errors import CheckFailed, InputError
@@ -81,7 +82,7 @@ class Artifacts:
                 "gpu": gpus[0].name if gpus and stage.tied_to_gpu else None,
             }
             request = (backend.entry, backend.arguments, stage.kind, folders[-1], replace(job, calibration=texts))
-            folders.append(self._get(stage.kind, inputs, "enginegate.backends.host:build", *request, gpus=stage.gpus))
+            folders.append(self._get(stage.kind, inputs, "enginegate.backends.host:build", *request, stage=stage))
             origin = key_of(inputs)
         return folders
 
@@ -149,11 +150,17 @@ class Artifacts:
         specs = [importlib.util.find_spec(module) for module in modules]
         return self._session.store.digest(Path(spec.origin) for spec in specs if spec and spec.origin)
 
-    def _get(self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any, gpus: int = 1) -> Path:
+    def _get(
+        self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any, stage: Stage | None = None
+    ) -> Path:
         def build(out: Path) -> None:
             try:
-                self._workers.build(gpus).call(function, *arguments, out, timeout=self._session.timeout_of(self._case))
+                self._workers.build(stage.gpus if stage else 1).call(
+                    function, *arguments, out, timeout=self._session.timeout_of(self._case)
+                )
             except WorkerLost as error:
                 raise CheckFailed(f"the build failed: {error}") from None
+            if stage and stage.spoils_worker:
+                self._session.pool.end("build")
 
         return self._session.store.get(kind, inputs, build, self._case.model_name).path

@@ -16,8 +16,16 @@ WAIT_SECONDS = 2 * 3600
 LEAST_SHARED_MEMORY = 2**28
 
 
+class GpusTaken(SetupError):
+    pass
+
+
 def lease(
-    leases: Leases, machine: Machine, place: Callable[[Machine], Placement], before_waiting: Callable[[], None]
+    leases: Leases,
+    machine: Machine,
+    place: Callable[[Machine], Placement],
+    before_waiting: Callable[[], None],
+    patient: bool = True,
 ) -> Placement:
     """All of the case's GPUs or none, so two runs cannot each hold half of what the other needs."""
     wanted = place(machine)
@@ -26,19 +34,23 @@ def lease(
     if len(set(wanted.gpus)) > 1:
         require_shared_memory()
     gpus, deadline, waiting = {gpu.uuid: gpu for gpu in machine.gpus}, time.monotonic() + WAIT_SECONDS, False
-    while time.monotonic() < deadline:
+    while True:
         held = leases.held  # warm workers are on these
         leases.take_free(gpus)
         placement = place(replace(machine, gpus=tuple(gpus[uuid] for uuid in leases.held)))
         if len(set(placement.gpus)) == len(set(wanted.gpus)):
             leases.keep_only([*held, *(gpu.uuid for gpu in placement.gpus)])
             return placement
+        if not patient or time.monotonic() > deadline:
+            leases.keep_only(held)
+            raise GpusTaken(
+                f"other runs have held the GPUs for {WAIT_SECONDS // 3600} hours. The leases: {leases.folder}"
+            )
         if not waiting:
             before_waiting()
         waiting = True
         leases.keep_only(())
         time.sleep(random.SystemRandom().uniform(0.2, 1))  # two runs that wait in step would block each other
-    raise SetupError(f"other runs have held the GPUs for {WAIT_SECONDS // 3600} hours. The leases: {leases.folder}")
 
 
 def require_shared_memory() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from enginegate.backends import BackendSpec
 from enginegate.errors import INSTALL_HINT, SetupError
-from enginegate.harness.gpus import lease
+from enginegate.harness.gpus import GpusTaken, lease
 from enginegate.launch.leases import Leases
 from enginegate.launch.pool import Pool
 from enginegate.launch.worker import Patience, Worker
@@ -45,6 +45,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.logs, self.patience)
+        self._patient = True
 
     def __enter__(self) -> "Session":
         return self
@@ -63,7 +64,11 @@ class Session:
 
     def take_gpus(self, place: Callable[[Machine], Placement]) -> Placement:
         before = set(self.leases.held)
-        placement = lease(self.leases, self.machine, place, self._stand_back)
+        try:
+            placement = lease(self.leases, self.machine, place, self._stand_back, self._patient)
+        except GpusTaken:
+            self._patient = False  # or every later check would wait as long again
+            raise
         for gpu in dict.fromkeys(gpu for gpu in placement.gpus if gpu.uuid not in before):
             self.occupied_gb.pop(gpu.uuid, None)
             if (used := used_memory_gb(gpu.uuid)) > _IDLE_GB:

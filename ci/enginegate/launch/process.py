@@ -107,13 +107,17 @@ def start_module(
     )
 
 
-def strays(mark: str) -> list[psutil.Process]:
-    """What a run's tests started and have not ended."""
-    found = []
-    for process in _marked(RUN_MARKER, mark):
+def strays(mark: str, children: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
+    """What a run's tests started and have not ended. A child may have been given an environment with no mark."""
+    suspects, found = _marked(RUN_MARKER, mark), []
+    for child in children:
         with contextlib.suppress(psutil.Error):
-            # Python's own helper, which leaves when we do.
-            found += [process] * ("multiprocessing.resource_tracker" not in " ".join(process.cmdline()))
+            suspects += [child, *child.children(recursive=True)]
+    for process in dict.fromkeys(suspects):
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(process.cmdline())
+            # A zombie has no command. The resource tracker is Python's own, and leaves when we do.
+            found += [process] * (bool(command) and "multiprocessing.resource_tracker" not in command)
     return found
 
 

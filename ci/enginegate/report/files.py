@@ -13,9 +13,9 @@ from enginegate.report.model import Result, counts, ran_on, skip_reasons, verdic
 from enginegate.report.page import page_html
 from enginegate.report.redact import redact, redact_logs
 from enginegate.report.runs import RunRecord
+from enginegate.report.stale import FILES
 
 SCHEMA = 1
-FILES = ("junit.xml", "summary.json", "summary.md", "index.html")
 _OUR_LOG = re.compile(r"(\d{3,}-\w+\.(mpirun|rank\d+)|.+\.native)\.log")
 
 

@@ -14,8 +14,8 @@ from enginegate.errors import InputError, SetupError
 from enginegate.report.model import Result, problem
 from enginegate.report.redact import redact
 from enginegate.report.runs import RunRecord
+from enginegate.report.stale import JOURNAL
 
-JOURNAL = "journal.jsonl"
 JOURNAL_VERSION = 1
 KILLED = "the run was killed"
 _LOCK_SECONDS = 10.0

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.errors import InputError
-from enginegate.report.journal import JOURNAL, KILLED, read_journal
+from enginegate.report.journal import KILLED, read_journal
 from enginegate.report.junit import Report, file_problem, read_report
-from enginegate.report.model import RED, Result, problem
+from enginegate.report.model import RED, Result, of_cases, problem
 from enginegate.report.runs import RunRecord
+from enginegate.report.stale import JOURNAL
 
 MAX_PLOTS = 2000
 """Of passed checks. Plots are most of a report's bulk, and neither junit.xml nor the page could hold many more."""
@@ -28,6 +29,10 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
     foreign = plots = 0
     for file in files:
         report = _completed(read_report(file), file.with_name(JOURNAL))
+        if (len(files) > 1 or expect > 1) and _is_merged_file(file, out) and (out / JOURNAL).is_file():
+            report = _own_run(report, out / JOURNAL)
+            if not report.runs:
+                continue
         foreign += not report.runs
         if not report.results and len(files) > 1 and not any(run.shard for run in report.runs):
             results.append(file_problem(file, "lists no test case."))
@@ -42,7 +47,10 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
         seen.update(identity for identity, _ in own if identity)
         runs = {run.id: run for run in report.runs} | runs
     ordered = sorted(runs.values(), key=lambda run: (run.started, run.id))
-    results += [*_lost_shards(ordered), *_untested_suites(results, runs)]
+    results += [
+        *_lost_shards(ordered, {result.facts.get("run") for result in results}),
+        *_untested_suites(results, runs),
+    ]
     if (found := len(runs) + foreign) < expect:
         message = f"only {found} of the {expect} reports that were expected are here. A job broke or never started."
         results.append(problem("enginegate", "(reports)", message))
@@ -50,20 +58,30 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
 
 
 def _find(paths: Sequence[Path], out: Path, expect: int) -> tuple[list[Path], list[Result]]:
-    merged = os.path.realpath(out / "junit.xml")
     files: dict[str, Path] = {}
     problems = []
     for path in paths:
         if not path.exists() and not expect:
             raise InputError(f"{path}: no such file or folder. Give JUnit files, or folders that hold them.")
         found = _xml_under(path) if path.is_dir() else [path] * path.exists()
-        if path.is_dir() and (len(found) > 1 or expect > 1):
+        if path.is_dir() and (len(found) > 1 or expect > 1) and not (out / JOURNAL).is_file():
             # An earlier merge into this folder would count every case twice, or stand in for what is missing.
-            found = [file for file in found if os.path.realpath(file) != merged]
+            found = [file for file in found if not _is_merged_file(file, out)]
         if not found and (len(paths) > 1 or not path.exists()):
             problems.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
         files |= {os.path.realpath(file): file for file in found}
     return list(files.values()), problems
+
+
+def _is_merged_file(file: Path, out: Path) -> bool:
+    return file.name == "junit.xml" and os.path.realpath(file) == os.path.realpath(out / "junit.xml")
+
+
+def _own_run(report: Report, journal: Path) -> Report:
+    """Where a run wrote to the folder that is now merged into, its results stay. Those of an earlier merge do not."""
+    ids = {run.id for run in read_journal(journal).runs}
+    results = [result for result in report.results if result.facts.get("run") in ids]
+    return Report(results, [run for run in report.runs if run.id in ids])
 
 
 def _completed(report: Report, journal: Path) -> Report:
@@ -100,7 +118,7 @@ def _joined(folder: str, log: str) -> str:
     return os.path.normpath(f"{folder}/{log}")
 
 
-def _lost_shards(runs: Sequence[RunRecord]) -> Iterator[Result]:
+def _lost_shards(runs: Sequence[RunRecord], with_results: set[object]) -> Iterator[Result]:
     groups: dict[tuple[str, int], list[RunRecord]] = {}
     for run in runs:
         if run.shard:
@@ -115,6 +133,8 @@ def _lost_shards(runs: Sequence[RunRecord]) -> Iterator[Result]:
             names = ", ".join(f"{index}/{count}" for index in lost[:_SHARDS_NAMED])
             names += f" and {len(lost) - _SHARDS_NAMED} more" if len(lost) > _SHARDS_NAMED else ""
             messages.append(f"no report from shard {names} of {what}. Its job broke, or its files were not fetched.")
+        elif members[0].keyword and not any(run.id in with_results for run in members):
+            messages.append(f"no shard of {what} has a check that matches.")
         if len(commits := sorted({run.commit[:12] for run in members if run.commit})) > 1:
             messages.append(f"the shards of {what} ran on different commits: {', '.join(commits)}. Remove old reports.")
         elif len(plans := sorted({run.plan or "unknown" for run in members})) > 1:
@@ -135,7 +155,8 @@ def _untested_suites(results: Sequence[Result], runs: Mapping[str, RunRecord]) -
     for (suite, backend, only_changes), members in groups.items():
         own = [result for result in members if not result.facts.get("set_aside")]
         unwaived = [result for result in own if "waiver" not in result.facts]
-        if any(result.outcome in RED for result in own) or any(result.outcome == "passed" for result in unwaived):
+        tested = any(result.outcome == "passed" and "waiver" not in result.facts for result in of_cases(own))
+        if tested or any(result.outcome in RED for result in own):
             continue
         # A change may touch nothing but a waived case.
         if unwaived or (own and not (only_changes and len(own) < len(members))):

@@ -31,6 +31,11 @@ def problem(suite: str, name: str, message: str) -> Result:
     return Result(suite=suite, classname=suite, name=name, outcome="errored", message=message)
 
 
+def of_cases(results: Sequence[Result]) -> Sequence[Result]:
+    """A test that takes no case says nothing about any engine, so it cannot be all that made a suite green."""
+    return [result for result in results if "case" in result.facts] or results
+
+
 def counts(results: Sequence[Result]) -> dict[str, int]:
     tally = Counter(result.outcome for result in results)
     return {"tests": len(results)} | {outcome: tally[outcome] for outcome in OUTCOMES}

@@ -36,6 +36,8 @@ def bad_request(engine: EngineHandle) -> Verdict:
         "a token outside the vocabulary": replace(good[0], prompt=(1, facts.vocab + 1000)),
         "a prompt past the length limit": replace(good[0], prompt=(1,) * (engine.settings.max_seq_len + 1)),
     }
+    if unchecked := engine.profile().lacks.get("token checks", ""):
+        del bad["a token outside the vocabulary"]
     before = engine.generate(good)
     first, *refused, last = engine.generate([good[0], *bad.values(), good[1]])
     problems = [f"{name} was not refused" for name, done in zip(bad, refused, strict=True) if not done.error]
@@ -44,7 +46,8 @@ def bad_request(engine: EngineHandle) -> Verdict:
         engine,
         "bad request",
         problems,
-        f"{len(bad)} were refused alone",
+        f"{len(bad)} were refused alone"
+        + f"; not tried: a token outside the vocabulary, as {unchecked}" * bool(unchecked),
         *judged(engine, send(engine, "afterwards", good)),
     )
 

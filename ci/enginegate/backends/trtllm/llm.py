@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,8 @@ class LlmEngine(Engine):
     def profile(self) -> Profile:
         job, engine, overridden = self._job, self._engine, list(self._overridden)
         lacks: dict[Ability, str] = {}
+        if self._runtime == "engine":
+            lacks["token checks"] = "an engine looks up any token id, without checking its range"
         if engine and not engine.scores_prompts:
             lacks["prompt scores"] = lacks["logits"] = "the engine was built without --gather_context_logits"
         elif self._runtime == "engine" and not engine:
@@ -138,6 +141,8 @@ class LlmEngine(Engine):
 
     def _send(self, request: Request, stream: bool) -> tuple[Any, int]:
         tokens = encode(self._reader.tokenizer, request.prompt)
+        if not tokens:
+            raise InputError("the prompt is empty")  # 1.2 raises IndexError
         prompt: str | list[int] = request.prompt if isinstance(request.prompt, str) else list(tokens)
         if isinstance(request.prompt, Chat):
             turns = [{"role": role, "content": content} for role, content in request.prompt.turns]
@@ -149,6 +154,11 @@ class LlmEngine(Engine):
             self._adapter_ids.setdefault(request.adapter, len(self._adapter_ids) + 1)
         sampling = sampling_call(request, self._runtime, self._reader.end_tokens, len(tokens), bias)
         call = generate_call(request, prompt, sampling, self._runtime, self._adapter_ids, stream)
+        parameters = sampling.run()
+        if request.stop:
+            # The LLM tokenizes stop strings only for a request with no `end_id`, and refuses them untokenized.
+            parameters._stop_word_ids = [self.llm.tokenizer.encode(s, add_special_tokens=False) for s in request.stop]
+        call = replace(call, arguments={**call.arguments, "sampling_params": parameters})
         return call.run(on=self.llm), sampling.arguments.get("end_id", NO_END)
 
     def _finish(self, request: Request, pending: Any, end: int) -> Completion:

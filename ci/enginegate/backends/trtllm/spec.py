@@ -63,6 +63,7 @@ class TrtllmSpec(BackendSpec):
             inputs={name: getattr(settings, name) for name in _CHECKPOINT_AXES},
             code=_CODE,
             calibrates=settings.quantized,
+            spoils_worker=settings.kv_cache is not None,  # quantize_and_export edits ModelOpt's shared recipe
             tied_to_gpu=settings.quantized,
         )
         engine = Stage(

@@ -77,7 +77,10 @@ class LLM:
         prompt = encode(inputs, add_special_tokens=params.add_special_tokens) if isinstance(inputs, str) else inputs
         if not isinstance(prompt, list):
             raise TypeError("a prompt is a string or a list")
+        prompt[0]  # upstream looks at the first token to tell the kind of input
         self.admit(prompt, params, lora_request)
+        if params.stop and params.end_id is not None and not getattr(params, "_stop_word_ids", None):
+            raise RequestError(f"stop ({params.stop}) is not processed by tokenizer")
         if params.guided_decoding and not self.args.guided_decoding_backend:
             raise ValueError("guided decoding needs guided_decoding_backend")
         if lora_request and not self.args.lora_config:
@@ -92,8 +95,10 @@ class LLM:
     def _serve(self, prompt, params, adapter, salt):
         from tensorrt_llm.decoding import decode
 
-        if not prompt or params.max_tokens < 1 or max(prompt) >= self.model.vocab:
-            raise ValueError("the prompt is empty, too long, or out of range")
+        if self.on_engine:
+            prompt = [token % self.model.vocab for token in prompt]
+        if params.max_tokens < 1 or max(prompt) >= self.model.vocab:
+            raise ValueError("the prompt is too long, or out of range")
         path = adapter and (getattr(adapter, "lora_path", None) or adapter.prompt_adapter_local_path)
         if hasattr(adapter, "lora_path"):
             self._check_adapter(Path(path))
