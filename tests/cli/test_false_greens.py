@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-TWO_CASES = "smoke: [{model: tiny}, {model: tiny, beams: 2}]"
+TWO_CASES = "smoke: [{model: tiny}, {model: moe, beams: 2}]"
 PASSES = "def test_it(case): assert case"
 FAILED_GATE = """
 import pytest

@@ -3,7 +3,9 @@
 import contextlib
 import io
 import os
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -30,8 +32,18 @@ def run_pytest(plan: Plan, plugins: Sequence[object], keyword: str | None) -> st
             code = pytest.main([*options, *folders], plugins=list(plugins))
         except SystemExit as error:
             return f"the run stopped early: a suite's code called sys.exit({error.code!r})"
+        finally:
+            _forget([*folders, f"{root}/conftest.py"])
     if code == pytest.ExitCode.USAGE_ERROR:
         raise InputError(said.getvalue().rpartition("ERROR: ")[2].strip())
     if code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.INTERRUPTED):
         return f"the run stopped early:\n{said.getvalue()[-4000:]}"
     return None
+
+
+def _forget(places: Sequence[str]) -> None:
+    """pytest would take a later run's test file of the same name for the module that it has already imported."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.startswith(tuple(places)) and any(map(Path(file).is_relative_to, places)):
+            del sys.modules[name]
