@@ -9,6 +9,7 @@ import pytest
 
 from enginegate.errors import CheckFailed, GateError, InputError, Unsupported
 from enginegate.plan.case import Case
+from enginegate.plan.machine import used_memory_gb
 from enginegate.plugin import GatePlugin, case_of
 from enginegate.report.journal import Journal
 from enginegate.report.model import Outcome, Result, problem
@@ -71,8 +72,19 @@ class Recorder:
             result = replace(result, outcome=outcome, message=message)
         self._result = result
         if call.when == "teardown":
+            result = self._with_leaks(result)
             self._record(item, self._waiving.apply(self._with_facts(result, item, report.capstdout)))
         return report
+
+    def _with_leaks(self, result: Result) -> Result:
+        """Otherwise the next case would run out of memory, and get the blame."""
+        leaked = self._gates.session.patience.leaked
+        if not leaked:
+            return result
+        message = f"the driver still holds GPU memory for ended processes {', '.join(map(str, sorted(leaked)))}."
+        leaked.clear()
+        outcome: Outcome = "failed" if result.outcome == "failed" else "errored"
+        return replace(result, outcome=outcome, message=f"{result.message}\n{message}".strip())
 
     def _record(self, item: pytest.Item, result: Result) -> None:
         self._journal.finish(item.nodeid, [result])
@@ -122,6 +134,8 @@ class Recorder:
                 facts["seed"], facts["revision"] = case.seed, context.artifacts.revision
                 facts["engine_seconds"] = round(context.engine_seconds, 4)
                 facts["generated_tokens"] = context.generated_tokens
+                if gpus := dict.fromkeys(context.placement.gpus):
+                    facts["gpu_used_gb"] = [round(used_memory_gb(gpu.uuid), 1) for gpu in gpus]
                 facts["longest_prompt"] = context.longest_prompt
                 facts["findings"] = [asdict(finding) for finding in findings]
                 facts |= {"divergence": context.divergence} if context.divergence else {}

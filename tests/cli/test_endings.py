@@ -18,7 +18,7 @@ leftovers = runpy.run_path(str(ROOT / "tests/launch/behaviours.py"))["leftovers"
 THREE_CASES = "smoke: [{model: tiny}, {model: tiny, beams: 2}, {model: tiny, beams: 3}]"
 RUN = [sys.executable, "-m", "enginegate", "run"]
 STALLS = """
-    import json, os, pathlib, subprocess
+    import json, multiprocessing, os, pathlib, subprocess, time
 
     def test_first(settings):
         with open("ran", "a") as ran:
@@ -30,6 +30,9 @@ STALLS = """
         if settings.beams == 2 and not pathlib.Path("made").exists():
             (made,) = worker.call("behaviours:litter", timeout=60)
             made["pids"] += [os.getpid(), subprocess.Popen(["sleep", "60"], start_new_session=True).pid]
+            if os.environ.get("FORK"):
+                (fork := multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])).start()
+                made["pids"].append(fork.pid)
             pathlib.Path("making").write_text(json.dumps(made | {"controller": os.getpid()}))
             pathlib.Path("making").rename("made")
             worker.call("time:sleep", 60, timeout=60)
@@ -86,7 +89,8 @@ def test_a_signal_leaves_a_true_report_and_nothing_else(stalled, tmp_path, targe
     assert [case["message"].split(":")[0] for case in results[3:]] == ["cut off", "not run", "not run"]
 
 
-def test_a_killed_run_goes_on_where_it_was(stalled, command, tmp_path):
+def test_a_killed_run_goes_on_where_it_was(stalled, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORK", "1")
     run, made = stalled(RUN)
     run.kill()
     run.wait()

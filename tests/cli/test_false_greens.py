@@ -93,3 +93,25 @@ def test_a_run_that_cannot_start_leaves_no_green(run, cli):
     assert run(PASSES).returncode == 0
     assert run(PASSES, "no_such_suite").returncode == 2
     assert cli("report", "reports", "--out", "merged").returncode == 3
+
+
+@pytest.mark.parametrize(("polls", "code"), [(3, 0), (10**6, 3)])
+def test_gpu_memory_is_waited_for_and_a_leak_is_blamed(run, monkeypatch, polls, code):
+    """The fake driver goes on listing the rank for that many questions."""
+    left = iter(range(polls))
+    monkeypatch.setattr("enginegate.launch.process._RELEASE_SECONDS", 1)
+    monkeypatch.setattr(
+        "enginegate.plan.machine.gpu_processes",
+        lambda: set() if next(left, None) is None else {int(Path("pid").read_text())},
+    )
+    tests = """
+        import pathlib
+        def test_it(engine):
+            pool = engine.context.session.pool
+            (pid,) = pool.get("engine", 1, {"CUDA_VISIBLE_DEVICES": "GPU-a"}).call("os:getpid", timeout=60)
+            pathlib.Path("pid").write_text(str(pid))
+            pool.end("engine")
+    """
+    done = run(tests, "-k", "beams2")
+    assert (done.returncode, "still holds GPU memory" in done.stdout) == (code, bool(code))
+    assert code or next(left, None) is None

@@ -40,6 +40,8 @@ class Job(ABC):
         self.links: dict[int, Connection] = {}
         self.pids: dict[int, int] = {}
         """Each on its rank's own host."""
+        self.on_gpu_still: set[int] = set()
+        """Processes that the driver lists although the job has ended."""
         self._expected, self._log = 1 if wrapper else ranks, Path(f"{log_prefix}.mpirun.log")
         self._name = f"enginegate-{uuid.uuid4().hex[:12]}"
         python = Path(sys.executable)
@@ -151,7 +153,7 @@ class MpiJob(Job):
         for link in self.links.values():
             link.close()
         self._listener.close()
-        await_gpu_release(ours)
+        self.on_gpu_still = await_gpu_release(ours)
 
     def usage(self) -> Usage:
         return usage_of(self.tree.members())

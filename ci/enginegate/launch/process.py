@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -23,6 +24,7 @@ HELD_LOCKS: set[int] = set()
 """Open lock files that each launch shares, so that a lock outlasts a killed controller until its workers are gone."""
 _RELEASE_SECONDS = 10.0
 _LONGEST_SOCKET_FOLDER = 60
+_WATCHING_US: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
 
 class ProcessTree:
@@ -81,14 +83,14 @@ def private_folders(name: str) -> tuple[Path, Path]:
     return scratch, segments.FOLDER / name if os.access(segments.FOLDER, os.W_OK) else scratch
 
 
-def await_gpu_release(pids: set[int]) -> None:
-    """The driver charges a process for its memory for a while after it is gone."""
-    if pids:
-        from enginegate.plan.machine import gpu_processes  # too slow to import for every keeper
+def await_gpu_release(pids: set[int]) -> set[int]:
+    """The driver charges a process for its memory for a while after it is gone. Returns those that it never lets go."""
+    from enginegate.plan.machine import gpu_processes  # too slow to import for every keeper
 
-        deadline = time.monotonic() + _RELEASE_SECONDS
-        while pids & gpu_processes() and time.monotonic() < deadline:
-            time.sleep(0.1)
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while (pids := pids and pids & gpu_processes()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return pids
 
 
 def start_module(
@@ -96,7 +98,7 @@ def start_module(
 ) -> "subprocess.Popen[bytes]":
     """Start one of our own small programs, out of reach of a signal to our group, with a pipe to its input."""
     paths = [str(Path(__file__).parents[2]), *(str(Path(path).absolute()) for path in sys.path if path)]
-    return subprocess.Popen(
+    program = subprocess.Popen(
         [sys.executable, "-S", "-m", module, *arguments],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), RUN_MARKER: ""},
         stdin=subprocess.PIPE,
@@ -105,6 +107,18 @@ def start_module(
         stderr=stderr,
         pass_fds=tuple(locks),
     )
+    _WATCHING_US.add(program)
+    return program
+
+
+def _drop_pipes() -> None:
+    """Those programs learn of our death when their pipe closes, which a fork of ours would prevent."""
+    for program in _WATCHING_US:
+        if program.stdin:
+            program.stdin.close()
+
+
+os.register_at_fork(after_in_child=_drop_pipes)
 
 
 def strays(mark: str, children: Sequence[psutil.Process] = ()) -> list[psutil.Process]:

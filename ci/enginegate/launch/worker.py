@@ -49,6 +49,8 @@ class Patience:
     """Further tries after an error that involves no engine."""
     retried: list[str] = field(default_factory=list)
     """The errors that led to one."""
+    leaked: set[int] = field(default_factory=set)
+    """Processes of ended workers whose GPU memory we gave up waiting for."""
 
 
 class Worker:
@@ -123,6 +125,7 @@ class Worker:
         if self.alive:
             self.alive = False
             self._job.end(patience)
+            self._patience.leaked |= self._job.on_gpu_still
 
     def _connect(self) -> None:
         for _ in range(self._patience.retries):
