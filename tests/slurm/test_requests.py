@@ -21,6 +21,7 @@ from enginegate.plan.case import Case
 from enginegate.plan.described import described_machine
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
+from enginegate.report.files import write_report
 from enginegate.report.journal import Journal
 from enginegate.report.model import problem
 from enginegate.report.runs import RunRecord
@@ -171,6 +172,7 @@ def test_only_a_job_that_ran_to_its_end_is_no_error(tmp_path, state, ended, log,
     shards = Shards(tmp_path, 1, resume=False)
     if ended is not None:
         begin(tmp_path, ended)
+        write_report([problem("suite", "check", log)], tmp_path / "1")
     if log is not None:
         log_of(tmp_path, 1).write_text(log)
     told = [result.message for result in shards.endings([Task(1, "7_1", state)], None)]

@@ -55,7 +55,8 @@ class Shards:
         if not ledger:
             return f"{how} before its first check.{_ADVICE.get(task.state, '')}\n{excerpt(log)}"
         if ledger.ended and task.state in _BY_ITSELF:
-            said = "".join(path.read_text(errors="replace") for path in [log] if path.exists())
+            report = self.folder / str(task.shard) / "junit.xml"
+            said = report.read_text(errors="replace") if report.exists() else ""
             return f"ran out of time.{_MORE_TIME}" if "the run reached its deadline" in said else None
         finished = f"{len(ledger.finished)} of {len(ledger.planned)} checks"
         return f"{how} after {finished}.{_ADVICE.get(task.state, '')}\n{excerpt(log)}"
