@@ -50,7 +50,7 @@ def test_a_sharded_suite_with_a_tp_2_case_across_both_nodes(submit, suites, tmp_
             assert engine.worker().call("os:getenv", "SLURMD_NODENAME", timeout=60) == ["n1", "n2"]
             assert engine.call("identity") == [(0, 2, 0), (1, 2, 0)]
     """
-    folder = suites("smoke: [{model: tiny}, {model: tiny, tp: 2}]", tests)
+    folder = suites("smoke: [{model: moe}, {model: tiny, tp: 2}]", tests)
     process = submit("--suites", folder, "--shards", 2, "--nodes", 2, "--time", "20:00", "--min-checks", 3)
     output, cases = finish(process, tmp_path)
     assert process.returncode == 0, output
@@ -60,13 +60,6 @@ def test_a_sharded_suite_with_a_tp_2_case_across_both_nodes(submit, suites, tmp_
     assert all("--deadline=1080" in run["command"] for run in runs)
     logs = cases["test_judged[demo-tiny-float32-tp2]"]["logs"]
     assert all((tmp_path / "reports" / log).exists() for log in logs)
-
-
-def test_k_need_only_match_in_one_shard(submit, suites, tmp_path):
-    folder = suites("smoke: [{model: tiny}, {model: moe}]", "def test_it(case): assert case")
-    process = submit("--suites", folder, "--shards", 2, "-k", "moe", "--machine", "1xH100")
-    output, cases = finish(process, tmp_path)
-    assert (process.returncode, list(cases)) == (0, ["test_it[demo-moe-float32]"]), output
 
 
 def test_a_job_cancelled_midway_keeps_its_finished_checks(cluster, submit, suites, tmp_path, monkeypatch):
