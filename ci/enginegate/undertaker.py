@@ -1,9 +1,12 @@
 """A program that waits beside a run. If the run is killed, it writes the report and ends what the tests started."""
 
 import contextlib
+import ctypes
 import os
+import signal
 import subprocess
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +14,9 @@ from pathlib import Path
 import psutil
 
 from enginegate.launch.process import RUN_MARKER, end_all, start_module, strays
+
+_LIBC, _MAIN_THREAD = ctypes.CDLL(None), threading.main_thread().ident
+_PR_SET_PDEATHSIG = 1
 
 
 @contextlib.contextmanager
@@ -27,6 +33,16 @@ def standing_by(out: Path, lock: int) -> Iterator[Callable[[], list[psutil.Proce
             del os.environ[RUN_MARKER]
             os.environ.update({RUN_MARKER: outer} if outer else {})
         undertaker.kill()
+
+
+def _bind_fork() -> None:
+    """A fork that runs no new program shows the environment from before the mark, so the kernel has to end it."""
+    # The signal comes when the forking thread ends, so only the main thread's forks can have it.
+    if os.environ.get(RUN_MARKER) and threading.get_ident() == _MAIN_THREAD:
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+os.register_at_fork(after_in_child=_bind_fork)
 
 
 def _bury(out: Path, mark: str) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 from enginegate.errors import InputError
 from enginegate.launch.postmortem import excerpt
 from enginegate.report.files import prepare_folder
-from enginegate.report.journal import JOURNAL, Journal, Ledger, read_journal
+from enginegate.report.journal import Journal, Ledger, read_journal
 from enginegate.report.model import Result, problem
+from enginegate.report.stale import JOURNAL
 from enginegate.slurm.arrays import ENDINGS, GONE, Task, log_of
 
 _MORE_TIME = " Raise --time or --shards."
