@@ -8,12 +8,12 @@ READY := $(if $(filter $(TOOLS)/bin/nox,$(NOX)),$(TOOLS)/ready)
 # make's process id, so that nox can stop when make is killed.
 export ENGINEGATE_MAKE := $(shell echo $$PPID)
 
-.PHONY: smoke docker-smoke test integration lint report drill pins $(SUITES)
+.PHONY: smoke docker-smoke test integration lines lint report drill pins $(SUITES)
 
 smoke: $(READY)
 	$(NOX) -- $(ARGS)
 
-$(SUITES) lint report drill pins: $(READY)
+$(SUITES) integration lines lint report drill pins: $(READY)
 	$(NOX) --sessions $@ -- $(ARGS)
 
 docker-smoke: $(READY)
@@ -21,9 +21,6 @@ docker-smoke: $(READY)
 
 test: $(READY)
 	$(NOX) --sessions tests -- $(ARGS)
-
-integration: $(READY)
-	$(NOX) --sessions integration lines -- $(ARGS)
 
 $(TOOLS)/ready: ci/bootstrap.py ci/constraints.txt
 	$(PYTHON) ci/bootstrap.py $(TOOLS)
