@@ -57,10 +57,8 @@ def base(buildah, program, tmp_path):
 @pytest.mark.integration
 def test_a_suite_passes_in_the_image_and_not_as_root(buildah, base, suites, tmp_path, monkeypatch):
     arguments = {"BASE": base, "GROUP": "runtime", "UV_COMPILE_BYTECODE": "0"}
-    # The container that became the image is kept, since vfs would copy every file again for a new one.
-    keep = ("--rm=false", "--force-rm=false")
-    buildah("build", "--pull-never", *keep, *build_options("localhost/gate", Path("docker/Dockerfile"), arguments))
-    (container,) = buildah("containers", "--quiet").split()
+    buildah("build", "--pull-never", *build_options("localhost/gate", Path("docker/Dockerfile"), arguments))
+    container = buildah("from", "--pull-never", "localhost/gate")
     assert buildah("run", container, "id", "--user") == "10001"
 
     # buildah takes the mounts and variables that docker would, for a user whom the image does not know.
