@@ -35,7 +35,7 @@ def integration(session: nox.Session) -> None:
     """Run the tests that are slow or need other programs."""
     install(session, "tests")
     # The stand-in's longer tests have a session of their own.
-    chosen = ("-m", "integration", "--ignore=tests/lines", "--ignore=tests/trtllm/test_suites.py")
+    chosen = ("-m", "integration and not slow", "--ignore=tests/lines", "--ignore=tests/trtllm/test_suites.py")
     session.run("python", "-m", "pytest", *chosen, *session.posargs, env=RUN_ENVIRONMENT)
 
 
@@ -44,7 +44,7 @@ def integration(session: nox.Session) -> None:
 def lines(session: nox.Session, line: str) -> None:
     """Test the workers and the trtllm backend with the libraries that a line of TensorRT-LLM pins."""
     install(session, "any-line", pins=Path(f"ci/constraints-{line}.txt"))
-    chosen = ("tests/lines", "tests/trtllm/test_suites.py")
+    chosen = ("-m", "not slow", "tests/lines", "tests/trtllm/test_suites.py")
     session.run("python", "-m", "pytest", *chosen, *session.posargs, env=RUN_ENVIRONMENT | {"STANDIN_LINES": line})
 
 

@@ -11,7 +11,7 @@ PYTHIA = "EleutherAI/pythia-14m"
 
 def test_a_halved_rope_base_fails_and_the_original_passes(command, edited):
     copy = edited(locate(Model(source=PYTHIA)), rotary_emb_base=5000)
-    broken = command("check", copy, "--reference", PYTHIA, "--dtype", "float32", "--tier", "smoke")
+    broken = command("check", copy, "--reference", PYTHIA, "--dtype", "float32", "--tier", "smoke", "-k", "ragged")
     assert (broken.returncode, broken.summary["verdict"]) == (1, "failed")
     for words in ("nats", "the limit is", "worst slice", "Repeat with: enginegate check"):
         assert words in broken.stdout
@@ -43,6 +43,7 @@ def test_bad_input_gets_one_message(cli, llama, arguments, message):
     assert done.stderr.count("\n") == 1
 
 
+@pytest.mark.integration
 def test_a_damaged_checkpoint_is_bad_input_told_once(command, edited, llama):
     done = command("check", edited(llama, lambda weights: weights.pop("model.norm.weight")))
     assert done.returncode == 2

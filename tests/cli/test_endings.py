@@ -134,6 +134,7 @@ def test_the_journal_gives_the_report_when_every_process_was_killed(stalled, com
     assert (merged.returncode, merged.summary["counts"]["passed"], merged.summary["counts"]["errored"]) == (1, 3, 3)
 
 
+@pytest.mark.integration
 def test_the_deadline_ends_a_test_that_swallows_the_interrupt(command, suites):
     tests = """
         import contextlib, time

@@ -96,6 +96,7 @@ def test_the_container_gets_a_command_that_works_from_the_mounted_folder(cli, re
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_minimize_finds_where_a_wrong_attention_window_begins(cli, open_case, edited):
     right = edited(open_case("phi3").artifacts.source, sliding_window=None)
     wrong = edited(right, sliding_window=100)

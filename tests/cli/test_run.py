@@ -37,6 +37,7 @@ def test_a_dead_rank_fails_its_case_and_the_run_goes_on(command, suites, llama):
     assert "no request was sent" in messages[5]
 
 
+@pytest.mark.integration
 def test_a_feature_that_no_test_judges_is_an_error(command, suites):
     tests = """
         from enginegate.gates import probes

@@ -73,6 +73,7 @@ def test_an_engine_that_crashes_is_no_catch(session):
     )
 
 
+@pytest.mark.integration
 def test_the_command_on_a_users_own_model(command, llama, tmp_path):
     done = command("drill", llama, "--quick", "-k", "rope_base|window_lost")
     assert done.returncode == 0, done.stdout + done.stderr

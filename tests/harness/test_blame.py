@@ -11,6 +11,7 @@ from enginegate.plan.machine import Gpu
 from enginegate.plan.placement import Placement
 
 
+@pytest.mark.integration
 def test_a_reference_that_dies_is_asked_again_and_says_so(open_case, session, monkeypatch):
     monkeypatch.setattr(session.patience, "retries", 1)
     monkeypatch.setattr(session.patience, "retried", [])

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from enginegate.errors import InputError
@@ -27,7 +29,11 @@ def test_no_network_gets_one_message(command, monkeypatch, tmp_path):
     assert done.stderr.count("\n") == 1
 
 
-def test_the_shapes_in_the_catalogue_are_the_models_own():
-    declared = [model for model in read_catalogue(suites_folder(None)).values() if model.shape]
+def test_the_shapes_in_the_catalogue_are_the_models_own(cli):
+    """For the torch backend's models. The others are large, and many are gated."""
+    small = {
+        case["model"] for case in json.loads(cli("plan", "--tier", "nightly", "--backend", "torch", "--json").stdout)
+    }
+    declared = [model for name, model in read_catalogue(suites_folder(None)).items() if model.shape and name in small]
     assert declared
     assert [model.shape for model in declared] == [shape_of(model) for model in declared]

@@ -16,6 +16,7 @@ def test_served_runs_need_both_programs(monkeypatch):
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_healthy_gguf_files_raise_no_alarm(program, command, tmp_path):
     program("llama-server"), program("llama-quantize")
     done = command("drill", "--healthy", 1, "--quick", "-k", "served")

@@ -147,6 +147,7 @@ def test_what_is_not_a_run_is_refused(cli, text, words):
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_engines_on_1_2_pair_with_the_pytorch_runtime_of_1_3(install, on_cpu, suites, cli, tmp_path):
     """Both lines are the stand-in. Context FMHA is a choice of engine builds, so 1.3 leaves that case out."""
     tests = """

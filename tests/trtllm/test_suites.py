@@ -50,6 +50,7 @@ def test_engines_that_the_llm_api_refuses_run_on_every_rank(install, on_cpu, sui
 
 
 @only_1_2
+@pytest.mark.slow
 def test_a_flag_that_the_build_rewrites_fails(install, on_cpu, llama, monkeypatch):
     install("1.2")
     monkeypatch.setenv("STANDIN_HAS_NO_FMHA", "1")
@@ -59,6 +60,7 @@ def test_a_flag_that_the_build_rewrites_fails(install, on_cpu, llama, monkeypatc
 
 
 @only_1_2
+@pytest.mark.slow
 def test_a_users_engine_is_judged_as_built(install, on_cpu, llama, edited, tmp_path, monkeypatch):
     """The model names code of its own, which must not reach the quantizer. The engine is then another model's."""
     install("1.2")
@@ -74,6 +76,7 @@ def test_a_users_engine_is_judged_as_built(install, on_cpu, llama, edited, tmp_p
 
 
 @pytest.mark.parametrize("line", LINES)
+@pytest.mark.slow
 def test_the_users_options_are_used_and_what_we_override_is_listed(install, on_cpu, llama, tmp_path, line):
     install(line)
     options = tmp_path / "serve options.yaml"

@@ -50,7 +50,7 @@ class Keeper:
     def watch(self, controller: int) -> bool:
         """Until the command exits or we are told to stop. True if, before that, the controller spoke or hung up."""
         while self._reap() and self.status is None:
-            ready = select.select([controller, self._signals], [], [], _POLL_SECONDS)[0]
+            ready = select.select([controller, self._signals, *self._segments.alarms], [], [], _POLL_SECONDS)[0]
             if self._signals in ready and set(os.read(self._signals, 4096)) & set(_STOPS):
                 return False
             if controller in ready:
@@ -61,7 +61,8 @@ class Keeper:
     def linger(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and self._reap() and self.status is None:
-            time.sleep(_POLL_SECONDS)
+            select.select(self._segments.alarms, [], [], _POLL_SECONDS)
+            self._segments.attribute()
 
     def end(self) -> None:
         self._segments.attribute()
@@ -72,7 +73,8 @@ class Keeper:
         while self._reap() and (waited := time.monotonic() - started) < 3 * GRACE_SECONDS:
             if waited > GRACE_SECONDS:
                 _signal_all(signal.SIGKILL)
-            time.sleep(0.02)
+            select.select(self._segments.alarms, [], [], 0.02)
+            self._segments.attribute()
         self._segments.remove()
 
     def _reap(self) -> bool:

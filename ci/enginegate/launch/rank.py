@@ -109,6 +109,7 @@ def _exit_with(controller: int) -> None:
     watch = select.poll()
     watch.register(controller, select.POLLRDHUP)
     watch.poll()
+    time.sleep(2)  # our keeper ends us sooner, once it has noted the shared memory that we hold
     os._exit(1)
 
 

@@ -11,7 +11,7 @@ import psutil
 
 FOLDER = Path("/dev/shm")
 _SYSTEM_V = Path("/proc/sysvipc/shm")
-_IPC_RMID = 0
+_IPC_RMID, _IN_CREATE = 0, 0x100
 _WATCHED_SECONDS = 2.0
 """How long after a segment appears we look for it among our processes. After that it is someone else's."""
 
@@ -24,9 +24,16 @@ class Segments:
         self._processes = processes
         self._appeared = dict.fromkeys([*_files(), *_system_v()], -_WATCHED_SECONDS)
         self._ours: set[Segment] = set()
+        libc = ctypes.CDLL(None)
+        watch = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.alarms = [watch] if libc.inotify_add_watch(watch, bytes(FOLDER), _IN_CREATE) >= 0 else []
+        """Readable when a file appears. Only a living process can be shown to own one, so there is no time to lose."""
 
     def attribute(self) -> None:
         """A segment is ours if it is newer than the launch, and one of our processes made it or writes to it."""
+        for alarm in self.alarms:
+            with contextlib.suppress(BlockingIOError):
+                os.read(alarm, 2**16)
         now, files, system_v = time.monotonic(), _files(), _system_v()
         fresh = {
             found for found in [*files, *system_v] if now - self._appeared.setdefault(found, now) < _WATCHED_SECONDS

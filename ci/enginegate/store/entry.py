@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from enginegate.store.digests import Digests
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 STAGING_SUFFIX = ".partial"
 
 
