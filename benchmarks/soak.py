@@ -28,8 +28,7 @@ CLEAN_SECONDS = 10
 HANG_SECONDS = 300
 # What each process's command line holds. The first match counts.
 ROLES = {
-    "mpirun": "mpirun",
-    "rank": "enginegate.launch.rank",
+    "a rank or mpirun": "enginegate.launch.rank",
     "controller": "enginegate run",
     "make": "make soak",
     "nox": "-m nox",

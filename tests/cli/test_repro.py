@@ -80,7 +80,7 @@ def test_bad_input_is_named(cli, report, suites):
     assert "No such file" in cli("repro", "nowhere", RED).stderr
     assert "--with beam" in cli("repro", report, RED, "--with", "beam=2").stderr
     assert "holds the report" in cli("repro", report, RED, "--out", report).stderr
-    assert "names no image" in cli("repro", report, RED, "--container").stderr
+    assert "no Dockerfile here" in cli("repro", report, RED, "--container").stderr
     suites("smoke: [{model: tiny}]", TESTS)
     assert f"do not plan {RED}" in cli("repro", report, RED).stderr
 
@@ -90,9 +90,14 @@ def test_the_container_gets_a_command_that_works_from_the_mounted_folder(cli, re
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/docker").symlink_to(shutil.which("true"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
-    words = shlex.split(cli("repro", report, RED, "--container", "--dry-run").stdout)
+    (tmp_path / "Dockerfile").touch()
+    command = ("repro", report, RED, "--suites", "my suites", "--container", "--dry-run")
+    assert "team/gate:7, which suites/ci.yaml does not name" in cli(*command).stderr
+    Path("my suites/ci.yaml").write_text("cpu: {image: 'team/gate:7'}")
+    build, words = map(shlex.split, cli(*command).stdout.splitlines())
+    assert "--build-arg=BASE=team/gate:7" in build
     shutil.rmtree(report)
-    assert cli(*words[words.index("team/gate:7") + 2 :]).returncode == 1
+    assert cli(*words[words.index("repro") :]).returncode == 1
 
 
 @pytest.mark.integration

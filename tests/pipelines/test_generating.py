@@ -65,8 +65,17 @@ def test_gpu_jobs_need_their_gpus_and_refuse_forks(generated):
 def test_a_self_hosted_cpu_runner_refuses_forks_too(repository, generated):
     repository.write({"suites/ci.yaml": "cpu: {labels: ours}"})
     gitlab, github = generated()
+    report = github["jobs"].pop("report")
     assert all("head.repo.full_name == github.repository" in job["if"] for job in github["jobs"].values())
+    assert report["if"] == "always()"
+    assert report["runs-on"].endswith("""repository) && fromJSON('["self-hosted", "ours"]') || 'ubuntu-latest' }}""")
     assert "SOURCE_PROJECT_ID ==" in gitlab["workflow"]["rules"][0]["if"]
+
+
+def test_a_misspelt_runners_file_is_not_ignored(repository, cli):
+    Path("suites/ci.yaml").unlink(missing_ok=True)
+    repository.write({"suites/ci.yml": "gpus: []"})
+    assert "Rename it to ci.yaml" in cli("ci", "gitlab").stderr
 
 
 def test_a_stale_file_is_noticed_and_a_persons_file_is_kept(repository, cli):

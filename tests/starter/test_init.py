@@ -37,6 +37,14 @@ def test_the_suites_fit_the_model(cli, init, model, validate):
     assert f"enginegate @ {URL}\n" in Path("new/requirements.txt").read_text()
 
 
+def test_a_large_model_is_kept_off_the_cpu(cli, init, model):
+    assert "needs a GPU" in init(model("llama", num_hidden_layers=4000)).stdout
+    rows = json.loads(cli("plan", "--suites", "new/suites", "--backend", "torch", "--tier", "pr", "--json").stdout)
+    on_cpu = [row for row in rows if row["device"]]
+    assert {row["model"] for row in on_cpu} == {"cpu-miniature"}
+    assert {row["suite"] for row in on_cpu} == {row["suite"] for row in rows}
+
+
 def test_its_pipelines_are_those_that_it_would_generate(cli, init, model, monkeypatch):
     init(model())
     monkeypatch.chdir("new")

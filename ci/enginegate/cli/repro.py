@@ -10,6 +10,7 @@ from enginegate.cli import check
 from enginegate.cli.arguments import build_parser
 from enginegate.cli.execute import execute, open_session
 from enginegate.cli.plan import make_plan
+from enginegate.cli.repro_container import in_container
 from enginegate.cli.trials import Trials, obstacle, varied
 from enginegate.errors import ExitCode, InputError
 from enginegate.plan.case import Case
@@ -21,7 +22,6 @@ from enginegate.report.journal import read_journal
 from enginegate.report.runs import start_run
 from enginegate.report.stale import JOURNAL
 from enginegate.report.terminal import Terminal
-from enginegate.repro.container import in_container
 from enginegate.repro.minimize import Minimal, differing, minimize, nearest
 from enginegate.repro.original import Original, differences, report_file
 

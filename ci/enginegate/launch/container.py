@@ -24,6 +24,8 @@ def container_command(image: str, command: Sequence[str], *, gpus: bool) -> list
     options = ["--rm", "--init", f"--shm-size={SHARED_MEMORY}", f"--user={os.getuid()}:{os.getgid()}"]
     if podman and os.getuid():
         options.append("--userns=keep-id")
+    if podman:
+        options.append("--security-opt=label=disable")  # under SELinux it could not read the mounts
     if gpus:
         devices = "--device=nvidia.com/gpu=all" if podman else "--gpus=all"
         options += [devices, "--ulimit=memlock=-1", "--ulimit=stack=67108864"]

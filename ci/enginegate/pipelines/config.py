@@ -109,6 +109,8 @@ class CiFile(Record):
     @classmethod
     def read(cls, suites: Path) -> "CiFile":
         path = suites / FILE_NAME
+        if not path.exists() and (near := next(suites.glob("[cC][iI].[yY]*[mM][lL]"), None)):
+            raise InputError(f"{near} would be ignored. Rename it to {FILE_NAME}.")
         return YamlFile.read(path).parse(cls) if path.exists() else cls()
 
     @property

@@ -1,5 +1,6 @@
 """The GitHub Actions workflow."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -97,8 +98,12 @@ def _report(pipeline: Pipeline, job: dict[str, Any]) -> dict[str, Any]:
 
     checkout, merge = job.pop("steps")
     variables = {"ENGINEGATE_EXPECT": f"${{{{ {_GPUS_ON} && {count(True)} || {count(False)} }}}}"}
+    if pipeline.config.cpu.labels:
+        # GitHub counts a skipped check as passed. On a hosted runner, a fork's report finds no shard and fails.
+        own = json.dumps(job["runs-on"]).replace("'", "''")
+        job["runs-on"] = f"${{{{ {_NO_FORK} && fromJSON('{own}') || 'ubuntu-latest' }}}}"
     return job | {
-        "if": " && ".join(filter(None, ("always()", job.get("if")))),
+        "if": "always()",
         "needs": tuple(batch.name for batch in pipeline.batches),
         "steps": [
             checkout,

@@ -23,6 +23,9 @@ _LORA_TARGETS = {
     ("query_key_value",): "gpt_neox falcon bloom chatglm phi3small",
     ("c_attn",): "gpt2 gpt_bigcode",
 }
+_MOST_ON_A_CPU = 1e9
+"""Parameters. The engine, the reference and the control each hold them, and a hosted runner has 8 to 16 GB."""
+_STAND_IN = "cpu-miniature"
 _WRONG_STAGES = ("gpt_neox", "phi")
 """transformers splits these into pipeline stages that give wrong output (docs/backends.md)."""
 
@@ -63,7 +66,11 @@ class Fitting:
             model["trust_remote_code"] = True
         elif config.get("auto_map"):
             self.notes.append("The model has code of its own. If it needs it, set trust_remote_code in models.yaml.")
-        self.catalogue = {"version": FORMAT_VERSION, "models": {self.name: model}}
+        models, self._large = {self.name: model}, self._shape.parameters > _MOST_ON_A_CPU
+        if self._large:
+            model["needs"], models[_STAND_IN] = {"gpus": 1}, {"miniature": "llama"}
+            self.notes.append(f"{self.name} needs a GPU. On a CPU it is skipped, and a miniature tries the pipeline.")
+        self.catalogue = {"version": FORMAT_VERSION, "models": models}
         self.suites = {name: suite for name in _RECIPES if (suite := self._suite(name))}
         if not self.suites:
             raise InputError(f"no suite fits {source}.\n" + "\n".join(self.notes))
@@ -81,7 +88,8 @@ class Fitting:
         """None unless it has a case on this machine's backend, since a suite that runs nothing does not pass."""
         recipe, smoke, matrices, missing = _RECIPES[name], [], [], {}
         for backend in map(choose_backend, _BACKENDS):
-            dtype = {"dtype": backend.defaults(self._file.parent).get("dtype", "float32")}
+            defaults = (choose_backend("trtllm") if self._large else backend).defaults(self._file.parent)
+            dtype = {"dtype": defaults.get("dtype", "float32")}
             reasons = [self._illegal(backend, dtype | choice) for choice in recipe.choices]
             legal = [choice for choice, reason in zip(recipe.choices, reasons, strict=True) if not reason]
             if not legal:
@@ -96,6 +104,7 @@ class Fitting:
             self.notes.append(f"There is no {name} suite: {reason}.")
             return None
         self.notes += [f"{name} has no case on {backend}: {reason}." for backend, reason in missing.items()]
+        smoke += [{"model": _STAND_IN, **recipe.choices[0], "backends": "torch"}] * self._large
         return {"version": FORMAT_VERSION, "description": recipe.description, "smoke": smoke, "matrices": matrices}
 
     def _illegal(self, backend: BackendSpec, cell: Cell) -> str | None:

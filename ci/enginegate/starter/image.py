@@ -21,19 +21,30 @@ _WHEELS = Path("dist/image")
 
 
 def smoke(dockerfile: Path, arguments: Sequence[str]) -> int:
-    engine, gpus = container_engine(), bool(Machine.detect().gpus)
-    image = "localhost/" + "-".join(re.findall(r"[a-z0-9]+", f"{Path.cwd().name.lower()} smoke"))
+    image = build(dockerfile, os.environ.get("ENGINEGATE_BASE"))
+    make_shared_folders()
+    return _run(container_command(image, ["enginegate", "run", *arguments], gpus=bool(Machine.detect().gpus)))
+
+
+def own_image() -> str:
+    return "localhost/" + "-".join(re.findall(r"[a-z0-9]+", f"{Path.cwd().name.lower()} smoke"))
+
+
+def build(dockerfile: Path, base: str | None, dry_run: bool = False) -> str:
+    engine, gpus, image = container_engine(), bool(Machine.detect().gpus), own_image()
     # TensorRT-LLM needs a GPU, so its image would pass nothing without one.
-    base = os.environ.get("ENGINEGATE_BASE") or (None if gpus else CPU_BASE)
+    base = base or (None if gpus else CPU_BASE)
     values = {"BASE": base} if base else {}
     if gpus:
         values["TORCH_BACKEND"] = "cu130"
-    if _REQUIREMENT.is_file():
+    if _REQUIREMENT.is_file() and not dry_run:
         values["ENGINEGATE"] = str(_wheel())
-    if _run([engine, "build", *build_options(image, dockerfile, values)]):
+    command = [engine, "build", *build_options(image, dockerfile, values)]
+    if dry_run:
+        print(shlex.join(command))
+    elif _run(command):
         raise SetupError(f"{engine} could not build {dockerfile}.")
-    make_shared_folders()
-    return _run(container_command(image, ["enginegate", "run", *arguments], gpus=gpus))
+    return image
 
 
 def _wheel() -> Path:

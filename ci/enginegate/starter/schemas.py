@@ -9,6 +9,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from enginegate.native.schema import NativeFile
+from enginegate.pipelines.config import CiFile
 from enginegate.plan.records import Record
 from enginegate.plan.schema import FORMAT_VERSION, Catalogue, SuiteFile
 from enginegate.plan.settings import Settings
@@ -16,7 +17,7 @@ from enginegate.plan.suite import AUTO
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-_RECORDS: dict[str, type[Record]] = {"models": Catalogue, "suite": SuiteFile, "native": NativeFile}
+_RECORDS: dict[str, type[Record]] = {"models": Catalogue, "suite": SuiteFile, "native": NativeFile, "ci": CiFile}
 
 
 def schema_files() -> dict[str, str]:
@@ -28,7 +29,7 @@ def _schema(name: str) -> Schema:
     schema = _RECORDS[name].model_json_schema(schema_generator=_AsWritten)
     fields = schema["properties"]
     fields["version"] = {"const": FORMAT_VERSION}
-    if name != "models":
+    if name in ("suite", "native"):
         fields["kind"] = {"const": "native" if name == "native" else "models"}
     if name == "suite":
         _name_the_axes(schema)

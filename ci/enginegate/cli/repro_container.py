@@ -1,7 +1,6 @@
 """Hands `enginegate repro` over to a container."""
 
 import os
-import re
 import shlex
 import shutil
 from argparse import Namespace
@@ -9,16 +8,14 @@ from pathlib import Path
 
 from enginegate.errors import ExitCode, InputError
 from enginegate.launch.container import container_command, make_shared_folders
+from enginegate.pipelines.config import CiFile
 from enginegate.plan.machine import Machine
+from enginegate.plan.suite import suites_folder
 from enginegate.repro.original import Original, report_file
+from enginegate.starter.image import CPU_BASE, build, own_image
 
 
 def in_container(original: Original, arguments: Namespace, machine: Machine) -> ExitCode:
-    image = arguments.container or (original.run.image if original.run else None)
-    if not image:
-        raise InputError("the report names no image. Give one, as in --container my/image:tag.")
-    if not re.fullmatch(r"\w[\w./:@-]*", image):
-        raise InputError(f"{image!r} is not the name of an image. Give one, as in --container my/image:tag.")
     if not arguments.out.resolve().is_relative_to(Path.cwd()):
         raise InputError(f"--out {arguments.out} is outside this folder, which is all that the container sees.")
     # With no .xml at its end, so that a merge of this folder does not count it.
@@ -39,6 +36,7 @@ def in_container(original: Original, arguments: Namespace, machine: Machine) -> 
         for name in ("minimize", "trust_remote_code", "share_gpu")
         if getattr(arguments, name)
     ]
+    image = arguments.container or _rebuilt(original, arguments)
     if not arguments.dry_run:
         make_shared_folders()
     command = container_command(image, inner, gpus=bool(machine.gpus))
@@ -46,3 +44,23 @@ def in_container(original: Original, arguments: Namespace, machine: Machine) -> 
     if not arguments.dry_run:
         os.execvp(command[0], command)
     return ExitCode.PASSED
+
+
+def _rebuilt(original: Original, arguments: Namespace) -> str:
+    """A job starts from a bare image and installs enginegate in it, as this checkout's Dockerfile does."""
+    recorded, config = original.run.image if original.run else None, CiFile.read(suites_folder(arguments.suites))
+    ours = {CPU_BASE, CPU_BASE.rpartition("/")[2], *(runner.image for runner in config.runners.values())}
+    ours |= {runner.ngc_image for runner in config.gpus}
+    base = None if recorded == own_image() else recorded
+    # The container gets this folder and the user's tokens, so a downloaded report must not choose it.
+    if base and base not in ours:
+        raise InputError(
+            f"the report ran in {base}, which suites/ci.yaml does not name. "
+            "If you trust it, and it has enginegate, give it after --container."
+        )
+    dockerfile = next(filter(Path.is_file, map(Path, ("Dockerfile", "docker/Dockerfile"))), None)
+    if dockerfile is None:
+        raise InputError(
+            "there is no Dockerfile here. Run this at the top of the repository, or give --container IMAGE."
+        )
+    return build(dockerfile, base, dry_run=arguments.dry_run)
