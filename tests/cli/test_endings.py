@@ -166,3 +166,17 @@ def test_a_process_that_a_test_forgets_is_ended_and_blamed(command, suites):
 def test_a_thread_that_a_test_forgets_does_not_hold_the_exit(command, suites):
     tests = "import threading\ndef test_it(case): threading.Thread(target=threading.Event().wait).start()"
     assert command("run", "--suites", suites(THREE_CASES, tests)).returncode == 0
+
+
+def test_a_launch_that_was_never_closed_is_ended_and_no_test_is_blamed(command, suites):
+    """As when an interrupt lands between a launch's start and its place in the pool."""
+    tests = """
+        import os, pathlib
+        from enginegate.launch.process import ProcessTree
+        trees = []
+        def test_it(case):
+            trees.append(ProcessTree(["sleep", "60"], os.environ, pathlib.Path("log"), [pathlib.Path(case.id)]))
+    """
+    folder = suites(THREE_CASES, tests)
+    assert command("run", "--suites", folder).returncode == 0
+    assert not list(folder.parent.glob("demo-*"))

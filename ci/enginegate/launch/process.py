@@ -65,16 +65,20 @@ class ProcessTree:
 
     def end(self, patience: float = 0) -> None:
         """Wait `patience` seconds for a clean exit, then TERM, then KILL."""
-        assert self.root.stdin
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.root.wait(patience)
         finally:
-            with contextlib.suppress(OSError):
-                self.root.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.root.wait(4 * GRACE_SECONDS)
+            _dismiss(self.root)
         end_all(self.members())
+
+
+def _dismiss(keeper: "subprocess.Popen[bytes]") -> None:
+    assert keeper.stdin
+    with contextlib.suppress(OSError):
+        keeper.stdin.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        keeper.wait(4 * GRACE_SECONDS)
 
 
 def private_folders(name: str) -> tuple[Path, Path]:
@@ -124,7 +128,11 @@ os.register_at_fork(after_in_child=_drop_pipes)
 def strays(mark: str, children: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
     """What a run's tests started and have not ended. A child may have been given an environment with no mark."""
     suspects, found = _marked(RUN_MARKER, mark), []
-    for child in children:
+    # An interrupt can land while a launch starts or ends. Its keeper is no test's, and must finish its work.
+    keepers = {own.pid: own for own in _WATCHING_US if own.pid in [child.pid for child in children]}
+    for keeper in keepers.values():
+        _dismiss(keeper)
+    for child in (child for child in children if child.pid not in keepers):
         with contextlib.suppress(psutil.Error):
             suspects += [child, *child.children(recursive=True)]
     for process in dict.fromkeys(suspects):
