@@ -269,9 +269,11 @@ jobs:
           - {suite: fp8, shard: 4, shards: 4}
           - {suite: lora, shard: 1, shards: 2}
           - {suite: lora, shard: 2, shards: 2}
-          - {suite: multi_gpu, shard: 1, shards: 3}
-          - {suite: multi_gpu, shard: 2, shards: 3}
-          - {suite: multi_gpu, shard: 3, shards: 3}
+          - {suite: multi_gpu, shard: 1, shards: 5}
+          - {suite: multi_gpu, shard: 2, shards: 5}
+          - {suite: multi_gpu, shard: 3, shards: 5}
+          - {suite: multi_gpu, shard: 4, shards: 5}
+          - {suite: multi_gpu, shard: 5, shards: 5}
           - {suite: quantization, shard: 1, shards: 6}
           - {suite: quantization, shard: 2, shards: 6}
           - {suite: quantization, shard: 3, shards: 6}
@@ -498,7 +500,7 @@ jobs:
           make report
         if: always()
         env:
-          ENGINEGATE_EXPECT: ${{ vars.ENGINEGATE_GPU == 'true' && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository) && (github.event_name == 'schedule' && '63' || '17') || (github.event_name == 'schedule' && '21' || '5') }}
+          ENGINEGATE_EXPECT: ${{ vars.ENGINEGATE_GPU == 'true' && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository) && (github.event_name == 'schedule' && '65' || '17') || (github.event_name == 'schedule' && '23' || '5') }}
           ENGINEGATE_ANNOTATE: github
       - if: always()
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a
