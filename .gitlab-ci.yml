@@ -172,7 +172,7 @@ nightly-cpu:
     matrix:
       - {SUITE: fp8, SHARD: ['1', '2', '3', '4'], SHARDS: '4'}
       - {SUITE: lora, SHARD: ['1', '2'], SHARDS: '2'}
-      - {SUITE: multi_gpu, SHARD: ['1', '2', '3'], SHARDS: '3'}
+      - {SUITE: multi_gpu, SHARD: ['1', '2', '3', '4', '5'], SHARDS: '5'}
       - {SUITE: quantization, SHARD: ['1', '2', '3', '4', '5', '6'], SHARDS: '6'}
       - {SUITE: single_gpu, SHARD: ['1', '2', '3', '4', '5', '6'], SHARDS: '6'}
   variables:
@@ -285,11 +285,11 @@ report:
     - if: $CI_PIPELINE_SOURCE == "schedule" && $ENGINEGATE_GPU == "true" && ($CI_MERGE_REQUEST_ID == null || $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID)
       when: always
       variables:
-        ENGINEGATE_EXPECT: '63'
+        ENGINEGATE_EXPECT: '65'
     - if: $CI_PIPELINE_SOURCE == "schedule"
       when: always
       variables:
-        ENGINEGATE_EXPECT: '21'
+        ENGINEGATE_EXPECT: '23'
   artifacts:
     when: always
     paths: [reports]

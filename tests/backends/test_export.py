@@ -21,6 +21,7 @@ from enginegate.reference.model import ReferenceModel
         ("mixtral", Settings(quant="int8_wo")),
     ],
 )
+@pytest.mark.integration
 def test_our_reading_of_an_export_is_modelopts_own_simulation(open_case, tmp_path, family, settings):
     """The engine and the reference share the reader, so something else has to vouch for it."""
     from modelopt.torch.export import export_hf_checkpoint

@@ -9,6 +9,7 @@ from enginegate.plan.schema import Model
 PYTHIA = "EleutherAI/pythia-14m"
 
 
+@pytest.mark.integration
 def test_a_halved_rope_base_fails_and_the_original_passes(command, edited):
     copy = edited(locate(Model(source=PYTHIA)), rotary_emb_base=5000)
     broken = command("check", copy, "--reference", PYTHIA, "--dtype", "float32", "--tier", "smoke", "-k", "ragged")

@@ -55,11 +55,13 @@ def test_a_planted_defect_is_caught_and_named(session, name, gate, words):
     ],
     ids=["resharded", "permuted", "widened", "onnx"],
 )
+@pytest.mark.integration
 def test_a_harmless_change_stays_quiet_in_the_worker_that_held_the_defects(session, change):
     result = run_trial(session, replace(LLAMA, **change), compare=False)
     assert result.outcome == "quiet", result.detail
 
 
+@pytest.mark.integration
 def test_rivals_see_a_gross_defect_and_miss_one_that_needs_a_trigger(session):
     gross = run_trial(session, PLANTED["raw_router_logits"], compare=True)
     subtle = run_trial(session, replace(PLANTED["top_p_ignored"], settings=Settings()), compare=True)

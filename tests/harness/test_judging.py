@@ -112,6 +112,7 @@ def test_the_users_quality_budget_binds(open_case):
     )
 
 
+@pytest.mark.integration
 def test_transformers_wrong_pipeline_stages_for_pythia_come_out_red(open_case):
     """When this fails, transformers has been fixed: add Pythia to the PP matrix and update docs/backends.md."""
     assert "fidelity" in failures(judge(open_case("EleutherAI/pythia-70m", pp=2)))
@@ -141,6 +142,7 @@ def test_the_users_own_prompts_are_judged(open_case, edited, llama):
     assert "fidelity" in failures(judge(open_case(halve_rope(edited, llama), llama), probe))
 
 
+@pytest.mark.integration
 def test_task_accuracy_passes_a_real_model_and_fails_a_ruined_one(open_case, edited):
     def outcome(context):
         task = Task(kind="summarization", max_tokens=16)
