@@ -87,6 +87,7 @@ def one_run(
     (folder / "finished").write_text("")
     variables = {"SOAK_RUN": run, "SOAK_ENGINE": "1" * engine, "TMPDIR": str(folder / "tmp")}
     variables["ENGINEGATE_CACHE"] = str(folder / "store")
+    variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     variables["PYTHONPATH"] = os.pathsep.join([str(folder / "suites"), str(HERE.parent / "ci")])
     before, problems, killed = set(Path("/dev/shm").glob("enginegate-*")), [], None
     make = subprocess.Popen(

@@ -28,7 +28,9 @@ def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINEGATE_CACHE", str(tmp_path_factory.mktemp("store")))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.delenv("LLM_MODELS_ROOT", raising=False)
+        # The arguments of the make that runs these tests must not reach a make that they run.
+        for name in ("LLM_MODELS_ROOT", "MAKEFLAGS", "MAKEOVERRIDES", "ARGS", "NOX"):
+            patch.delenv(name, raising=False)
         patch.setenv("PYTHONPATH", str(Path(__file__).parent / "runtime"), prepend=":")  # workers import misbehaving
         yield
 
