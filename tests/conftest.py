@@ -27,6 +27,7 @@ settings.load_profile("seeded")
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINEGATE_CACHE", str(tmp_path_factory.mktemp("store")))
+        patch.setenv("OMP_NUM_THREADS", "1")  # miniatures gain nothing from threads, which spin while they wait
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         # The arguments of the make that runs these tests must not reach a make that they run.
         for name in ("LLM_MODELS_ROOT", "MAKEFLAGS", "MAKEOVERRIDES", "ARGS", "NOX"):

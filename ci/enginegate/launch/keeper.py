@@ -65,6 +65,7 @@ class Keeper:
             self._segments.attribute()
 
     def end(self) -> None:
+        _signal_all(signal.SIGSTOP)  # or one could make a segment between our look and its death
         self._segments.attribute()
         _signal_all(signal.SIGTERM)
         _signal_all(signal.SIGCONT)
