@@ -1,5 +1,6 @@
 """What the ranks in these tests are made to do."""
 
+import _posixshmem
 import contextlib
 import ctypes
 import os
@@ -84,6 +85,17 @@ def litter():
         "paths": [segment, *folders],
         "system_v": system_v,
     }
+
+
+def make_segments_and_die(name):
+    """Nothing holds them open, so the keeper's own watch has no way to tell whose they are."""
+    keeper = next(p for p in psutil.Process().parents() if "enginegate.launch.keeper" in p.cmdline())
+    keeper.suspend()
+    Path(f"/dev/shm/{name}-file").write_text("x")
+    os.close(_posixshmem.shm_open(f"/{name}-posix", os.O_CREAT | os.O_RDWR, mode=0o600))
+    Path(f"/dev/shm/{name}-foreign").write_text("x")
+    keeper.resume()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def leftovers(made):

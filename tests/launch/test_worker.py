@@ -98,6 +98,20 @@ def test_closing_ends_what_the_ranks_made_and_nothing_else(pool):
         bystander.kill()
 
 
+def test_segments_made_just_before_a_rank_dies_are_removed(pool):
+    worker = pool.get("engine", 1, ENVIRONMENT)
+    worker.call("os:getpid", timeout=30)
+    name = f"test{worker.pids[0]}"
+    foreign = Path(f"/dev/shm/{name}-foreign")
+    foreign.touch()
+    with pytest.raises(WorkerLost, match="died"):
+        worker.call("behaviours:make_segments_and_die", name, timeout=30)
+    left = list(foreign.parent.glob(f"{name}-*"))
+    for file in left:
+        file.unlink()
+    assert left == [foreign]
+
+
 def test_a_launch_that_fails_is_tried_again_and_says_so(tmp_path):
     tries = iter([["false"]])
 

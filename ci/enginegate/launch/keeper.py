@@ -20,6 +20,7 @@ from collections.abc import Sequence
 
 import psutil
 
+from enginegate.launch.messages import SCRATCH
 from enginegate.launch.segments import Segments
 
 GRACE_SECONDS = 2.0
@@ -35,7 +36,7 @@ class Keeper:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, *_STOPS):
             signal.signal(number, lambda *_: None)
-        self._segments = Segments(descendants)
+        self._segments = Segments(descendants, environment.get(SCRATCH))
         # In a group of its own, so that a command that signals its group does not hit its keeper.
         self._command = subprocess.Popen(
             command,
@@ -76,6 +77,7 @@ class Keeper:
                 _signal_all(signal.SIGKILL)
             select.select(self._segments.alarms, [], [], 0.02)
             self._segments.attribute()
+        self._segments.attribute()
         self._segments.remove()
 
     def _reap(self) -> bool:

@@ -18,7 +18,8 @@ from pathlib import Path
 
 from enginegate.errors import INSTALL_HINT, GateError, SetupError
 from enginegate.launch import seat
-from enginegate.launch.messages import ORDERS, SECRET, Hello, Moved, Raised
+from enginegate.launch.announcing import announce_segments
+from enginegate.launch.messages import ORDERS, SCRATCH, SECRET, Hello, Moved, Raised
 from enginegate.launch.network import dial, listen_on, own_address
 from enginegate.launch.progress import report_movement
 
@@ -33,6 +34,7 @@ _WRONG_SIZE = {
 def main(address: str | tuple[str, int], log_prefix: str, expected: int, in_mpi: bool, preload: list[str]) -> None:
     """`address` is a Unix socket's path, or under srun a host and port."""
     remote, secret = not isinstance(address, str), os.environ.pop(SECRET, "")
+    announce_segments(Path(os.environ[SCRATCH]))
     rank, size = 0, 1
     if in_mpi:
         from mpi4py import MPI

@@ -10,18 +10,25 @@ from pathlib import Path
 import psutil
 
 FOLDER = Path("/dev/shm")
+ANNOUNCEMENTS = "segments"
+"""The file in a launch's scratch folder to which ranks add each name that they are about to make."""
 _SYSTEM_V = Path("/proc/sysvipc/shm")
 _IPC_RMID, _IN_CREATE = 0, 0x100
 _WATCHED_SECONDS = 2.0
 """How long after a segment appears we look for it among our processes. After that it is someone else's."""
+_LOOKS_FOR_A_NAME = 20
+"""Counted in looks and not in seconds, so that a keeper that gets no CPU loses none."""
 
 Segment = tuple[str, int]
 """A file's name and inode, or a System V id and the process that made it."""
 
 
 class Segments:
-    def __init__(self, processes: Callable[[], list[psutil.Process]]) -> None:
+    def __init__(self, processes: Callable[[], list[psutil.Process]], scratch: str | None) -> None:
         self._processes = processes
+        self._announcements, self._read_so_far = scratch and Path(scratch, ANNOUNCEMENTS), 0
+        self._announced: dict[str, int] = {}
+        """Names that we expect to appear, each with the looks that remain for it."""
         self._appeared = dict.fromkeys([*_files(), *_system_v()], -_WATCHED_SECONDS)
         self._ours: set[Segment] = set()
         libc = ctypes.CDLL(None)
@@ -30,7 +37,7 @@ class Segments:
         """Readable when a file appears. Only a living process can be shown to own one, so there is no time to lose."""
 
     def attribute(self) -> None:
-        """A segment is ours if it is newer than the launch, and one of our processes made it or writes to it."""
+        """A segment is ours if it is newer than the launch, and one of our processes announced, made or writes it."""
         for alarm in self.alarms:
             with contextlib.suppress(BlockingIOError):
                 os.read(alarm, 2**16)
@@ -38,6 +45,8 @@ class Segments:
         fresh = {
             found for found in [*files, *system_v] if now - self._appeared.setdefault(found, now) < _WATCHED_SECONDS
         }
+        announced = self._expected()  # after the listing, since a name is announced before its file is made
+        self._ours |= {found for found in fresh & files if found[0] in announced}
         if fresh - self._ours:
             pids = [process.pid for process in self._processes()]
             written = _in_use(pids, writing=True)
@@ -52,6 +61,17 @@ class Segments:
                 (FOLDER / name).unlink(missing_ok=True)
         for number, _ in self._ours & _system_v():
             ctypes.CDLL(None).shmctl(int(number), _IPC_RMID, None)  # takes effect once nothing is attached
+
+    def _expected(self) -> set[str]:
+        """A name lapses, because another program may use it later."""
+        self._announced = {name: looks - 1 for name, looks in self._announced.items() if looks}
+        if self._announcements:
+            with contextlib.suppress(OSError), self._announcements.open("rb") as file:
+                file.seek(self._read_so_far)
+                for name in file.read().split(b"\0")[:-1]:
+                    self._announced[os.fsdecode(name)] = _LOOKS_FOR_A_NAME
+                    self._read_so_far += len(name) + 1
+        return set(self._announced)
 
 
 def _files() -> set[Segment]:
