@@ -49,6 +49,7 @@ class Recorder:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._journal.start(nodeid)
         self._gates.session.pool.used.clear()
+        self._gates.session.stopwatch.lap()
         self._gates.session.patience.retried[:] = self._journal.setbacks.get(nodeid, ())
         self._result = self._journal.ledger.planned[nodeid]
         self._terminal.running(self._result.name)
@@ -133,6 +134,7 @@ class Recorder:
                 facts["reference_dtype"] = (case.reference or case.model).reference_dtype
                 facts["seed"], facts["revision"] = case.seed, context.artifacts.revision
                 facts["engine_seconds"] = round(context.engine_seconds, 4)
+                facts["stages"] = session.stopwatch.lap()
                 facts["generated_tokens"] = context.generated_tokens
                 if gpus := dict.fromkeys(context.placement.gpus):
                     facts["gpu_used_gb"] = [round(used_memory_gb(gpu.uuid), 1) for gpu in gpus]

@@ -34,6 +34,10 @@ class Stage:
     holds_adapters: bool = False
     tied_to_gpu: bool = False
     gpus: int = 1
+    on_cpu: bool = False
+    """It uses no GPU, so it can run while another case has them all."""
+    imports: tuple[str, ...] = ()
+    """Large modules that it imports, which the report then counts as start-up."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +95,10 @@ class BackendSpec(ABC):
     def reloads(self) -> bool:
         """Whether a worker that has held one engine can be trusted with another."""
         return True
+
+    def shares_gpus(self) -> bool:
+        """Whether an engine takes only the GPU memory that it uses, so that several cases can run on one GPU."""
+        return False
 
     def mixes_beam_widths(self, settings: Settings) -> bool:
         return True

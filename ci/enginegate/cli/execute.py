@@ -1,6 +1,7 @@
 """Runs a plan and writes its report, however the run ends. `run` and `check` both end here."""
 
 import contextlib
+import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
@@ -43,6 +44,7 @@ def open_session(arguments: Namespace, backend: BackendSpec, machine: Machine, t
         share_gpu=arguments.share_gpu,
         reference_memory_gb=arguments.reference_memory,
         patience=Patience(arguments.silence, arguments.retries),
+        starts_ahead=len(os.sched_getaffinity(0)) > 2,
         say=lambda text: terminal.say(text, "yellow"),
     )
 

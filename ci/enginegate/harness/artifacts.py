@@ -19,6 +19,7 @@ from enginegate.models.folder import EXPORT_CONFIG, exported_formats, model_file
 from enginegate.models.miniatures import miniature_config
 from enginegate.models.sources import locate, locate_adapter
 from enginegate.plan.case import Case
+from enginegate.plan.footprint import build_gb
 from enginegate.plan.placement import Placement
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
@@ -31,10 +32,12 @@ class Artifacts:
     def __init__(self, session: Session, case: Case, placement: Placement) -> None:
         self._session, self._case, self._placement = session, case, placement
         self._workers = Workers(session, case, placement)
+        self._built: dict[tuple[Settings, frozenset[Ability]], list[Path]] = {}
 
     @functools.cached_property
     def source(self) -> Path:
-        return self._folder(self._case.model)
+        with self._session.stopwatch("store"):
+            return self._folder(self._case.model)
 
     @property
     def revision(self) -> str | None:
@@ -65,11 +68,24 @@ class Artifacts:
 
     def stages(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> list[Path]:
         """The model's folder, then the result of each stage of its build."""
+        if (settings, extras) not in self._built:
+            with self._session.stopwatch("store"):
+                self._built[settings, extras] = self._build(self.job(settings, extras))
+        return self._built[settings, extras]
+
+    def prepare(self) -> None:
+        """Fetch the model, and run the first stages of its build for as long as they need no GPU."""
+        if not self._case.engine:
+            self._weights(self.source)
+            self._build(self.job(self._case.settings), only_on_cpu=True)
+
+    def _build(self, job: Job, only_on_cpu: bool = False) -> list[Path]:
         backend, gpus = self._session.backend, self._placement.gpus
+        settings, folders, origin = job.settings, [self.source], ""
         versions = self._session.versions(backend.packages(settings))
-        job, folders = self.job(settings, extras), [self.source]
-        origin = ""
         for stage in backend.stages(job):
+            if only_on_cpu and not stage.on_cpu:
+                break
             texts = tuple(calibration_samples(settings.calibration_samples)) if stage.calibrates else ()
             inputs = {
                 "backend": backend.name,
@@ -154,10 +170,15 @@ class Artifacts:
         self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any, stage: Stage | None = None
     ) -> Path:
         def build(out: Path) -> None:
-            try:
-                self._workers.build(stage.gpus if stage else 1).call(
-                    function, *arguments, out, timeout=self._session.timeout_of(self._case)
+            session, case, worker = self._session, self._case, self._workers.build(stage.gpus if stage else 1)
+            if stage and not stage.on_cpu:
+                session.make_room(
+                    case, self._placement.gpus[: stage.gpus], build_gb(case.shape, case.settings) / stage.gpus
                 )
+            try:
+                if stage and stage.imports:
+                    session.call(case, "start-up", worker, "enginegate.launch.preload:import_ahead", stage.imports)
+                session.call(case, "build", worker, function, *arguments, out)
             except WorkerLost as error:
                 raise CheckFailed(f"the build failed: {error}") from None
             if stage and stage.spoils_worker:

@@ -15,6 +15,7 @@ from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.launch.worker import TooSlow, Worker, WorkerLost
 from enginegate.models.folder import layer_weight_count
+from enginegate.plan.footprint import engine_gb
 from enginegate.plan.settings import Settings
 
 
@@ -151,10 +152,10 @@ class EngineHandle:
         if session.loaded != (worker, *engine):
             if session.used is worker and not backend.reloads():
                 session.pool.end("engine")
-                worker = context.workers.engine(job)
             if session.crowded:
                 session.pool.end("reference")
-            session.used = worker
+            session.make_room(context.case, context.placement.gpus, engine_gb(context.case.shape, self.settings))
+            session.used = worker = context.workers.engine(job)
             self._call(worker, "load", backend.entry, backend.arguments, self.folder, job)
             session.loaded = (worker, *engine)
             # Even a test that only generates must say where it ran, and what was emulated.
@@ -166,11 +167,10 @@ class EngineHandle:
         return self.context.artifacts.job(self.settings, self._extras, self._weights_only)
 
     def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:
+        context, name = self.context, f"enginegate.backends.host:{function}"
         try:
-            return worker.call(
-                f"enginegate.backends.host:{function}",
-                *arguments,
-                timeout=self.context.session.timeout_of(self.context.case),
+            return context.session.call(
+                context.case, "load" if function in ("load", "unload") else "generate", worker, name, *arguments
             )
         except WorkerLost as error:
             self.context.broken = self.context.blame("the engine failed", error)

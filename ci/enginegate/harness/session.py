@@ -1,6 +1,6 @@
 """What all the cases of one run share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,16 +8,18 @@ from typing import Any
 from enginegate.backends import BackendSpec
 from enginegate.errors import INSTALL_HINT, SetupError
 from enginegate.harness.gpus import GpusTaken, lease
+from enginegate.harness.stopwatch import Stage, Stopwatch
 from enginegate.launch.leases import Leases
 from enginegate.launch.pool import Pool
-from enginegate.launch.worker import Patience, Worker
+from enginegate.launch.worker import Patience, Worker, WorkerLost
 from enginegate.plan.case import Case
-from enginegate.plan.machine import Machine, installed_version, used_memory_gb
+from enginegate.plan.machine import Gpu, Machine, installed_version, used_memory_gb
 from enginegate.plan.placement import Placement
 from enginegate.store import Store
 
 _IDLE_GB = 2.0
 """The driver itself reserves less than this."""
+_RELEASES = {"engine": "enginegate.backends.host:unload", "reference": "enginegate.reference.host:release"}
 
 
 @dataclass(kw_only=True)
@@ -32,6 +34,8 @@ class Session:
     patience: Patience = field(default_factory=Patience)
     leases: Leases = field(default_factory=Leases)
     say: Callable[[str], None] = print
+    starts_ahead: bool = False
+    """Start all three workers with the first, which pays where there are idle cores."""
     timeout: float | None = None
     """Replaces the case's during a check that waives.txt gives a TIMEOUT."""
     crowded: bool = False
@@ -45,6 +49,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.logs, self.patience)
+        self.stopwatch = Stopwatch()
         self._patient = True
 
     def __enter__(self) -> "Session":
@@ -79,6 +84,24 @@ class Session:
     def _stand_back(self) -> None:
         self.pool.close()
         self.say("waiting for GPUs that another run holds")
+
+    def call(self, case: Case, stage: Stage, worker: Worker, function: str, *arguments: Any) -> list[Any]:
+        with self.stopwatch("start-up"):
+            worker.await_start(self.timeout_of(case))
+        with self.stopwatch(stage):
+            return worker.call(function, *arguments, timeout=self.timeout_of(case))
+
+    def make_room(self, case: Case, gpus: Sequence[Gpu], gigabytes: float) -> None:
+        """Have warm workers give up their models, the engine first, until each of the GPUs has this much free."""
+        for role, function in _RELEASES.items():
+            if all(gpu.memory_gb - used_memory_gb(gpu.uuid) >= gigabytes for gpu in gpus):
+                return
+            self.loaded = None
+            if worker := self.pool.running(role):
+                try:
+                    self.call(case, "load", worker, function)
+                except WorkerLost as error:
+                    self.say(f"the {role} worker failed as it gave up its memory, and will be replaced: {error}")
 
     def timeout_of(self, case: Case) -> float:
         return self.timeout or case.timeout

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from enginegate.contract import TRUST_VARIABLE, Job
+from enginegate.harness.jobs import planned_job
 from enginegate.harness.session import Session
 from enginegate.launch.srun import Allocation
 from enginegate.launch.worker import Worker
@@ -13,7 +14,7 @@ from enginegate.plan.placement import Placement
 class Workers:
     def __init__(self, session: Session, case: Case, placement: Placement) -> None:
         self._session, self._placement = session, placement
-        self._trusted = case.model.trust_remote_code
+        self._case, self._trusted = case, case.model.trust_remote_code
 
     def engine(self, job: Job) -> Worker:
         wrapper = self._session.backend.driver(job)
@@ -22,10 +23,19 @@ class Workers:
 
     def build(self, gpus: int = 1) -> Worker:
         # ModelOpt patches the classes that it quantizes, so it stays out of the workers that judge and are judged.
+        if not self._session.pool.running("build") and self._session.starts_ahead:
+            self._start_the_others()
         return self._get("build", 1, min(gpus, self._on_first_node()), self._backend_module())
 
     def reference(self) -> Worker:
         return self._get("reference", 1, 1, "enginegate.reference.host")
+
+    def _start_the_others(self) -> None:
+        """What is being built will be run and judged, so their start need not wait for the build's."""
+        if not self._session.pool.running("reference"):
+            self.reference()
+        if not self._session.pool.running("engine"):
+            self.engine(planned_job(self._case, self._placement.device))
 
     def _on_first_node(self) -> int:
         machine, gpus = self._session.machine, self._placement.gpus

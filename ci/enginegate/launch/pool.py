@@ -38,6 +38,10 @@ class Pool:
         self.used[worker] = None
         return worker
 
+    def running(self, role: str) -> Worker | None:
+        _, worker = self._workers.get(role, (None, None))
+        return worker if worker and worker.alive else None
+
     def end(self, role: str, at_once: bool = False) -> None:
         if role in self._workers:
             self._workers.pop(role)[1].close(at_once)

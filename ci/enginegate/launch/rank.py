@@ -2,8 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
-import importlib
 import json
 import os
 import pkgutil
@@ -21,6 +19,7 @@ from enginegate.launch import seat
 from enginegate.launch.announcing import announce_segments
 from enginegate.launch.messages import ORDERS, SCRATCH, SECRET, Hello, Moved, Raised
 from enginegate.launch.network import dial, listen_on, own_address
+from enginegate.launch.preload import import_ahead
 from enginegate.launch.progress import report_movement
 
 _WRONG_SIZE = {
@@ -61,15 +60,7 @@ def main(address: str | tuple[str, int], log_prefix: str, expected: int, in_mpi:
     send(Hello(rank, os.getpid(), problem, listener.getsockname() if listener else None))
     threading.Thread(target=_exit_with, args=(controller.fileno(),), daemon=True).start()
     threading.Thread(target=report_movement, args=(lambda: send(Moved()),), daemon=True).start()
-    # Imports make a million objects that live for ever. Sweeping them again at every unload costs seconds.
-    gc.disable()
-    for module in preload:
-        try:
-            importlib.import_module(module)
-        except Exception:  # only a head start: the first call meets the same error and reports it
-            traceback.print_exc()
-    gc.freeze()
-    gc.enable()
+    import_ahead(preload)
 
     if remote:
         seat.taken = seat.Seat(rank, size, own_address(controller), controller.recv(), listener)

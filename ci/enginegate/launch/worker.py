@@ -71,7 +71,7 @@ class Worker:
         self.ranks, self.driven, self.alive = 1 if wrapper else ranks, bool(wrapper), True
         self._log_prefix, self._patience = log_prefix.absolute(), patience or Patience()
         log_prefix.parent.mkdir(parents=True, exist_ok=True)
-        self.remote = isinstance(launcher, Srun)
+        self.remote, self._started = isinstance(launcher, Srun), False
         common = (ranks, self._log_prefix, environment or {}, preload)
         self._start: Callable[[], Job] = (
             functools.partial(SrunJob, *common, launcher, wrapper)
@@ -98,6 +98,12 @@ class Worker:
     def census(self) -> tuple[list[int], int]:
         """The ranks that the launcher has running, and how many workers they have spawned through mpi4py."""
         return self._job.launched(), self._job.usage().spawned
+
+    def await_start(self, timeout: float) -> None:
+        """Until the ranks have joined and done their imports. `call` would wait for that too."""
+        if not self._started:
+            self.call("builtins:int", timeout=timeout)
+            self._started = True
 
     def call(self, function: str, *arguments: Any, timeout: float) -> list[Any]:
         """Run `module:function` on every rank and return the results in rank order."""

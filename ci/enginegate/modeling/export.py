@@ -1,6 +1,6 @@
 """Reads a checkpoint that ModelOpt exported."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,10 @@ class QuantizedMatrix:
     def shape(self) -> tuple[int, int]:
         rows, columns = self.codes.shape
         return rows * (2 if self.number_format == "int4" else 1), columns * (2 if self.number_format == "nvfp4" else 1)
+
+    def to(self, device: torch.device) -> "QuantizedMatrix":
+        tensors = [getattr(self, field.name) for field in fields(self)]
+        return QuantizedMatrix(*(tensor if tensor is None else tensor.to(device) for tensor in tensors))
 
     def dequantized(self) -> torch.Tensor:
         unpack = _UNPACK.get(self.number_format)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.errors import InputError
-from enginegate.plan.settings import KvCache, Quant
+from enginegate.plan.settings import Dtype, KvCache, Quant
 from enginegate.plan.textfile import read_text
 
 EXPORT_CONFIG = "hf_quant_config.json"
@@ -20,6 +20,7 @@ _ALGORITHMS: dict[str | None, Quant | None] = {
     "W4A8_AWQ": "w4a8_awq",
     "NVFP4": "nvfp4",
 }
+_DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
 
 
@@ -64,6 +65,18 @@ def layer_weight_count(folder: Path) -> int:
     if not count:
         raise InputError(f"{folder} has no decoder layers in safetensors files. Save the model again.")
     return count
+
+
+def stored_dtype(folder: Path) -> Dtype | None:
+    """The precision of the weights, if all are in safetensors files and have the same one."""
+    found = {tensor["dtype"] for file in folder.glob("*.safetensors") for tensor in tensor_header(file).values()}
+    return _DTYPES.get(found.pop()) if len(found) == 1 else None
+
+
+def stored_values(folder: Path) -> int:
+    """How many values the safetensors files hold."""
+    headers = map(tensor_header, folder.glob("*.safetensors"))
+    return sum(math.prod(tensor["shape"]) for header in headers for tensor in header.values())
 
 
 def adapter_config(folder: Path) -> dict[str, Any]:

@@ -17,13 +17,15 @@ _BFLOAT16_STEP = 2.0**-8
 
 def audit_weights(source: Any, export: Export, device: torch.device) -> list[LayerAudit]:
     return [
-        _audit(name, weight.to(device), export.matrices[name])
+        _audit(name, weight.to(device), export.matrices[name].to(device))
         for name, weight, _ in find_linears(source, export.matrices)
         if weight.shape == export.matrices[name].shape
     ]
 
 
-def audit_unquantized(source: Any, simulation: ReferenceModel, export: Export) -> list[LayerAudit]:
+def audit_unquantized(
+    source: Any, simulation: ReferenceModel, export: Export, device: torch.device
+) -> list[LayerAudit]:
     """The simulation takes embeddings, norms and biases from the export, so it would share a defect in them."""
     theirs = dict(simulation.model.named_parameters())
     awq = any(matrix.number_format == "int4" for matrix in export.matrices.values())
@@ -33,7 +35,7 @@ def audit_unquantized(source: Any, simulation: ReferenceModel, export: Export) -
         quantized = module in export.matrices and name.endswith(".weight")
         holds_smoothing = awq and layer_of(name) is not None and "Norm" in type(source.get_submodule(module)).__name__
         if name in theirs and theirs[name].shape == original.shape and not quantized and not holds_smoothing:
-            exported, original = theirs[name].float().cpu(), original.float()
+            exported, original = theirs[name].to(device).float(), original.to(device).float()
             error = float(((exported - original).abs() / (original.abs() + 1e-4)).max())
             gain = float((exported * original).sum() / original.square().sum()) if original.any() else 1.0
             audits.append(
@@ -43,7 +45,7 @@ def audit_unquantized(source: Any, simulation: ReferenceModel, export: Export) -
 
 
 def _audit(name: str, source: torch.Tensor, matrix: QuantizedMatrix) -> LayerAudit:
-    exported, source = matrix.dequantized().to(source.device), source.float()
+    exported, source = matrix.dequantized(), source.float()
     folded = matrix.smoothing is None and matrix.number_format == "int4"
     if matrix.smoothing is not None:
         source = source / matrix.smoothing.to(source)

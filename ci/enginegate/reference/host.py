@@ -28,8 +28,9 @@ from enginegate.contract import (
 from enginegate.errors import GpuFull
 from enginegate.modeling import loading
 from enginegate.modeling.export import Export
-from enginegate.reference import audit
-from enginegate.reference.model import ReferenceModel
+from enginegate.models.folder import stored_dtype
+from enginegate.reference import audit, offload
+from enginegate.reference.model import ReferenceModel, expected_bytes
 
 T = TypeVar("T")
 _ANSWERS_KEPT = 2000
@@ -90,11 +91,14 @@ def audit_export(
     venue: Venue, scorer: Scorer, source: Path, sequences: Sequence[Tokens]
 ) -> tuple[list[LayerAudit], list[RangeAudit]]:
     assert scorer.export is not None
-    original, export = loading.load_model(source, scorer.dtype), Export(scorer.export)
+    # The audit widens each matrix as it comes to it, so the whole model need not be.
+    dtype = (stored_dtype(source) or "float32") if scorer.dtype == "float32" else scorer.dtype
+    original, export = loading.load_model(source, dtype), Export(scorer.export)
 
     def work(simulation: ReferenceModel) -> tuple[list[LayerAudit], list[RangeAudit]]:
         device = torch.device("cpu") if simulation.offloaded else simulation.device
-        layers = audit.audit_weights(original, export, device) + audit.audit_unquantized(original, simulation, export)
+        layers = audit.audit_weights(original, export, device)
+        layers += audit.audit_unquantized(original, simulation, export, device)
         return layers, audit.audit_ranges(simulation, sequences)
 
     return _with_model(venue, scorer, work)
@@ -102,6 +106,11 @@ def audit_export(
 
 def stray_keys(venue: Venue, scorer: Scorer, adapter: Adapter) -> list[str]:
     return _with_model(venue, scorer, lambda model: model.stray_keys(adapter))
+
+
+def release() -> None:
+    _models.clear()
+    _collect()
 
 
 def memory() -> tuple[bool, int]:
@@ -149,9 +158,25 @@ def _model(venue: Venue, scorer: Scorer) -> ReferenceModel:
             stale_control = other.dtype not in ("float32", key.dtype) and key.dtype != "float32"
             if other.folder != key.folder or stale_export or stale_control:
                 del _models[other]
-        gc.collect()
-        torch.cuda.empty_cache()
+        _collect()
         if venue.memory_bytes and loading.require_device(venue.device).type == "cuda":
             torch.cuda.set_per_process_memory_fraction(min(1.0, venue.memory_bytes / torch.cuda.mem_get_info()[1]))
+        _make_room(venue, expected_bytes(key))
         _models[key] = ReferenceModel(key, venue, _offloading)
+    _models[key] = _models.pop(key)  # the least recently used come first
     return _models[key]
+
+
+def _make_room(venue: Venue, size: int) -> None:
+    """Loading a model again for each check costs far less than streaming its weights for each sequence."""
+    loading.require_device(venue.device)
+    resident = [scorer for scorer, model in _models.items() if not model.offloaded]
+    if offload.fits(size, venue, once_freed=sum(_models[scorer].size for scorer in resident)):
+        while resident and not offload.fits(size, venue):
+            del _models[resident.pop(0)]
+            _collect()
+
+
+def _collect() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -11,7 +11,8 @@ from enginegate.contract import Adapter, Answer, Query, Scorer, Tokens, Venue
 from enginegate.modeling.export import Export
 from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.loading import load_model, require_device
-from enginegate.models.folder import adapter_config, layer_of
+from enginegate.models.folder import adapter_config, layer_of, stored_values
+from enginegate.plan.settings import DTYPE_BYTES
 from enginegate.reference import offload
 from enginegate.reference.nearest import round_to_nearest
 from enginegate.reference.noise import control_noise, flipped_ties
@@ -20,22 +21,32 @@ from enginegate.reference.simulation import Rounding, RoundingCache, simulate
 _ROWS_AT_ONCE = 64
 
 
+def expected_bytes(scorer: Scorer) -> int:
+    """0 if the model's files do not say."""
+    return stored_values(scorer.folder) * DTYPE_BYTES[scorer.dtype]
+
+
 class ReferenceModel:
     def __init__(self, scorer: Scorer, venue: Venue, offloaded: bool = False) -> None:
         self.device, self.rounding = require_device(venue.device), Rounding()
         self._kv_scales = {}
+        # Made where it will stay, if that is known beforehand. Billions of values take minutes on the CPU.
+        direct = not offloaded and (expected := expected_bytes(scorer)) > 0 and offload.fits(expected, venue)
+        home = self.device if direct else torch.device("cpu")
         if scorer.export:
             export = Export(scorer.export)
-            self.model, self._kv_scales = simulate(scorer, export, self.rounding), export.kv_scales
+            self.model, self._kv_scales = simulate(scorer, export, self.rounding, home), export.kv_scales
         elif scorer.round_to_nearest:
-            self.model = round_to_nearest(scorer, self.rounding)
+            self.model = round_to_nearest(scorer, self.rounding, home)
         else:
-            self.model = load_model(scorer.folder, scorer.dtype, scorer.attention)
+            where = {"device_map": home} if home.type == "cuda" else {}
+            self.model = load_model(scorer.folder, scorer.dtype, scorer.attention, **where)
         if scorer.kv_cache and not self._kv_scales:
             self._kv_scales = dict.fromkeys(range(self.model.config.num_hidden_layers), (torch.ones(()),) * 2)
         # A model's own code may predate this argument.
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
-        self.offloaded = offloaded or not offload.fits(self.model, venue)
+        self.size = sum(parameter.nbytes for parameter in self.model.parameters())
+        self.offloaded = offloaded or not (direct or offload.fits(self.size, venue))
         self._place()
         self._peft: Any = None
         self._adapters: dict[Adapter, str] = {}

@@ -24,7 +24,7 @@ _FORMATS: dict[Quant, tuple[str, str | None]] = {
 """Of the weights and of their inputs."""
 
 
-def round_to_nearest(scorer: Scorer, rounding: Rounding) -> Any:
+def round_to_nearest(scorer: Scorer, rounding: Rounding, device: torch.device) -> Any:
     rounding.calibrated = False
     model = load_model(scorer.folder, scorer.dtype, scorer.attention)
     if scorer.quant is None:
@@ -38,7 +38,7 @@ def round_to_nearest(scorer: Scorer, rounding: Rounding) -> Any:
     def make(name: str, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
         # How many values share a scale. In FP8 and NVFP4 the whole matrix does.
         shared = {"int8": weight.shape[1], "int4": group or weight.shape[1]}.get(weights, weight.numel())
-        rounded = formats.nearest(weight.reshape(-1, shared), weights).view(weight.shape)
+        rounded = formats.nearest(weight.to(device).reshape(-1, shared), weights).view(weight.shape)
         return SimulatedLinear(rounded, bias, functools.partial(prepare, name))
 
     replace_linears(model, names, make)

@@ -15,13 +15,14 @@ WEIGHT_SHARE = 0.6
 """Weights stay on the GPU only if they leave the rest of the free memory to activations and logits."""
 
 
-def fits(model: nn.Module, venue: Venue) -> bool:
+def fits(size: int, venue: Venue, once_freed: int = 0) -> bool:
+    """Whether so many bytes of weights may stay on the device."""
     if venue.device == "cpu":
         return True
     room = torch.cuda.mem_get_info()[0]
     if venue.memory_bytes:
         room = min(room, venue.memory_bytes - torch.cuda.memory_reserved())
-    return sum(parameter.nbytes for parameter in model.parameters()) <= WEIGHT_SHARE * room
+    return size <= WEIGHT_SHARE * (room + once_freed)
 
 
 def stream(model: nn.Module, device: torch.device) -> None:

@@ -75,7 +75,8 @@ class RoundingCache(DynamicCache):  # type: ignore[misc]
         )
 
 
-def simulate(scorer: Scorer, export: Export, rounding: Rounding) -> Any:
+def simulate(scorer: Scorer, export: Export, rounding: Rounding, device: torch.device) -> Any:
+    """The matrices are worked out on `device`, one at a time, and stay there."""
     if scorer.round_to_nearest:
         rounding.calibrated = False
         model = load_model(scorer.folder, scorer.dtype, scorer.attention)
@@ -86,8 +87,8 @@ def simulate(scorer: Scorer, export: Export, rounding: Rounding) -> Any:
         model = export.skeleton(scorer.folder if fits else export.folder, scorer.dtype, scorer.attention)
 
     def make(name: str, original: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
-        matrix = export.matrices[name]
-        weight = matrix.nearest(original) if scorer.round_to_nearest else matrix.dequantized()
+        matrix = export.matrices[name].to(device)
+        weight = matrix.nearest(original.to(device)) if scorer.round_to_nearest else matrix.dequantized()
         smoothing = None if scorer.round_to_nearest else matrix.smoothing
         input_scale, number_format = matrix.input_scale, matrix.input_format
 

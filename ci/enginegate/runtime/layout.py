@@ -24,10 +24,10 @@ def load_paths(engine: EngineHandle) -> Verdict:
         engine.call("invoke", "save", Path(saved))
         if (files := len(list(Path(saved).glob("rank*")))) != engine.settings.ranks:
             problems.append(f"the saved copy has {files} rank files for {engine.settings.ranks} ranks")
-        source, *steps, _ = context.artifacts.stages(engine.settings)
+        source, *steps = context.artifacts.stages(engine.settings)
         folders = [
             ("Hugging Face folder", source),
-            *(("checkpoint", step) for step in steps),
+            *(("checkpoint", step) for step in steps[:-1]),
             ("saved copy", Path(saved)),
         ]
         for name, folder in folders:

@@ -4,12 +4,15 @@ import contextlib
 import hashlib
 import os
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from enginegate.store.keys import key_of
 
 REMEMBERED_ABOVE = 2**24
 _KEPT_SECONDS = 30 * 86400
+_READERS = 8
 
 
 class Digests:
@@ -35,6 +38,17 @@ class Digests:
                     self._folder.mkdir(parents=True, exist_ok=True)
                     memo.write_text(digest.hexdigest())
         return digest.hexdigest()
+
+    def of_all(self, files: Iterable[Path]) -> dict[Path, str]:
+        """One core hashes about a gigabyte a second, so a model's shards are read at once."""
+        files = list(files)
+        if sum(file.stat().st_size > REMEMBERED_ABOVE for file in files) < 2:
+            return {file: self.of(file) for file in files}
+        threads = ThreadPoolExecutor(_READERS)
+        try:
+            return dict(zip(files, threads.map(self.of, files), strict=True))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # an interrupt must not wait for them
 
     def forget_old(self) -> None:
         for memo in self._folder.glob("*"):

@@ -61,7 +61,9 @@ class Entry:
             return None
 
     def seal(self, label: str, inputs: Mapping[str, object], digests: Digests) -> None:
-        files = {name: (size, digests.of(self.files / name)) for name, size in _sizes(self.files).items()}
+        sizes = _sizes(self.files)
+        hashes = digests.of_all(self.files / name for name in sizes)
+        files = {name: (size, hashes[self.files / name]) for name, size in sizes.items()}
         manifest = Manifest(version=FORMAT_VERSION, label=label, inputs=dict(inputs), files=files)
         self._manifest.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 

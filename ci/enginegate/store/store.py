@@ -92,7 +92,7 @@ class Store:
 
     def digest(self, files: Iterable[Path]) -> str:
         """A hash of the files' names and content, wherever they lie."""
-        return key_of(sorted((file.name, self.digests.of(file)) for file in files))
+        return key_of(sorted((file.name, digest) for file, digest in self.digests.of_all(files).items()))
 
     def entries(self, kind: str = "*") -> list[Entry]:
         """The least recently used first."""

@@ -8,6 +8,7 @@ from typing import Any
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.contract import Job
 from enginegate.modeling import INT4_GROUPS
+from enginegate.models.folder import stored_dtype
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
@@ -46,7 +47,13 @@ class TorchSpec(BackendSpec):
         return ("torch", "transformers", *(["nvidia-modelopt"] if settings.quantized else []))
 
     def stages(self, job: Job) -> Sequence[Stage]:
-        return [checkpoint_stage(job.settings)]
+        settings = job.settings
+        if not settings.quantized and settings.ranks == 1 and stored_dtype(job.source) == settings.dtype:
+            return []  # converting would only copy it
+        return [checkpoint_stage(settings)]
+
+    def shares_gpus(self) -> bool:
+        return True
 
     def commands(self, job: Job) -> Sequence[str]:
         settings = job.settings
@@ -72,6 +79,8 @@ def checkpoint_stage(settings: Settings) -> Stage:
         calibrates=settings.quantized,
         # Calibration runs on the device, and its arithmetic ends up in the scales.
         tied_to_gpu=settings.quantized,
+        on_cpu=not settings.quantized,
+        imports=("modelopt.torch.export", "modelopt.torch.quantization") if settings.quantized else (),
     )
 
 
