@@ -10,6 +10,7 @@ import torch
 from enginegate.errors import SetupError, Unsupported
 from enginegate.modeling import INT4_GROUPS
 from enginegate.modeling.formats import int4_group
+from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.linears import is_linear, matrix_of
 from enginegate.modeling.loading import load_model, load_tokenizer, require_device
 from enginegate.plan.settings import Settings
@@ -57,7 +58,7 @@ def quantize(model: Any, tokenizer: Any, settings: Settings, calibration: Sequen
         for text in calibration:
             model(torch.tensor([tokenizer.encode(text)], device=model.device), use_cache=False)
 
-    with torch.no_grad():
+    with torch.no_grad(), fast_half_precision(model.dtype, model.device):
         mtq.quantize(model, recipe, calibrate)
 
 

@@ -47,7 +47,7 @@ class QuantizedMatrix:
     def dequantized(self) -> torch.Tensor:
         unpack = _UNPACK.get(self.number_format)
         codes = unpack(self.codes) if unpack else self.codes
-        weight = self._grouped(codes.float()).mul_(self.scale.float().reshape(-1, 1)).view(self.shape)
+        weight = self._grouped(formats.widened(codes)).mul_(self.scale.float().reshape(-1, 1)).view(self.shape)
         if self.second_scale is None:
             return weight
         if self.number_format == "nvfp4":

@@ -11,6 +11,14 @@ LARGEST = {"fp8": 448.0, "int8": 127.0, "int4": 7.0, "nvfp4": 6 * 448.0}
 """In units of the scale. NVFP4 reaches 6 times a second scale, in FP8, that each block has."""
 NVFP4_BLOCK = 16
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
+
+
+def widened(codes: torch.Tensor) -> torch.Tensor:
+    """The codes' values in float32. On a CPU, looking FP8 up is several times quicker than torch's conversion."""
+    if codes.dtype != FP8 or codes.is_cuda:
+        return codes.float()
+    return _FP8_VALUES.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
 
 
 def to_codes(values: torch.Tensor, scale: torch.Tensor, number_format: str) -> torch.Tensor:
@@ -24,7 +32,7 @@ def rounded(values: torch.Tensor, scale: torch.Tensor, number_format: str) -> to
     """The values after a round trip through the format."""
     if number_format == "nvfp4":
         return _rounded_nvfp4(values.float() / scale).mul_(scale).to(values.dtype)
-    return (to_codes(values, scale, number_format).float() * scale).to(values.dtype)
+    return (widened(to_codes(values, scale, number_format)) * scale).to(values.dtype)
 
 
 def nearest(groups: torch.Tensor, number_format: str) -> torch.Tensor:

@@ -38,7 +38,7 @@ class KvCache(DynamicCache):  # type: ignore[misc]
         return formats.to_codes(states, scale, "fp8").view(torch.uint8)
 
     def decode(self, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        return codes.view(formats.FP8).float() * scale
+        return formats.widened(codes.view(formats.FP8)) * scale
 
     def stored(self) -> list[Pair]:
         return [(layer.keys, layer.values) for layer in self.layers]

@@ -61,4 +61,4 @@ class QuantizedLinear(nn.Linear):
             padded = functional.pad(codes, (0, 0, 0, -len(codes) % _INT8_MIN_ROWS))
             return torch._int_mm(padded, self.codes.T)[: len(codes)] * (input_scale * self.scale)
         self._kernels[f"emulated {self.number_format}"] += 1
-        return codes.float() @ self.codes.float().T * (input_scale * self.scale)
+        return formats.widened(codes) @ formats.widened(self.codes).T * (input_scale * self.scale)

@@ -75,7 +75,7 @@ def checkpoint_stage(settings: Settings) -> Stage:
     return Stage(
         kind="checkpoints",
         inputs={name: getattr(settings, name) for name in names},
-        code=("enginegate.modeling.checkpoint", "enginegate.modeling.loading"),
+        code=("enginegate.modeling.checkpoint", "enginegate.modeling.half", "enginegate.modeling.loading"),
         calibrates=settings.quantized,
         # Calibration runs on the device, and its arithmetic ends up in the scales.
         tied_to_gpu=settings.quantized,
