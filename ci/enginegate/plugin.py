@@ -18,6 +18,7 @@ from enginegate.helpers import HelperFixtures
 from enginegate.plan.case import Case
 from enginegate.plan.planner import Plan
 from enginegate.plan.settings import Settings
+from enginegate.speed.fixture import SpeedFixture
 
 MARKERS = (
     "cases(where): run only on the cases for which `where(case)` is true",
@@ -70,6 +71,7 @@ class GatePlugin:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.pluginmanager.register(HelperFixtures())
+        config.pluginmanager.register(SpeedFixture(self._current, lambda case: self.plan.suites[case.suite]))
         for marker in MARKERS:
             config.addinivalue_line("markers", marker)
 

@@ -123,6 +123,7 @@ class Recorder:
         logs = [f"{log.parent.name}/{log.name}" for worker in session.pool.used for log in worker.logs]
         facts = result.facts | {"started": self._journal.ledger.started[item.nodeid]}
         facts |= {name: list(value) for name, value in (("logs", logs), ("retries", session.patience.retried)) if value}
+        facts |= {name: value for name, value in item.user_properties if name == "speed"}
         lines = [printed]
         if context and context.case is case:
             if item.nodeid == self._gates.last_checks[case.id] and (idle := context.unexercised()):

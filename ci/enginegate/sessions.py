@@ -20,6 +20,7 @@ PINS = Path("ci/constraints.txt")
 # uv writes no bytecode, and torch takes nearly three times as long to import without it.
 RUN_ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": ""}
 _SUITE_REPORTS = Path("reports/suites")
+_ONLY_WHEN_NAMED = rb"""(?mi)^(kind: *native|only[-_]when[-_]named *: *["']?(true|yes|on|1)\b)"""
 
 
 class Pipeline:
@@ -34,14 +35,14 @@ class Pipeline:
         """A release of TensorRT-LLM, or a wheel of it, for the suites to install."""
         self._reported: list[str] = []
         self._ran: set[str] = set()
-        self._native: set[str] = set()
-        """These need --source, so they run only when they are named."""
+        self._on_request: set[str] = set()
+        """These run only when they are named."""
         if self._trtllm:
             nox.options.envdir = ".nox/trtllm"
         if make := os.environ.pop("ENGINEGATE_MAKE", ""):
             threading.Thread(target=_follow_make, args=(make,), daemon=True).start()
         for path in sorted(Path("suites").glob("*/suite.yaml")):
-            self._define_suite(path.parent.name, bool(re.search(rb"(?mi)^kind: *native", path.read_bytes())))
+            self._define_suite(path.parent.name, bool(re.search(_ONLY_WHEN_NAMED, path.read_bytes())))
         self._define_report()
         self._define_docker_smoke()
 
@@ -65,7 +66,7 @@ class Pipeline:
         command = "uv", "pip", "compile", "pyproject.toml", "--custom-compile-command=make pins"
         session.run(*command, *chosen, *options, *more, *session.posargs)
 
-    def _define_suite(self, name: str, native: bool) -> None:
+    def _define_suite(self, name: str, on_request: bool) -> None:
         def run(session: nox.Session) -> None:
             self._ran.add(name)
             out = _SUITE_REPORTS / name
@@ -82,17 +83,19 @@ class Pipeline:
             self.enginegate(session, "run", name, "--out", str(out), *session.posargs)
 
         self._reported.append(name)
-        self._native |= {name} if native else set()
+        self._on_request |= {name} if on_request else set()
         run.__doc__ = f"Build, run and judge the {name} suite."
-        nox.session(name=name, python=self._trtllm_python(), default=not native, tags=[] if native else ["suites"])(run)
+        tags = [] if on_request else ["suites"]
+        nox.session(name=name, python=self._trtllm_python(), default=not on_request, tags=tags)(run)
 
     def _define_report(self) -> None:
         @nox.session
         def report(session: nox.Session) -> None:
             """Merge the suites' latest reports into reports/."""
             _remove_reports(_SUITE_REPORTS.parent)
-            # A plain `nox` has not run a native suite, so an earlier report of one is no part of its verdict.
-            names = [name for name in self._reported if name not in self._native or not self._ran or name in self._ran]
+            # A plain `nox` has not run the suites that must be named, so their earlier reports are no part of it.
+            stale = self._on_request - self._ran if self._ran else set()
+            names = [name for name in self._reported if name not in stale]
             folders = [str(_SUITE_REPORTS / name) for name in names if (_SUITE_REPORTS / name).is_dir()]
             if not folders:
                 session.error("no suite has run yet. Start with `make smoke`.")

@@ -11,6 +11,9 @@ from enginegate.contract import Completion, Iteration, Job, Piece, Profile, Rank
 class Engine(ABC):
     """Every rank gets the same calls in the same order. Rank 0's answers count, and all ranks report."""
 
+    thread_safe = False
+    """Several threads may call `generate` at once. The speed gate's clients then do so."""
+
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Run the requests together, batched as the engine sees fit. A bad request fails alone."""

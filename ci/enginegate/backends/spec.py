@@ -49,6 +49,8 @@ class BackendSpec(ABC):
     """`module:class` of the Backend."""
     arguments: tuple[object, ...] = ()
     runs_on_cpu: bool = False
+    in_process: bool = False
+    """One Python thread of the worker drives an engine, and a worker can hold two. The speed gate uses both facts."""
 
     @abstractmethod
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:

@@ -16,10 +16,10 @@ class Workers:
         self._session, self._placement = session, placement
         self._case, self._trusted = case, case.model.trust_remote_code
 
-    def engine(self, job: Job) -> Worker:
+    def engine(self, job: Job, role: str = "engine") -> Worker:
         wrapper = self._session.backend.driver(job)
         ranks = 1 if wrapper == () else job.settings.ranks
-        return self._get("engine", ranks, job.settings.ranks, self._backend_module(), wrapper or ())
+        return self._get(role, ranks, job.settings.ranks, self._backend_module(), wrapper or ())
 
     def build(self, gpus: int = 1) -> Worker:
         # ModelOpt patches the classes that it quantizes, so it stays out of the workers that judge and are judged.

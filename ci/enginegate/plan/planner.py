@@ -108,6 +108,9 @@ class Planner:
             if is_native(self._folder / name):
                 continue
             suite = Suite(self._folder / name, self._models)
+            if suite.spec.only_when_named and not names:
+                plan.notes.append(f"the {name} suite is not included: it runs only when it is named")
+                continue
             plan.suites[name] = suite.folder
             self._add(suite, plan)
         return plan

@@ -144,6 +144,8 @@ class SuiteFile(Record):
     kind: SuiteKind = "models"
     """A native suite has a format of its own, in enginegate.native.schema."""
     description: str = ""
+    only_when_named: bool = False
+    """A command that names no suite leaves it out, and so do the generated pipelines."""
     timeout: Annotated[float, Field(gt=0, lt=1e6)] = DEFAULT_TIMEOUT
     """Seconds allowed to each build, load or probe."""
     quality_budget: PositiveFloat | None = None

@@ -17,6 +17,8 @@ from enginegate.errors import InputError
 
 
 class ServerEngine(Engine):
+    thread_safe = True
+
     def __init__(self, dialect: Dialect, profile: Profile, process: ServerProcess | None, held: ExitStack) -> None:
         self._dialect, self._profile, self._process, self._held = dialect, profile, process, held
         self._hide = dialect.client.key.hide

@@ -34,6 +34,7 @@ class TensorrtSpec(BackendSpec):
     name: str = "tensorrt"
     entry: str = f"{_HERE}.backend:TensorrtBackend"
     runs_on_cpu: bool = True
+    in_process: bool = True
 
     def require_installed(self) -> None:
         choose_library(on_gpu=True)

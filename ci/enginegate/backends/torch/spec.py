@@ -21,6 +21,7 @@ class TorchSpec(BackendSpec):
     name: str = "torch"
     entry: str = "enginegate.backends.torch.backend:TorchBackend"
     runs_on_cpu: bool = True
+    in_process: bool = True
 
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:
         if axes := settings.trtllm_only():

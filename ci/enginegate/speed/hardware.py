@@ -1,0 +1,40 @@
+"""Where a measurement is taken, and whether the engine has its GPUs to itself."""
+
+import os
+
+from enginegate.harness.context import CaseContext
+from enginegate.harness.session import _IDLE_GB
+from enginegate.plan.machine import used_memory_gb
+from enginegate.report.runs import cpu_name
+from enginegate.speed.records import Key
+from enginegate.speed.workload import Workload
+
+
+def key_of(context: CaseContext, workload: Workload) -> Key:
+    gpus = dict.fromkeys(context.placement.gpus)
+    return Key(
+        case=context.case.id,
+        backend=context.session.backend.name,
+        gpu=" and ".join(sorted({gpu.name for gpu in gpus})),
+        gpus=len(gpus),
+        cpu=cpu_name(),
+        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 0,
+        server=_running_server(context),
+        workload=workload,
+    )
+
+
+def others_on_gpus(context: CaseContext, look_now: bool) -> str:
+    """With `look_now`, no worker of this session is alive, so whatever is held counts."""
+    if _running_server(context):  # it may well be the one that holds this host's GPU
+        return ""
+    for gpu in context.placement.gpus:
+        held = max(context.session.occupied_gb.get(gpu.uuid, 0), used_memory_gb(gpu.uuid) if look_now else 0)
+        if held > _IDLE_GB:
+            return f"other processes hold {held:.0f} GB of {gpu.uuid}, and their work would be in the timings"
+    return ""
+
+
+def _running_server(context: CaseContext) -> str:
+    server = context.case.server
+    return server.url or "" if server and context.session.backend.name == "openai" else ""
