@@ -36,6 +36,8 @@ class GatePlugin:
         """For each case, the node id of the test that runs last."""
         self.idle_tests: list[str] = []
         """Tests that apply to no case of this plan."""
+        self.build_failure: str | None = None
+        """Why the next case's build failed, if that was tried ahead of its turn."""
 
     @pytest.fixture
     def case(self, request: pytest.FixtureRequest) -> Case:
@@ -43,6 +45,7 @@ class GatePlugin:
         case: Case = request.param
         if self.context is None or self.context.case is not case:
             self.context = CaseContext(self.session, case)
+            self.context.broken = CheckFailed(self.build_failure) if self.build_failure else None
         if self.context.placement.skip:
             pytest.skip(self.context.placement.skip)
         self.context.begin_check()
@@ -91,10 +94,12 @@ class GatePlugin:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        # A case's tests run together, so its engine is loaded once; cases of one layout share a worker.
-        def order(item: pytest.Item) -> tuple[int, str]:
-            case = case_of(item)
-            return (case.settings.ranks, case.id) if case else (0, "")
+        # A case's tests run together, so its engine is loaded once. Cases of one layout share a worker, and those of
+        # one model a reference, whatever their suite. Small models come first, for an early failure.
+        def order(item: pytest.Item) -> tuple[object, ...]:
+            if case := case_of(item):
+                return case.settings.ranks, case.shape.parameters, case.model_name, case.settings.label(), case.id
+            return (0,)
 
         # pytest keeps a skipped placeholder for a test that applies to no case.
         wanted = [item for item in items if case_of(item) or "case" not in getattr(item, "fixturenames", ())]
@@ -151,6 +156,10 @@ def _require(verdicts: Iterable[Verdict]) -> None:
     for verdict in verdicts:
         if not verdict.required:
             verdict.require()
+
+
+def is_timed(item: pytest.Item) -> bool:
+    return "speed" in getattr(item, "fixturenames", ())
 
 
 def case_of(item: pytest.Item) -> Case | None:

@@ -1,5 +1,6 @@
-"""The pytest plugin that turns each test into a result, and writes it to the journal and the terminal."""
+"""The pytest plugin that turns each test into a result."""
 
+import time
 from collections.abc import Callable, Generator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,20 +12,22 @@ from enginegate.errors import CheckFailed, GateError, InputError, Unsupported
 from enginegate.plan.case import Case
 from enginegate.plan.machine import used_memory_gb
 from enginegate.plugin import GatePlugin, case_of
-from enginegate.report.journal import Journal
 from enginegate.report.model import Outcome, Result, problem
-from enginegate.report.terminal import Terminal
+from enginegate.scribe import Listener, Scribe
 from enginegate.waiving import Waiving
 
 
 class Recorder:
-    def __init__(
-        self, gates: GatePlugin, journal: Journal, terminal: Terminal, repeat: Callable[[Case], str], waiving: Waiving
-    ) -> None:
-        self._waiving = waiving
-        self._gates, self._journal, self._terminal, self._repeat = gates, journal, terminal, repeat
+    def __init__(self, gates: GatePlugin, scribe: Scribe, repeat: Callable[[Case], str], waiving: Waiving) -> None:
+        self._gates, self._repeat, self._waiving = gates, repeat, waiving
+        self._own_scribe, self._journal, self._terminal = scribe, scribe.journal, scribe.terminal
+        self.scribe: Listener = scribe
+        """A lane puts its own here."""
         self._result = problem("enginegate", "(run)", "no check has started")
-        self.bad_input = False
+        self._started, self._bad_input = 0.0, False
+
+    def is_waived_away(self, item: pytest.Item) -> bool:
+        return bool(self._waiving.skip_reason(self._journal.ledger.planned[item.nodeid]))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
@@ -36,7 +39,7 @@ class Recorder:
             outcome: Outcome = "errored" if self._gates.session.require_gpu else "skipped"
             result = replace(result, outcome=outcome, message=f"the whole file was skipped: {_skip_reason(report)}")
         self._journal.finish(report.nodeid, [result])
-        self.bad_input |= report.failed
+        self._own_scribe.bad_input |= report.failed
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._journal.plan({item.nodeid: self._blank(item) for item in session.items})
@@ -47,12 +50,12 @@ class Recorder:
         self._terminal.begin(len(left))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._journal.start(nodeid)
+        self._started, self._bad_input = round(time.time(), 3), False
+        self.scribe.start(nodeid, self._started)
         self._gates.session.pool.used.clear()
         self._gates.session.stopwatch.lap()
         self._gates.session.patience.retried[:] = self._journal.setbacks.get(nodeid, ())
         self._result = self._journal.ledger.planned[nodeid]
-        self._terminal.running(self._result.name)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
@@ -73,8 +76,8 @@ class Recorder:
             result = replace(result, outcome=outcome, message=message)
         self._result = result
         if call.when == "teardown":
-            result = self._with_leaks(result)
-            self._record(item, self._waiving.apply(self._with_facts(result, item, report.capstdout)))
+            result = self._with_facts(self._with_leaks(result), item, report.capstdout)
+            self.scribe.finish(item.nodeid, self._waiving.apply(result), self._bad_input)
         return report
 
     def _with_leaks(self, result: Result) -> Result:
@@ -87,19 +90,13 @@ class Recorder:
         outcome: Outcome = "failed" if result.outcome == "failed" else "errored"
         return replace(result, outcome=outcome, message=f"{result.message}\n{message}".strip())
 
-    def _record(self, item: pytest.Item, result: Result) -> None:
-        self._journal.finish(item.nodeid, [result])
-        for earlier in result.facts.get("retries", ()):
-            self._terminal.say(f"retried {result.name} after: {earlier.splitlines()[0]}", "yellow")
-        self._terminal.finished(result)
-
     def _explain(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> tuple[Outcome, str]:
         error = call.excinfo.value if call.excinfo else None
         if report.skipped:
             return "skipped", _skip_reason(report)
         if isinstance(error, Unsupported):
             return "skipped", str(error)
-        self.bad_input |= isinstance(error, InputError)
+        self._bad_input |= isinstance(error, InputError)
         if isinstance(error, GateError):
             return ("failed" if isinstance(error, CheckFailed) else "errored"), str(error)
         # Any other exception is a mistake in a test or in enginegate, and says nothing about the engine.
@@ -121,7 +118,7 @@ class Recorder:
     def _with_facts(self, result: Result, item: pytest.Item, printed: str) -> Result:
         session, context, case = self._gates.session, self._gates.context, case_of(item)
         logs = [f"{log.parent.name}/{log.name}" for worker in session.pool.used for log in worker.logs]
-        facts = result.facts | {"started": self._journal.ledger.started[item.nodeid]}
+        facts = result.facts | {"started": self._started}
         facts |= {name: list(value) for name, value in (("logs", logs), ("retries", session.patience.retried)) if value}
         facts |= {name: value for name, value in item.user_properties if name == "speed"}
         lines = [printed]

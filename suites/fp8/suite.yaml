@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: FP8 weights, activations and KV cache
+parallel: true
 
 smoke:
   - {model: pythia-14m, dtype: float32, quant: fp8, backends: &small [torch, tensorrt]}

@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: Several adapters and the base model in one batch, also over FP8
+parallel: true
 
 smoke:
   - {model: pythia-14m, dtype: float32, lora: 3, backends: &small [torch, tensorrt]}

@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: Tensor, pipeline and expert parallelism across MPI ranks
+parallel: true
 
 smoke:
   - {model: pythia-14m, dtype: float32, tp: 2, backends: &small [torch, tensorrt]}

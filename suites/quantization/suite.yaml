@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: INT8 and INT4 recipes
+parallel: true
 
 smoke:
   - {model: pythia-14m, dtype: float32, quant: int8_wo, backends: &small [torch, tensorrt]}

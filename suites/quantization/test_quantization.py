@@ -3,16 +3,16 @@ import pytest
 from enginegate.gates import probes
 
 
+def test_exported_scales_are_sound(reference):
+    reference.judge_scales().require()
+
+
 def test_engine_computes_what_the_checkpoint_says(engine, reference):
     reference.judge(engine.run(probes.ragged_batch())).require()
 
 
 def test_recipe_is_no_worse_than_plain_rounding(engine, reference):
     reference.judge_quality(engine.run(probes.ragged_batch())).require()
-
-
-def test_exported_scales_are_sound(reference):
-    reference.judge_scales().require()
 
 
 @pytest.mark.cases(where=lambda case: case.tier != "smoke")

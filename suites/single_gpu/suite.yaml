@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../suite.schema.json
 version: 1
 description: Every architecture and precision on one device
+parallel: true
 
 smoke:
   - {model: smollm2-135m, dtype: float32, backends: &small [torch, tensorrt]}

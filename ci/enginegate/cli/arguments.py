@@ -26,6 +26,14 @@ def build_parser() -> argparse.ArgumentParser:
     _selection(run)
     run.add_argument("-k", dest="keyword", metavar="EXPR", help="only the checks that match, as in pytest")
     run.add_argument("--resume", action="store_true", help="go on from the journal in --out")
+    run.add_argument("--reuse", action="store_true", help="replay the passed checks of cases with unchanged inputs")
+    run.add_argument(
+        "--jobs",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="cases at once (default: what fits, in suites that allow it)",
+    )
     run.add_argument("--min-checks", type=_count, default=0, metavar="N", help="fewer verdicts than this is an error")
     run.add_argument("--deadline", type=_positive, metavar="SECONDS", help="then stop, and report the rest as not run")
     _execution(run)

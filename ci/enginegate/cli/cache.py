@@ -48,6 +48,7 @@ def _verify(store: Store) -> ExitCode:
 def _prune(store: Store, limit: int) -> ExitCode:
     freed, removed = store.sweep(), 0
     store.digests.forget_old()
+    store.verdicts.forget_old(everything=limit == 0)
     sizes = {entry: entry.size() for entry in store.entries()}
     total = sum(sizes.values())
     for entry, size in sizes.items():

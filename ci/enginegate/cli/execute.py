@@ -1,7 +1,7 @@
 """Runs a plan and writes its report, however the run ends. `run` and `check` both end here."""
 
 import contextlib
-import os
+import functools
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
@@ -13,6 +13,7 @@ from enginegate.cli.stopping import Stopping
 from enginegate.cli.under_pytest import run_pytest
 from enginegate.errors import ExitCode, GateError
 from enginegate.harness.session import Session
+from enginegate.lanes.dispatch import Dispatcher
 from enginegate.launch.worker import Patience
 from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
@@ -23,10 +24,12 @@ from enginegate.plugin import GatePlugin
 from enginegate.recorder import Recorder
 from enginegate.report.files import prepare_folder, write_report
 from enginegate.report.journal import KILLED, Journal
-from enginegate.report.model import verdict
+from enginegate.report.model import Result, verdict
 from enginegate.report.runs import start_run
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import printable
+from enginegate.reuse.replay import Reuse
+from enginegate.scribe import Scribe
 from enginegate.store import Store
 from enginegate.undertaker import standing_by
 from enginegate.waiving import Waiving, wholly_waived
@@ -44,7 +47,6 @@ def open_session(arguments: Namespace, backend: BackendSpec, machine: Machine, t
         share_gpu=arguments.share_gpu,
         reference_memory_gb=arguments.reference_memory,
         patience=Patience(arguments.silence, arguments.retries),
-        starts_ahead=len(os.sched_getaffinity(0)) > 2,
         say=lambda text: terminal.say(text, "yellow"),
     )
 
@@ -59,19 +61,25 @@ def execute(
     verbose: bool = False,
     native: Sequence[NativeRunner] = (),
 ) -> ExitCode:
-    out, terminal = arguments.out, Terminal(verbose)
+    out, terminal, given = arguments.out, Terminal(verbose), vars(arguments).get
     with contextlib.closing(Journal(out)) as journal, contextlib.ExitStack() as guards:
         _begin(journal, plan, backend, machine, arguments, keyword)
         waiving = Waiving(
             suites_folder(arguments.suites) if arguments.command == "run" else None, backend.name, machine
         )
         left_by_tests = guards.enter_context(standing_by(out, journal.lock))
-        session = open_session(arguments, backend, machine, terminal)
+        session, scribe = open_session(arguments, backend, machine, terminal), Scribe(journal, terminal)
         gates = GatePlugin(session, plan)
-        recorder = Recorder(gates, journal, terminal, repeat, waiving)
-        stopping = Stopping(getattr(arguments, "deadline", None), lambda: session.pool.close(at_once=True))
+        recorder = Recorder(gates, scribe, repeat, waiving)
+        stopping = Stopping(given("deadline"), lambda: session.pool.close(at_once=True))
+        reuse = Reuse(gates, scribe, waiving, replay=arguments.command == "run" and arguments.reuse)
+        lanes = Dispatcher(
+            gates, recorder, scribe, given("jobs", 0), functools.partial(reconcile.left_running, journal)
+        )
+        # `check` has one case, and no suite for a stored verdict to belong to.
+        plugins = [gates, recorder, stopping, *([lanes, reuse] if "reuse" in arguments else [])]
         stopped, error = None, None
-        narrowed = getattr(arguments, "shard", None) or getattr(arguments, "runner", None) or plan.set_aside
+        narrowed = bool(given("shard") or given("runner") or plan.set_aside)
         try:
             guards.enter_context(stopping)
             with session:
@@ -79,7 +87,7 @@ def execute(
                     backend.require_installed()
                     _announce(plan, backend, machine, terminal)
                 if plan.suites:
-                    stopped = run_pytest(plan, [gates, recorder, stopping], keyword)
+                    stopped = run_pytest(plan, plugins, keyword)
                 if stopping.reason:
                     raise KeyboardInterrupt  # pytest has swallowed it
                 if not stopped:
@@ -92,27 +100,20 @@ def execute(
         stopping.disarm()
         terminal.end()
 
-        reconcile.left_running(left_by_tests(), journal)
+        reconcile.left_running(journal, left_by_tests())
         results = journal.ledger.results(stopped)
-        if not stopped and (plan.suites or not narrowed):
-            # Only -k may take a case's checks away. A conftest.py that does so must not go unseen.
-            checked = gates.checked if keyword else {str(result.facts.get("case")) for result in results}
-            results += list(reconcile.untested(plan, results, None if recorder.bad_input else checked, keyword))
         if not stopped:
-            results += list(wholly_waived([result for result in results if result.suite not in plan.partial]))
-            results += list(reconcile.too_few(results, getattr(arguments, "min_checks", 0)))
-            if arguments.command == "run" and arguments.tier == "nightly" and not (narrowed or keyword):
-                results += reconcile.never_run(gates.idle_tests)
+            results += _gaps(gates, results, arguments, keyword, narrowed, scribe.bad_input)
         # The cases that could give a verdict fell to other jobs or did not change, so the merged report decides.
-        idle = bool(narrowed and not stopped) and all(
-            r.outcome == "skipped" and r.suite in plan.partial for r in results
-        )
+        idle = narrowed and not stopped and all(r.outcome == "skipped" and r.suite in plan.partial for r in results)
         results += reconcile.set_aside(plan)
         run = journal.ledger.runs[0].finished().model_copy(update={"idle": idle})
         run = run.model_copy(update={"waiver_notes": () if stopped else tuple(waiving.notes(results))})
         note = write_report(run.claim(results), out, [run])
         with contextlib.suppress(GateError):  # the report is written, so a full disk costs nothing more
             journal.end()
+    if not stopped:
+        reuse.keep_passes()
     if error:
         raise error
     if note:
@@ -124,7 +125,23 @@ def execute(
         return ExitCode.PASSED
     terminal.summarise(results, out)
     code = _EXIT_CODES[verdict(results)]
-    return ExitCode.BAD_INPUT if recorder.bad_input and code != ExitCode.FAILED else code
+    return ExitCode.BAD_INPUT if scribe.bad_input and code != ExitCode.FAILED else code
+
+
+def _gaps(
+    gates: GatePlugin, results: list[Result], arguments: Namespace, keyword: str | None, narrowed: bool, bad_input: bool
+) -> list[Result]:
+    """What a run that came to its end has left untested."""
+    plan, gaps = gates.plan, []
+    if plan.suites or not narrowed:
+        # Only -k may take a case's checks away. A conftest.py that does so must not go unseen.
+        checked = gates.checked if keyword else {str(result.facts.get("case")) for result in results}
+        gaps += list(reconcile.untested(plan, results, None if bad_input else checked, keyword))
+    gaps += wholly_waived([result for result in results + gaps if result.suite not in plan.partial])
+    gaps += reconcile.too_few(results, getattr(arguments, "min_checks", 0))
+    if arguments.command == "run" and arguments.tier == "nightly" and not (narrowed or keyword):
+        gaps += reconcile.never_run(gates.idle_tests)
+    return gaps
 
 
 def _begin(

@@ -58,7 +58,7 @@ def never_run(tests: Sequence[str]) -> list[Result]:
     return [replace(problem(test.partition("/")[0], test, message), outcome="skipped") for test in tests]
 
 
-def left_running(processes: Sequence[psutil.Process], journal: Journal) -> None:
+def left_running(journal: Journal, processes: Sequence[psutil.Process], suspects: Sequence[str] = ()) -> None:
     """End what tests started and forgot, which may hold a GPU or a port, and blame the check that started each."""
     # A process's birth is counted from the boot, whose own time is known only to a second.
     boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -67,7 +67,7 @@ def left_running(processes: Sequence[psutil.Process], journal: Journal) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             born = process.create_time() - psutil.boot_time() + boot + _TICK_SECONDS
-            before = [check for check, started in ledger.started.items() if started <= born]
+            before = [check for check in suspects or ledger.started if ledger.started[check] <= born]
             names.setdefault(before[-1] if before else "(run)", []).append(f"{process.name()} ({process.pid})")
     end_all(processes)
     for check, left in names.items():

@@ -20,6 +20,7 @@ from enginegate.report.journal import Journal
 from enginegate.report.model import Result
 from enginegate.report.runs import RunRecord
 from enginegate.report.terminal import Terminal
+from enginegate.scribe import Scribe
 from enginegate.waiving import Waiving
 
 
@@ -48,7 +49,7 @@ class Trials:
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(Journal(Path(folder))) as journal:
             journal.begin(RunRecord(id="trial"), {}, resume=False)
             unwaived = Waiving(None, self._session.backend.name, self._session.machine)
-            recorder = Recorder(gates, journal, self._terminal, lambda _: "", unwaived)
+            recorder = Recorder(gates, Scribe(journal, self._terminal), lambda _: "", unwaived)
             if run_pytest(gates.plan, [self, gates, recorder], None):
                 raise SetupError("the search was interrupted.")
         for result in journal.ledger.results(None):

@@ -1,6 +1,7 @@
 """Finds the examples of an accuracy task."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from enginegate.data import FOLDER, calibration_text
 from enginegate.data.records import Example, read_examples
 from enginegate.errors import InputError, SetupError
 from enginegate.plan.schema import Task
+from enginegate.plan.settings import Settings
 
 _CNN_REPOSITORY = "abisee/cnn_dailymail"
 _SUFFIXES = (".parquet", ".jsonl", ".csv", ".tsv")
@@ -29,6 +31,12 @@ def calibration_samples(count: int) -> list[str]:
     if len(articles) < count:
         raise InputError(f"calibration_samples is {count}, but CNN/DailyMail's validation split has {len(articles)}.")
     return articles
+
+
+def data_files(tasks: Sequence[Task], settings: Settings) -> list[Path]:
+    """Those that a case reads, beyond what is bundled."""
+    many = settings.quantized and settings.calibration_samples > len(calibration_text())
+    return [_file(task) for task in tasks if task.data != "bundled"] + ([_cnn_dailymail("validation")] if many else [])
 
 
 def _file(task: Task) -> Path:

@@ -75,6 +75,7 @@ class Artifacts:
 
     def prepare(self) -> None:
         """Fetch the model, and run the first stages of its build for as long as they need no GPU."""
+        self._workers.starts_ahead = False
         if not self._case.engine:
             self._weights(self.source)
             self._build(self.job(self._case.settings), only_on_cpu=True)

@@ -53,8 +53,13 @@ def lease(
         time.sleep(random.SystemRandom().uniform(0.2, 1))  # two runs that wait in step would block each other
 
 
+def has_shared_memory() -> bool:
+    return not segments.FOLDER.is_dir() or shutil.disk_usage(segments.FOLDER).free >= LEAST_SHARED_MEMORY
+
+
 def require_shared_memory() -> None:
-    if segments.FOLDER.is_dir() and (free := shutil.disk_usage(segments.FOLDER).free) < LEAST_SHARED_MEMORY:
+    if not has_shared_memory():
+        free = shutil.disk_usage(segments.FOLDER).free
         raise SetupError(
             f"{segments.FOLDER} has {free // 2**20} MB free, too little for NCCL. "
             "Start the container with --shm-size 16g, or clear what killed jobs left there."

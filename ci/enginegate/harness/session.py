@@ -1,7 +1,7 @@
 """What all the cases of one run share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,10 @@ class Session:
     patience: Patience = field(default_factory=Patience)
     leases: Leases = field(default_factory=Leases)
     say: Callable[[str], None] = print
-    starts_ahead: bool = False
-    """Start all three workers with the first, which pays where there are idle cores."""
+    cores: int | None = None
+    """This session's share of the host's, when cases run side by side."""
+    assigned: Placement | None = None
+    """Where the case in hand runs, when the controller has decided that."""
     timeout: float | None = None
     """Replaces the case's during a check that waives.txt gives a TIMEOUT."""
     crowded: bool = False
@@ -62,7 +64,7 @@ class Session:
 
     def place(self, case: Case) -> Placement:
         """The GPUs of the result are this run's until it ends, or has to wait for others."""
-        placement = self.take_gpus(lambda machine: self.backend.place(case, machine, self.share_gpu))
+        placement = self.assigned or self.take_gpus(lambda machine: self.backend.place(case, machine, self.share_gpu))
         if self.require_gpu and placement.no_gpu:
             raise SetupError(f"--require gpu was given, but this case {placement.no_gpu}.")
         return placement
@@ -74,12 +76,23 @@ class Session:
         except GpusTaken:
             self._patient = False  # or every later check would wait as long again
             raise
-        for gpu in dict.fromkeys(gpu for gpu in placement.gpus if gpu.uuid not in before):
+        self._note_occupants(gpu for gpu in placement.gpus if gpu.uuid not in before)
+        return placement
+
+    def take_free_gpus(self, wanted: Sequence[Gpu], most: int) -> Machine:
+        """This machine with those of the GPUs that no other run holds. Waits for none."""
+        self.leases.take_free(gpu.uuid for gpu in wanted)
+        self.leases.keep_only(self.leases.held[:most])
+        machine = replace(self.machine, gpus=tuple(gpu for gpu in wanted if gpu.uuid in self.leases.held))
+        self._note_occupants(machine.gpus)
+        return machine
+
+    def _note_occupants(self, gpus: Iterable[Gpu]) -> None:
+        for gpu in dict.fromkeys(gpus):
             self.occupied_gb.pop(gpu.uuid, None)
             if (used := used_memory_gb(gpu.uuid)) > _IDLE_GB:
                 self.occupied_gb[gpu.uuid] = used
                 self.say(f"{used:.0f} GB of {gpu.uuid} is held by processes that are not this run's")
-        return placement
 
     def _stand_back(self) -> None:
         self.pool.close()

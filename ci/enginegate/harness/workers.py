@@ -1,5 +1,6 @@
 """The three workers of a case."""
 
+import os
 from collections.abc import Sequence
 
 from enginegate.contract import TRUST_VARIABLE, Job
@@ -15,6 +16,8 @@ class Workers:
     def __init__(self, session: Session, case: Case, placement: Placement) -> None:
         self._session, self._placement = session, placement
         self._case, self._trusted = case, case.model.trust_remote_code
+        self.starts_ahead = (session.cores or len(os.sched_getaffinity(0))) > 2
+        """Start all three with the first, which pays where there are idle cores."""
 
     def engine(self, job: Job, role: str = "engine") -> Worker:
         wrapper = self._session.backend.driver(job)
@@ -23,7 +26,7 @@ class Workers:
 
     def build(self, gpus: int = 1) -> Worker:
         # ModelOpt patches the classes that it quantizes, so it stays out of the workers that judge and are judged.
-        if not self._session.pool.running("build") and self._session.starts_ahead:
+        if not self._session.pool.running("build") and self.starts_ahead:
             self._start_the_others()
         return self._get("build", 1, min(gpus, self._on_first_node()), self._backend_module())
 
@@ -54,4 +57,6 @@ class Workers:
             TRUST_VARIABLE: "1" if self._trusted else "",
             "TRTLLM_NO_USAGE_STATS": "1",
         }
+        if self._session.cores and "OMP_NUM_THREADS" not in os.environ:
+            environment["OMP_NUM_THREADS"] = str(max(1, self._session.cores // ranks))
         return self._session.pool.get(role, ranks, environment, [preload], wrapper, launcher)

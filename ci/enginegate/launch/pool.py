@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from enginegate.errors import SetupError
 from enginegate.launch.srun import Srun
 from enginegate.launch.worker import Patience, Worker
 
@@ -31,12 +32,24 @@ class Pool:
         known, worker = self._workers.get(role, (None, None))
         if worker is None or known != layout or not worker.alive:
             self.end(role)
-            self._launches += 1
-            prefix = self._logs / f"{self._launches:03}-{role}"
-            worker = Worker(ranks, prefix, environment, preload, launcher, wrapper, self._patience)
+            worker = Worker(ranks, self._new_log_prefix(role), environment, preload, launcher, wrapper, self._patience)
             self._workers[role] = (layout, worker)
         self.used[worker] = None
         return worker
+
+    def _new_log_prefix(self, role: str) -> Path:
+        """Lanes share the folder, so a name is claimed by making its first file."""
+        self._logs.mkdir(parents=True, exist_ok=True)
+        while True:
+            self._launches += 1
+            prefix = self._logs / f"{self._launches:03}-{role}"
+            try:
+                Path(f"{prefix}.mpirun.log").touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise SetupError(f"cannot start a worker: {error}") from None
+            return prefix
 
     def running(self, role: str) -> Worker | None:
         _, worker = self._workers.get(role, (None, None))

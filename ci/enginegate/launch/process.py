@@ -125,9 +125,9 @@ def _drop_pipes() -> None:
 os.register_at_fork(after_in_child=_drop_pipes)
 
 
-def strays(mark: str, children: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
+def strays(mark: str | None, children: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
     """What a run's tests started and have not ended. A child may have been given an environment with no mark."""
-    suspects, found = _marked(RUN_MARKER, mark), []
+    suspects, found = _marked(RUN_MARKER, mark) if mark else [], []
     # An interrupt can land while a launch starts or ends. Its keeper is no test's, and must finish its work.
     keepers = {own.pid: own for own in _WATCHING_US if own.pid in [child.pid for child in children]}
     for keeper in keepers.values():

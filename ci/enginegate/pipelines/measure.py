@@ -6,7 +6,7 @@ from enginegate.report.junit import Report
 
 
 def measured(report: Report) -> dict[tuple[str, str, str], float]:
-    """By backend, tier and case: the longest that any run took. An error or a -k may have cut a case short."""
+    """By backend, tier and case: the longest that any run took. An error, -k or --reuse can cut a case short."""
     runs = {run.id: run for run in report.runs if run.tier in TIERS and run.backend and not run.keyword}
     totals: dict[tuple[str, str], float] = {}
     broken = set()
@@ -14,7 +14,7 @@ def measured(report: Report) -> dict[tuple[str, str, str], float]:
         run, case = result.facts.get("run"), result.facts.get("case")
         if isinstance(run, str) and isinstance(case, str) and run in runs and result.outcome != "skipped":
             totals[run, case] = totals.get((run, case), 0) + result.seconds
-            if result.outcome == "errored":
+            if result.outcome == "errored" or result.facts.get("reused"):
                 broken.add((run, case))
     longest: dict[tuple[str, str, str], float] = {}
     for run, case in totals.keys() - broken:

@@ -43,6 +43,8 @@ class Plan:
     set_aside: list[SetAside] = field(default_factory=list)
     partial: frozenset[str] = frozenset()
     """The suites that have more cases in other jobs. Only a merged report can say that they were not tested."""
+    parallel: set[str] = field(default_factory=set)
+    """The suites whose cases may run side by side."""
     backend: str = ""
     durations: Durations = field(default_factory=Durations)
     digest: str | None = None
@@ -112,6 +114,7 @@ class Planner:
                 plan.notes.append(f"the {name} suite is not included: it runs only when it is named")
                 continue
             plan.suites[name] = suite.folder
+            plan.parallel |= {name} if suite.spec.parallel else set()
             self._add(suite, plan)
         return plan
 

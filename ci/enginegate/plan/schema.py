@@ -148,6 +148,8 @@ class SuiteFile(Record):
     """A command that names no suite leaves it out, and so do the generated pipelines."""
     timeout: Annotated[float, Field(gt=0, lt=1e6)] = DEFAULT_TIMEOUT
     """Seconds allowed to each build, load or probe."""
+    parallel: bool = False
+    """Its cases share no state, so they may run side by side, each in a fork of the controller."""
     quality_budget: PositiveFloat | None = None
     """The most that quantization may cost, in nats of log-probability error."""
     prompts: str | None = None

@@ -135,8 +135,8 @@ class Journal:
     def plan(self, checks: Mapping[str, Result]) -> None:
         self._write("planned", checks={key: asdict(blank) for key, blank in checks.items()})
 
-    def start(self, key: str) -> None:
-        self._write("start", check=key, at=round(time.time(), 3))
+    def start(self, key: str, at: float) -> None:
+        self._write("start", check=key, at=at)
 
     def finish(self, key: str, results: Sequence[Result]) -> None:
         self._write("result", check=key, results=list(map(asdict, results)))

@@ -21,7 +21,7 @@ MAX_ELEMENTS = 250_000
 """GitLab drops a whole file of 30 MB, and has failed on more elements than this."""
 _SAMPLE = 1000
 _PLACE = ("run", "backend", "device", "emulated", "shard_missing")
-_IDENTITY = (*_PLACE, "case", "model", "configuration", "started", "repeat", "waiver", "logs")
+_IDENTITY = (*_PLACE, "case", "model", "configuration", "started", "repeat", "waiver", "reused", "logs")
 
 
 @dataclass(frozen=True)

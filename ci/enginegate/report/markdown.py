@@ -43,6 +43,8 @@ def _blocks(results: Sequence[Result], runs: Sequence[RunRecord]) -> Iterator[st
     waivers = Counter(result.facts["waiver"] for result in results if result.facts.get("waiver"))
     yield from _tallied("Waived", dict(waivers.most_common()))
     yield from _tallied("Waivers to look at", Counter(note for run in runs for note in run.waiver_notes))
+    if reused := sum(bool(result.facts.get("reused")) for result in results):
+        yield f"**Reused** from an earlier run with the same inputs: {reused:,}."
     if retried := sum(bool(result.facts.get("retries")) for result in results):
         yield f"**Retried** after an infrastructure error: {retried:,}."
 

@@ -85,6 +85,7 @@ class Terminal:
         self._progress.advance(self._task)
         reason = result.message.partition("\n")[0]
         note = f": {reason}" if result.outcome == "skipped" else f"  {result.seconds:.1f} s"
+        note = "  reused" if result.facts.get("reused") else note
         self.say(
             Text.assemble((f"{result.outcome:8}", _STYLES[result.outcome]), shown(result.name), (shown(note), "dim"))
         )
@@ -134,4 +135,6 @@ class Terminal:
         if rows:
             self.table(("suite", *OUTCOMES, "time", "ran on"), rows)
         tally = ", ".join(f"{counts(results)[outcome]} {outcome}" for outcome in OUTCOMES) if results else "nothing ran"
+        if reused := sum(bool(result.facts.get("reused")) for result in results):
+            tally = tally.replace(" passed", f" passed ({reused} reused)")
         self.say(f"{verdict(results).upper()}: {tally}. The report is in {out}", _STYLES[verdict(results)])

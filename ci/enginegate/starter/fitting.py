@@ -105,7 +105,13 @@ class Fitting:
             return None
         self.notes += [f"{name} has no case on {backend}: {reason}." for backend, reason in missing.items()]
         smoke += [{"model": _STAND_IN, **recipe.choices[0], "backends": "torch"}] * self._large
-        return {"version": FORMAT_VERSION, "description": recipe.description, "smoke": smoke, "matrices": matrices}
+        return {
+            "version": FORMAT_VERSION,
+            "description": recipe.description,
+            "parallel": True,
+            "smoke": smoke,
+            "matrices": matrices,
+        }
 
     def _illegal(self, backend: BackendSpec, cell: Cell) -> str | None:
         settings = Settings(**cell)

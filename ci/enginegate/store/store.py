@@ -20,6 +20,7 @@ from enginegate.store.digests import Digests
 from enginegate.store.entry import FORMAT_VERSION, STAGING_SUFFIX, Entry
 from enginegate.store.keys import differences, key_of
 from enginegate.store.locks import Locks
+from enginegate.store.verdicts import Verdicts
 
 _NO_ROOM = tuple(os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 _FULL_BELOW = 2**16
@@ -47,6 +48,7 @@ class Store:
         self.notify = notify
         self._base = self.root / f"v{FORMAT_VERSION}"
         self.digests = Digests(self._base / "digests")
+        self.verdicts = Verdicts(self._base / "verdicts")
         self._used: Locks | None = None
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 // All that is known of one check, and the drawer that shows it.
 function badges({ facts }) {
-  const names = [facts.waiver && "waived", facts.retries?.length && "retried", facts.resumed && "resumed"];
+  const names = [facts.waiver && "waived", facts.retries?.length && "retried", facts.resumed && "resumed", facts.reused && "reused"];
   return names.filter(Boolean).map((name) => el("span.badge", name));
 }
 

@@ -1,9 +1,9 @@
-// When each check ran: a lane for each suite of each run.
+// When each check ran: a row for each suite of each run, or for each of its lanes.
 function timeline(checks) {
   const timed = checks.filter((check) => check.facts.started > 0);
   if (!timed.length) return null;
   const runs = new Map(REPORT.runs.map((run) => [run.id, run]));
-  const lanes = [...groupBy(timed, (check) => `${check.facts.run} ${check.suite} ${Boolean(check.facts.resumed)}`).values()].map((own) => ({
+  const lanes = [...groupBy(timed, (check) => `${check.facts.run} ${check.facts.lane ?? check.suite} ${Boolean(check.facts.resumed)}`).values()].map((own) => ({
     own,
     start: own.reduce((first, check) => Math.min(first, check.facts.started), Infinity),
     end: own.reduce((last, check) => Math.max(last, check.facts.started + check.seconds), 0),
@@ -25,7 +25,7 @@ function timeline(checks) {
         onclick: () => openCheck(check),
         onpointerenter: ({ target }) => target.replaceChildren(el("title", `${check.name}: ${check.outcome}, ${duration(check.seconds)}`)),
       }));
-    row.append(el("span", { title: when(start) }, own[0].suite, shard && ` ${shard.join("/")}`, own[0].facts.resumed && " (before resuming)"),
+    row.append(el("span", { title: when(start) }, own[0].facts.lane ? `lane ${own[0].facts.lane}` : own[0].suite, shard && ` ${shard.join("/")}`, own[0].facts.resumed && " (before resuming)"),
       el("svg", { viewBox: "0 0 1000 1", preserveAspectRatio: "none", role: "img", "aria-label": tallyOf(own) }, bars),
       el("span.quiet.number", duration(end - start)));
     return row;

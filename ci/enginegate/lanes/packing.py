@@ -1,0 +1,118 @@
+"""Decides which case a lane takes next, and on which GPUs. It starts nothing."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from enginegate.plan.case import Case
+from enginegate.plan.machine import Gpu, Machine
+from enginegate.plan.placement import Placement
+
+WHOLE_GPU = math.inf
+_CASES_A_LANE = 8
+"""Where cores are few, a lane has to run about this many small cases to pay for starting its workers."""
+_SPARE_CORES_A_LANE = 4
+_LANES_A_GPU = 4
+"""Processes take turns on a GPU, so more would only wait."""
+_USABLE = 0.85
+
+
+@dataclass(frozen=True)
+class Demand:
+    case: Case
+    gpus: int
+    gpu_gb: float
+    """On each of them."""
+    host_gb: float
+
+    @property
+    def cores(self) -> int:
+        """Ranks that wait for each other spin. Those on GPUs wait there."""
+        return 1 if self.gpus else self.case.settings.ranks
+
+
+@dataclass(frozen=True)
+class Booking:
+    demand: Demand
+    placement: Placement
+
+
+def lanes_worth_starting(cases: int, gpus: int, cores: int) -> int:
+    wanted = max(cases // _CASES_A_LANE, cores // _SPARE_CORES_A_LANE, gpus, 2 * bool(gpus))
+    return max(1, min(wanted, cases, cores, gpus * _LANES_A_GPU or cores))
+
+
+class Packing:
+    def __init__(
+        self,
+        demands: Sequence[Demand],
+        machine: Machine,
+        place: Callable[[Case, Machine], Placement],
+        *,
+        cores: int,
+        host_gb: float,
+        occupied_gb: Mapping[str, float],
+    ) -> None:
+        """Every demand must fit `machine` when it is alone there. Earlier ones go first."""
+        self.waiting = list(demands)
+        self._machine, self._place, self._cores, self._host_gb = machine, place, cores, host_gb * _USABLE
+        self._room = {gpu: gpu.memory_gb * _USABLE - occupied_gb.get(gpu.uuid, 0) for gpu in machine.gpus}
+        self._booked: dict[int, Booking] = {}
+        """A lane's workers keep their models after a case, so its booking lasts until its next, or `vacate`."""
+
+    def book(self, lane: int, not_yet: Collection[str] = ()) -> Booking | None:
+        others = [booking for number, booking in self._booked.items() if number != lane]
+        last = self._booked.get(lane)
+        for demand in self._by_preference(last, others):
+            if demand.case.id not in not_yet and (placement := self._fit(demand, last, others)):
+                self.waiting = [other for other in self.waiting if other is not demand]
+                self._booked[lane] = Booking(demand, placement)
+                return self._booked[lane]
+        return None
+
+    def holds(self, lane: int) -> bool:
+        return lane in self._booked
+
+    def vacate(self, lane: int) -> None:
+        self._booked.pop(lane, None)
+
+    def host_has_room(self, demand: Demand) -> bool:
+        return demand.host_gb + sum(booking.demand.host_gb for booking in self._booked.values()) <= self._host_gb
+
+    def _by_preference(self, last: Booking | None, others: Sequence[Booking]) -> list[Demand]:
+        """Another layout costs new workers, and another model a new reference. A model is best left to one lane."""
+        taken = {booking.demand.case.model_name for booking in others}
+
+        def cost(demand: Demand) -> tuple[bool, bool, bool]:
+            case = demand.case
+            same_model = last is not None and case.model_name == last.demand.case.model_name
+            other_layout = last is not None and case.settings.ranks != last.demand.case.settings.ranks
+            return other_layout, not same_model, not same_model and case.model_name in taken
+
+        return sorted(self.waiting, key=cost)
+
+    def _fit(self, demand: Demand, last: Booking | None, others: Sequence[Booking]) -> Placement | None:
+        """What is too large for the host or for a GPU has it to itself."""
+        cores = demand.cores + sum(booking.demand.cores for booking in others)
+        host_gb = demand.host_gb + sum(booking.demand.host_gb for booking in others)
+        if others and ((demand.cores > 1 and cores > self._cores) or host_gb > self._host_gb):
+            return None
+        if not demand.gpus:
+            return self._place(demand.case, self._machine)
+
+        def load(gpu: Gpu) -> float:
+            return sum(booking.demand.gpu_gb for booking in others if gpu in booking.placement.gpus)
+
+        # The last case's models go only as the next one's arrive.
+        own = last.placement.gpus if last else ()
+        lingering = {gpu: last.demand.gpu_gb for gpu in own if last}
+        free = [
+            gpu
+            for gpu in self._machine.gpus
+            if not load(gpu) or load(gpu) + max(demand.gpu_gb, lingering.get(gpu, 0)) <= self._room[gpu]
+        ]
+        if len(free) < demand.gpus:
+            return None
+        free.sort(key=lambda gpu: (own.index(gpu) if gpu in own else len(own), load(gpu)))
+        placement = self._place(demand.case, replace(self._machine, gpus=tuple(free)))
+        return placement if len(set(placement.gpus)) == demand.gpus else None

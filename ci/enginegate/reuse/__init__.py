@@ -1,0 +1,1 @@
+"""`--reuse`: replays the passed checks of a case whose every input is unchanged."""
