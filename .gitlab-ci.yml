@@ -7,6 +7,7 @@
 # Not tested: 1 case in the nightly tier, as no GPU runner fits: it needs 1 GPU of 95 GB, SM 89 or later, SM 99 or earlier.
 # Not tested: 4 cases in the nightly tier, as no GPU runner fits: it needs 1 GPU, SM 100 or later, SM 102 or earlier.
 # Not tested: the native suite.
+# Not tested: the perf suite.
 
 workflow:
   rules:

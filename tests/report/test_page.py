@@ -4,6 +4,9 @@ from enginegate.report import page as page_module
 from enginegate.report.files import write_report
 from enginegate.report.model import Result
 from enginegate.report.runs import RunRecord
+from enginegate.speed import Workload
+from enginegate.speed.records import Key
+from enginegate.speed.sitting import Sitting
 
 pytestmark = pytest.mark.integration
 
@@ -137,3 +140,21 @@ def test_a_long_report_draws_little_and_loses_no_failure(visit, monkeypatch):
     assert "101 are only in summary.json" in page.inner_text("[role=status]")
     page.fill("#filters input", "M7-c200]")
     assert texts(page, "#checks .link") == ["test[m7-c200]"]
+
+
+def test_speed_is_plotted_with_its_history(visit):
+    key = Key(case="a", backend="torch", cpu=MARKUP, cores=2, workload=Workload())
+
+    def measured(rate, **fields):
+        rounds = [{"engine": {"load throughput": rate + n}, "baseline": {"load throughput": 100}} for n in range(8)]
+        return Sitting(key=key, tolerance=0.05, rounds=rounds, **fields).measurement()
+
+    history = [measured(rate).run.model_copy(update={"restarts": rate == 100}) for rate in (300, 100, 101, 99)]
+    speed = [measured(50, history=history), measured(200, against="eager"), measured(50)]
+    page = visit([check("llama", "fp8", "failed", speed=[*(one.model_dump() for one in speed), {"version": 1}])])
+    assert texts(page, "#speed summary .quiet")[:3] == ["slower", "faster", "no baseline"]
+    assert [page.locator(f"#speed circle.{name}").count() for name in ("engine", "former", "now.failed")] == [4, 1, 1]
+    for summary in page.locator("#speed summary").all()[1:]:
+        summary.click()
+    page.wait_for_selector("#speed .interval circle.passed")
+    page.wait_for_selector("#speed >> text=could not be read")

@@ -87,3 +87,25 @@ def test_the_users_options_are_used_and_what_we_override_is_listed(install, on_c
     assert all(name in overridden for name in ("max_beam_width=1", "gather_generation_logits", "memory_fraction=0.4"))
     assert "max_batch_size" not in overridden
     assert findings(done, "beams")
+
+
+@pytest.mark.parametrize("line", LINES)
+@pytest.mark.slow
+def test_the_speed_gate_times_two_launches_and_trtllm_bench(install, on_cpu, suites, monkeypatch, line):
+    install(line)
+    tests = """
+        SMALL = {"prompt_tokens": 4, "output_tokens": 2, "batch": 1, "clients": 1, "requests": 1}
+
+        def test_bench(speed):
+            speed.trtllm_bench()
+
+        def test_pair(speed):
+            speed.against(max_batch_size=1, workload=SMALL, seconds=0)
+    """
+    folder = suites("smoke: [{model: tiny, dtype: float16}]", tests)
+    done = on_cpu("run", "--suites", folder)
+    bench, pair = (case["speed"][0] for case in done.cases)
+    assert (bench["key"]["tool"], bench["verdict"], len(pair["comparisons"])) == ("trtllm-bench", "cannot tell", 7)
+    assert on_cpu("baseline", "accept", "reports", "--suites", folder).returncode == 0
+    monkeypatch.setenv("STANDIN_STEP_MS", "4")
+    assert on_cpu("run", "--suites", folder, "-k", "bench").returncode == 1

@@ -80,6 +80,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     _repro(command("repro", "Run a case of a report again, and list how this machine differs."))
 
+    _baseline(command("baseline", "List the speed gate's baselines, or accept the timings of reports as such."))
+
     cache = command("cache", "List, check or shrink the store of built artifacts.")
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
     actions.add_parser("ls", help="list the entries")
@@ -144,6 +146,16 @@ def _ci(parser: argparse.ArgumentParser) -> None:
     durations.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="report folders or their junit.xml")
     durations.add_argument("--fresh", action="store_true", help="forget the cases that these reports lack")
     _suites(durations)
+
+
+def _baseline(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    _suites(actions.add_parser("ls", help="list the baselines", allow_abbrev=False))
+    accept = actions.add_parser("accept", help="add timings to baselines.json in the suites folder", allow_abbrev=False)
+    accept.add_argument("paths", nargs="+", type=Path, metavar="REPORT", help="report folders or their summary.json")
+    accept.add_argument("-k", dest="keyword", default="", metavar="TEXT", help="only the cases whose id contains this")
+    accept.add_argument("--fresh", action="store_true", help="start new baselines; the earlier runs stay as history")
+    _suites(accept)
 
 
 def _check(parser: argparse.ArgumentParser) -> None:

@@ -45,6 +45,10 @@ class Workers:
         homes = [machine.homes[gpu.uuid] if isinstance(machine, Allocation) else "" for gpu in gpus]
         return next((index for index, home in enumerate(homes) if home != homes[0]), len(homes))
 
+    def tool(self, role: str, gpus: int) -> Worker:
+        """For running a program that starts its own ranks."""
+        return self._get(role, 1, gpus, self._backend_module())
+
     def _backend_module(self) -> str:
         return self._session.backend.entry.partition(":")[0]
 

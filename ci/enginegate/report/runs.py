@@ -114,7 +114,7 @@ def start_run(
         driver=machine.driver or None,
         cuda=".".join(map(str, machine.cuda)) if machine.driver else None,
         gpus=tuple(GpuRecord(name=gpu.name, memory_gb=round(gpu.memory_gb, 1), sm=gpu.sm) for gpu in machine.gpus),
-        cpu=cpu_name(),
+        cpu=_cpu(),
         cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 0,
         image=os.environ.get("ENGINEGATE_IMAGE") or os.environ.get("CI_JOB_IMAGE") or None,
         ngc={name: os.environ[name] for name in _NGC_VARIABLES if os.environ.get(name)},
@@ -139,7 +139,7 @@ def _git(*arguments: str) -> str:
     return done.stdout.decode(errors="replace").strip()
 
 
-def cpu_name() -> str:
+def _cpu() -> str:
     try:
         found = re.search(r"(?m)^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(errors="replace"))
     except OSError:

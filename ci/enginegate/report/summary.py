@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pydantic import BaseModel, Field, NonNegativeFloat, ValidationError
+from pydantic import BaseModel, Field, JsonValue, NonNegativeFloat, ValidationError
 
 from enginegate.errors import InputError
 from enginegate.plan.records import dotted, problems
@@ -27,6 +27,7 @@ class _Facts(BaseModel):
     findings: tuple[_Finding, ...] = ()
     engine_seconds: NonNegativeFloat | None = None
     generated_tokens: NonNegativeFloat | None = None
+    speed: JsonValue = None
 
 
 class _Check(_Facts):

@@ -11,7 +11,7 @@ from enginegate.errors import InputError
 from enginegate.plan.records import Record, dotted, parse
 from enginegate.plan.schema import FORMAT_VERSION, Version
 from enginegate.speed.records import Figure, Key, Measurement, Run
-from enginegate.speed.statistics import Change, against_runs, overall
+from enginegate.speed.statistics import Change, against_runs
 
 FILE = "baselines.json"
 MOST_RUNS = 30
@@ -78,7 +78,11 @@ def changes(figures: Mapping[str, Figure], history: Sequence[Run]) -> dict[str, 
     return {name: against_runs(figures[name].cost(name), past, len(figures)) for name, past in earlier.items() if past}
 
 
+def lost(figures: Mapping[str, Figure], history: Sequence[Run]) -> list[str]:
+    return sorted({name for run in in_force(history) for name in run.figures} - set(figures))
+
+
 def _moved(measurement: Measurement, history: Sequence[Run]) -> bool:
     found = changes(measurement.run.figures, history).values()
-    lost = {name for run in in_force(history) for name in run.figures} - set(measurement.run.figures)
-    return bool(lost) or overall(change.word(measurement.tolerance) for change in found) in ("slower", "faster")
+    words = {change.word(measurement.tolerance) for change in found}
+    return bool(words & {"slower", "faster"} or lost(measurement.run.figures, history))

@@ -1,13 +1,18 @@
 """Where a measurement is taken, and whether the engine has its GPUs to itself."""
 
-import os
+import functools
 
 from enginegate.harness.context import CaseContext
 from enginegate.harness.session import _IDLE_GB
-from enginegate.plan.machine import used_memory_gb
-from enginegate.report.runs import cpu_name
+from enginegate.plan.machine import Machine, used_memory_gb
+from enginegate.report.runs import RunRecord, start_run
 from enginegate.speed.records import Key
 from enginegate.speed.workload import Workload
+
+
+@functools.cache
+def this_host() -> RunRecord:
+    return start_run((), Machine())
 
 
 def key_of(context: CaseContext, workload: Workload) -> Key:
@@ -17,8 +22,8 @@ def key_of(context: CaseContext, workload: Workload) -> Key:
         backend=context.session.backend.name,
         gpu=" and ".join(sorted({gpu.name for gpu in gpus})),
         gpus=len(gpus),
-        cpu=cpu_name(),
-        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 0,
+        cpu=this_host().cpu,
+        cores=this_host().cores,
         server=_running_server(context),
         workload=workload,
     )

@@ -3,16 +3,14 @@
 import threading
 from collections.abc import Sequence
 
-from enginegate.plan.machine import used_memory_gb
-
-_SAMPLE_SECONDS = 0.02
+from enginegate.plan.machine import Gpu, used_memory_gb
 
 
 class Peak:
-    """Samples within a `with` block, and whenever it is asked to. Timed rounds are only sampled afterwards."""
+    """Samples within a `with` block, and whenever it is asked to."""
 
-    def __init__(self, uuids: Sequence[str]) -> None:
-        self._uuids, self._done = uuids, threading.Event()
+    def __init__(self, gpus: Sequence[Gpu], every: float = 0.02) -> None:
+        self._uuids, self._every, self._done = {gpu.uuid for gpu in gpus}, every, threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self.gb = 0.0
 
@@ -29,5 +27,5 @@ class Peak:
         self.gb = max(self.gb, sum(map(used_memory_gb, self._uuids)))
 
     def _watch(self) -> None:
-        while self._uuids and not self._done.wait(_SAMPLE_SECONDS):
+        while self._uuids and not self._done.wait(self._every):
             self.sample()

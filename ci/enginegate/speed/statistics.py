@@ -69,8 +69,11 @@ def paired(differences: Sequence[float], metrics: int, bias: float) -> Change:
 
 def against_runs(found: Estimate, runs: Sequence[float], metrics: int) -> Change:
     """One run against earlier ones, whose scatter says how far a new run of the same engine may fall."""
-    freedom = PRIOR_RUNS + len(runs) - 1
-    variance = (PRIOR_RUNS * PRIOR_SPREAD**2 + float(np.var(runs)) * len(runs)) / freedom
+    squares = float(np.var(runs)) * len(runs)
+    # The assumed spread counts for less as the runs prove to differ by more.
+    weight = PRIOR_RUNS / max(1, squares / max(1, len(runs) - 1) / PRIOR_SPREAD**2)
+    variance = (weight * PRIOR_SPREAD**2 + squares) / (weight + len(runs) - 1)
+    freedom = round(weight + len(runs) - 1, 1)
     spread, mean = math.sqrt(variance * (1 + 1 / len(runs))), found.mean - float(np.mean(runs))
     # Only the rounds' part differs from one look to the next.
     within = [found.error * t_quantile(tail / len(LOOKS), found.freedom) for tail in _tails(metrics)]
@@ -85,7 +88,7 @@ def _tails(metrics: int) -> tuple[float, float]:
 
 
 @functools.cache
-def t_quantile(tail: float, freedom: int) -> float:
+def t_quantile(tail: float, freedom: float) -> float:
     """What Student's t exceeds with this probability. The controller has no scipy."""
     # With t = sqrt(freedom) / tan(angle), the density is a power of the angle's sine.
     edges = np.linspace(0, math.pi / 2, 20_001)

@@ -8,17 +8,16 @@ from typing import Any
 
 from enginegate.backends import BackendSpec
 from enginegate.backends.timing import Burst, Loop, Timing
-from enginegate.contract import Job, Profile
+from enginegate.contract import Job
 from enginegate.errors import CheckFailed, InputError, SetupError
 from enginegate.harness.context import CaseContext
 from enginegate.launch.worker import Worker, WorkerLost
+from enginegate.plan.settings import Settings
+from enginegate.plan.shape import Shape
 from enginegate.speed.memory import Peak
-from enginegate.speed.workload import Workload
+from enginegate.speed.workload import BASELINE, ENGINE, Round, Workload
 
-ENGINE, BASELINE = "engine", "baseline"
 WARM_UP_ROUNDS = 2
-Round = dict[str, dict[str, float]]
-"""Each side's figures."""
 
 
 @dataclass(frozen=True)
@@ -36,18 +35,17 @@ class Track:
         self._loops: dict[str, Loop | None] = {}
         self._turn = 0
         self.missing: list[str] = []
-        self.peak = Peak(list(dict.fromkeys(gpu.uuid for gpu in context.placement.gpus)))
+        self.peak = Peak(context.placement.gpus)
         self.one_process = all(side.backend.in_process for side in sides.values())
 
     def __enter__(self) -> "Track":
         try:
-            for name in self._sides:
-                self._load(name)
-                if name == ENGINE:
-                    with self.peak:
-                        self._warm_up(name)
-                else:
-                    self._warm_up(name)
+            self._load(ENGINE)
+            with self.peak:
+                self._warm_up(ENGINE)
+            if BASELINE in self._sides:
+                self._load(BASELINE)
+                self._warm_up(BASELINE)
         except BaseException:
             self._end()
             raise
@@ -79,7 +77,7 @@ class Track:
         profile, _, thread_safe = answers[0]
         if name == ENGINE:
             self._context.ranks = [report for _, report, _ in answers]
-        _require_room(workload, side.job, profile)
+        require_room(workload, side.job.settings, side.job.shape, profile.max_length, profile.max_prompt)
         no_async = {**side.backend.lacks(side.job), **profile.lacks}.get("async")
         self._loops[name] = "threads" if thread_safe else None if no_async else "submit"
         if workload.clients and not self._loops[name]:
@@ -128,9 +126,11 @@ def _one_thread() -> bool:
     return os.environ.get("OMP_NUM_THREADS") == "1"
 
 
-def _require_room(workload: Workload, job: Job, profile: Profile) -> None:
-    longest = min(filter(None, (job.settings.max_seq_len, job.shape.positions, profile.max_length)))
-    prompt = min(filter(None, (longest, job.settings.max_input_len, profile.max_prompt)))
+def require_room(
+    workload: Workload, settings: Settings, shape: Shape, max_length: int | None = None, max_prompt: int | None = None
+) -> None:
+    longest = min(filter(None, (settings.max_seq_len, shape.positions, max_length)))
+    prompt = min(filter(None, (longest, settings.max_input_len, max_prompt)))
     if workload.prompt_tokens > prompt or workload.prompt_tokens + workload.output_tokens > longest:
         raise InputError(
             f"the workload ({workload}) does not fit an engine that takes prompts of {prompt} tokens and {longest} "

@@ -13,6 +13,9 @@ from enginegate.plan.records import Record
 from enginegate.plan.schema import Tier
 from enginegate.plan.settings import Count, Positive
 
+ENGINE, BASELINE = "engine", "baseline"
+Round = dict[str, dict[str, float]]
+"""Each side's figures."""
 MEMORY = "peak GPU memory"
 _LEAST_MS = 1e-6
 
@@ -26,22 +29,21 @@ class Workload(Record):
     requests: Positive = 8
     """How many the clients send between them."""
 
+    def fresh(self, count: int, tokens: int, vocab: int, beams: int) -> tuple[Request, ...]:
+        """Unseeded, because a server's prefix cache outlives a run."""
+        # Special and padding tokens lie at the ends of a vocabulary.
+        prompts = np.random.default_rng().integers(vocab // 4, vocab * 3 // 4, (count, self.prompt_tokens))
+        return tuple(Request(tuple(prompt), tokens, beams=beams) for prompt in prompts.tolist())
+
     def bursts(self, vocab: int, beams: int, loop: Loop | None) -> dict[str, Burst]:
-        """No prompt is ever sent twice, even by another run, because a server's prefix cache outlives this one."""
-        random = np.random.default_rng()
-
-        def requests(count: int, tokens: int) -> tuple[Request, ...]:
-            # Special and padding tokens lie at the ends of a vocabulary.
-            prompts = random.integers(vocab // 4, vocab * 3 // 4, (count, self.prompt_tokens)).tolist()
-            return tuple(Request(tuple(prompt), tokens, beams=beams) for prompt in prompts)
-
+        lengths, sent = {"first": 1, "all": self.output_tokens}, max(self.requests, self.clients)
         # The first only wakes the engine and fills the processor's caches.
-        bursts = {"wake": Burst(requests(1, 1))}
-        for name, tokens in (("first", 1), ("all", self.output_tokens)):
-            bursts[f"batch {name}"] = Burst(requests(self.batch, tokens))
-        for name, tokens in (("first", 1), ("all", self.output_tokens)):
+        bursts = {"wake": Burst(self.fresh(1, 1, vocab, beams))}
+        for name, tokens in lengths.items():
+            bursts[f"batch {name}"] = Burst(self.fresh(self.batch, tokens, vocab, beams))
+        for name, tokens in lengths.items():
             if loop and self.clients:
-                bursts[f"load {name}"] = Burst(requests(max(self.requests, self.clients), tokens), self.clients, loop)
+                bursts[f"load {name}"] = Burst(self.fresh(sent, tokens, vocab, beams), self.clients, loop)
         return bursts
 
     def figures(self, timings: Mapping[str, Timing]) -> dict[str, float]:

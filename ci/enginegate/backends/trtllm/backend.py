@@ -29,17 +29,17 @@ class TrtllmBackend(Backend):
         elif stage == "trtllm-engines":
             _compile(folder, job, out)
         elif job.settings.quantized:
-            calibration = _scratch()
+            calibration = scratch_folder()
             (calibration / "train.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in job.calibration))
-            building.quantize_call(_without_code(folder, job), job, calibration, out).run()
+            building.quantize_call(without_code(folder, job), job, calibration, out).run()
         else:
-            _convert(_without_code(folder, job), job, out)
+            _convert(without_code(folder, job), job, out)
 
     def load(self, folder: Path, job: Job) -> Engine:
         line = installed_line() or "1.2"
         if runtime_of(line, job.settings) == "runner":
             return RunnerEngine(folder, job)
-        return LlmEngine(_without_code(folder, job), _without_code(job.source, job), job, line)
+        return LlmEngine(without_code(folder, job), without_code(job.source, job), job, line)
 
 
 def _convert(source: Path, job: Job, out: Path) -> None:
@@ -51,7 +51,7 @@ def _convert(source: Path, job: Job, out: Path) -> None:
 
 
 def _compile(checkpoint: Path, job: Job, out: Path) -> None:
-    scratch = _scratch()
+    scratch = scratch_folder()
     command, log = building.build_command(checkpoint, job, out, scratch / "timing.cache"), scratch / "build.log"
     if shutil.which(command[0]) is None:
         raise SetupError(f"{command[0]} is not on PATH. {INSTALL}")
@@ -74,14 +74,14 @@ def _compile(checkpoint: Path, job: Job, out: Path) -> None:
     (out / RANKS_FILE).write_text(json.dumps(measure_ranks(checkpoint)))
 
 
-def _without_code(folder: Path, job: Job) -> Path:
+def without_code(folder: Path, job: Job) -> Path:
     """Parts of TensorRT-LLM run a model's own code unasked. Unless it is trusted, they get a folder with none."""
     configs = {
         name: read_json(folder / name) for name in ("config.json", "tokenizer_config.json") if (folder / name).is_file()
     }
     if job.trusted or not any("auto_map" in config for config in configs.values()):
         return folder
-    view = _scratch()
+    view = scratch_folder()
     for file in folder.iterdir():
         if file.name in configs:
             (view / file.name).write_text(json.dumps({k: v for k, v in configs[file.name].items() if k != "auto_map"}))
@@ -90,6 +90,6 @@ def _without_code(folder: Path, job: Job) -> Path:
     return view
 
 
-def _scratch() -> Path:
+def scratch_folder() -> Path:
     """It goes when the worker does."""
     return Path(tempfile.mkdtemp(dir=os.environ["ENGINEGATE_SCRATCH"]))

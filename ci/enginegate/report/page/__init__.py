@@ -18,7 +18,7 @@ MAX_ROWS = 20_000
 MAX_DETAIL_BYTES = 16_000_000
 """Past either, red checks keep their place and their detail before any other does."""
 _STYLES = ("theme.css", "layout.css")
-_SCRIPTS = ("dom.js", "plot.js", "detail.js", "grid.js", "timeline.js", "machines.js", "main.js")
+_SCRIPTS = ("dom.js", "plot.js", "detail.js", "speed.js", "grid.js", "timeline.js", "machines.js", "main.js")
 _LEAN_FACTS = ("case", "model", "configuration", "run", "started", "backend", "device", "resumed", "reused", "lane")
 _RANK = {"failed": 0, "errored": 1, "skipped": 2, "passed": 3}
 _CAUSES_WITHOUT_SCRIPT = 20

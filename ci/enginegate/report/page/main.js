@@ -89,6 +89,7 @@ function list(checks) {
 function refresh() {
   const checks = CHECKS.filter(matches);
   fill("causes", causes(checks));
+  fill("speed", speeds(checks));
   fill("checks", list(checks));
   fill("timeline", timeline(checks));
 }

@@ -1,11 +1,10 @@
 """trtllm-build, with its silent rewrites."""
 
-import argparse
 import json
 import os
 from pathlib import Path
 
-from tensorrt_llm.strict import INTERFACE
+from tensorrt_llm.strict import INTERFACE, flag_parser
 
 _DEFAULTS = {
     "max_batch_size": 2048,
@@ -28,17 +27,7 @@ _PLUGINS = {
 
 
 def parser():
-    flags = argparse.ArgumentParser("trtllm-build", allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag, kind in INTERFACE["trtllm-build"].items():
-        words = kind.removesuffix(" ...").split()
-        how = {"nargs": "+"} if kind.endswith("...") else {}
-        if words == ["switch"]:
-            flags.add_argument(flag, action="store_true")
-        else:
-            flags.add_argument(
-                flag, **how, **{"choices": words} if len(words) > 1 else {"type": {"int": int}.get(words[0])}
-            )
-    return flags
+    return flag_parser("trtllm-build", INTERFACE["trtllm-build"])
 
 
 def main():

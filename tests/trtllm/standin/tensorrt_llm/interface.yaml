@@ -1,6 +1,11 @@
 # The names that TensorRT-LLM accepts, as recorded from NVIDIA/TensorRT-LLM: the documentation of 1.2.1 and 1.3.0,
 # and its source near those releases. Nothing here was checked against an install.
 '1.2':
+  trtllm-bench: {--model: str, --model_path: str, --workspace: str, --revision: str}
+  trtllm-bench throughput: {--backend: pytorch _autodeploy tensorrt, --engine_dir: str,
+    --dataset: str, --report_json: str, --extra_llm_api_options: str,
+    --max_seq_len: int, --max_batch_size: int, --max_num_tokens: int, --num_requests: int, --warmup: int, --tp: int, --pp: int,
+    --ep: int, --beam_width: int, --concurrency: int, --eos_id: int, --streaming: switch}
   calls:
     tensorrt_llm._tensorrt_engine.LLM:
       required: model
@@ -106,6 +111,10 @@
     --fuse_fp4_quant: enable disable, --multiple_profiles: enable disable, --streamingllm: enable disable, --pp_reduce_scatter: enable
       disable}
 '1.3':
+  trtllm-bench: {--model: str, --model_path: str, --workspace: str, --revision: str}
+  trtllm-bench throughput: {--backend: pytorch _autodeploy, --dataset: str, --report_json: str, --extra_llm_api_options: str,
+    --max_seq_len: int, --max_batch_size: int, --max_num_tokens: int, --num_requests: int, --warmup: int, --tp: int, --pp: int,
+    --ep: int, --beam_width: int, --concurrency: int, --eos_id: int, --streaming: switch}
   calls:
     tensorrt_llm.LLM:
       required: model

@@ -1,5 +1,6 @@
 """Holds every call to the recorded interface."""
 
+import argparse
 import functools
 import inspect
 from pathlib import Path
@@ -23,6 +24,20 @@ def check(target, given):
     for name, choices in INTERFACE["calls"][target].get("choices", {}).items():
         if given.get(name) is not None and given[name] not in choices:
             raise ValueError(f"{name} must be one of {choices}")
+
+
+def flag_parser(program, known):
+    flags = argparse.ArgumentParser(program, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for flag, kind in known.items():
+        words = kind.removesuffix(" ...").split()
+        how = {"nargs": "+"} if kind.endswith("...") else {}
+        if words == ["switch"]:
+            flags.add_argument(flag, action="store_true")
+        else:
+            flags.add_argument(
+                flag, **how, **{"choices": words} if len(words) > 1 else {"type": {"int": int}.get(words[0])}
+            )
+    return flags
 
 
 def signature(target):

@@ -1,49 +1,15 @@
-"""Takes rounds until the verdict is clear or the budget is spent, and words the result. It starts nothing itself."""
+"""A measurement as the findings of a check."""
 
-import math
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from enginegate.gates.verdict import Finding, Outcome
 from enginegate.speed.baselines import FILE, in_force
-from enginegate.speed.records import Figure, Measurement
-from enginegate.speed.statistics import LOOKS, Change, estimate, overall, paired
-from enginegate.speed.track import BASELINE, ENGINE, Round
-from enginegate.speed.workload import sign_of, unit_of
+from enginegate.speed.records import Measurement
+from enginegate.speed.workload import unit_of
 
 ACCEPT = "enginegate baseline accept REPORT"
 _OUTCOMES: Mapping[str, Outcome] = {"slower": "failed", "cannot tell": "inconclusive"}
 _ENOUGH_RUNS = 5
-
-
-def take_rounds(
-    more: Callable[[], list[Round]], enough: Callable[[list[Round]], bool], seconds: float, looks: Sequence[int] = LOOKS
-) -> list[Round]:
-    """The first look is always reached. Where time runs out, that look stands in for the next."""
-    rounds: list[Round] = []
-    deadline = time.monotonic() + seconds
-    for look in looks:
-        while len(rounds) < look and (len(rounds) < looks[0] or time.monotonic() < deadline):
-            rounds += more()
-        if time.monotonic() >= deadline or enough(rounds):
-            break
-    return rounds
-
-
-def decided(changes: Mapping[str, Change], tolerance: float) -> bool:
-    words = {name: change.word(tolerance) for name, change in changes.items()}
-    unclear = [changes[name] for name, word in words.items() if word == "cannot tell"]
-    return overall(words.values()) == "slower" or all(change.final for change in unclear)
-
-
-def figures_of(rounds: Sequence[Round]) -> dict[str, Figure]:
-    return {name: Figure.of(estimate([math.log(one[ENGINE][name]) for one in rounds])) for name in rounds[0][ENGINE]}
-
-
-def paired_changes(rounds: Sequence[Round], bias: float) -> dict[str, Change]:
-    names = rounds[0][ENGINE]
-    ratios = {name: [math.log(one[ENGINE][name] / one[BASELINE][name]) for one in rounds] for name in names}
-    return {name: paired([sign_of(name) * log for log in logs], len(names), bias) for name, logs in ratios.items()}
 
 
 def findings(measurement: Measurement) -> Iterator[Finding]:

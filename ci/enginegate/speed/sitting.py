@@ -1,0 +1,87 @@
+"""One measurement: takes rounds until the verdict is clear or the budget is spent. It starts no process itself."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+
+from enginegate.speed import baselines
+from enginegate.speed.records import Comparison, Figure, Key, Measurement, Run
+from enginegate.speed.statistics import LOOKS, Change, Word, estimate, overall, paired
+from enginegate.speed.workload import BASELINE, ENGINE, MEMORY, Round, sign_of
+
+_PRECISE = 0.003
+"""A run may become part of a baseline, so one with no verdict goes on until its standard errors are this small."""
+
+
+@dataclass(kw_only=True)
+class Sitting:
+    key: Key
+    tolerance: float
+    disturbed: str = ""
+    history: Sequence[Run] = ()
+    against: str = ""
+    """Names the other side of interleaved rounds."""
+    bias: float = 0.0
+    rounds: list[Round] = field(default_factory=list)
+
+    def take_rounds(self, more: Callable[[], list[Round]], seconds: float, looks: Sequence[int] = LOOKS) -> None:
+        """The first look is always reached. Where time runs out, that look stands in for the next."""
+        deadline = time.monotonic() + (0 if self.disturbed else seconds)
+        for look in looks:
+            while len(self.rounds) < look and (len(self.rounds) < looks[0] or time.monotonic() < deadline):
+                self.rounds += more()
+            if time.monotonic() >= deadline or self._enough():
+                return
+
+    def measurement(self, peak_gb: float = 0, missing: Sequence[str] = (), commit: str = "") -> Measurement:
+        figures, key, notes = self._figures(), self.key, list(missing)
+        if peak_gb and not key.server:
+            figures[MEMORY] = Figure(value=round(peak_gb, 4))
+            notes += [f"{MEMORY} was not compared, because the two engines share the GPU"] * bool(self.against)
+        else:
+            why = "the server's GPU is out of sight" if key.server else "NVML gave none" if key.gpus else "no GPU ran"
+            notes.append(f"{MEMORY} was not measured, because {why}")
+        changes = {} if self.disturbed else self._changes(figures)
+        comparisons = {name: Comparison.of(change, self.tolerance) for name, change in changes.items()}
+        words: list[Word] = [comparison.verdict for comparison in comparisons.values()]
+        for name in baselines.lost(figures, self.history):
+            notes.append(f"the baseline has {name}, which this run lacks")
+            words.append("cannot tell")
+        now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+        return Measurement(
+            key=key,
+            run=Run(measured=now, commit=commit, figures=figures),
+            rounds=len(self.rounds),
+            verdict=overall(words),
+            tolerance=self.tolerance,
+            against=self.against,
+            comparisons=comparisons,
+            missing=tuple(notes),
+            disturbed=self.disturbed,
+            history=tuple(self.history[-baselines.MOST_RUNS :]),
+        )
+
+    def _enough(self) -> bool:
+        figures = self._figures()
+        changes = self._changes(figures).values()
+        if overall(change.word(self.tolerance) for change in changes) != "cannot tell":
+            return True
+        hopeless = all(change.final for change in changes if change.word(self.tolerance) == "cannot tell")
+        return hopeless and (bool(self.against) or all(figure.error < _PRECISE for figure in figures.values()))
+
+    def _logs(self, side: str, metric: str) -> list[float]:
+        return [math.log(one[side][metric]) for one in self.rounds]
+
+    def _figures(self) -> dict[str, Figure]:
+        return {metric: Figure.of(estimate(self._logs(ENGINE, metric))) for metric in self.rounds[0][ENGINE]}
+
+    def _changes(self, figures: Mapping[str, Figure]) -> dict[str, Change]:
+        if not self.against:
+            return baselines.changes(figures, self.history)
+        metrics, found = self.rounds[0][ENGINE], {}
+        for metric in metrics:
+            pairs = zip(self._logs(ENGINE, metric), self._logs(BASELINE, metric), strict=True)
+            found[metric] = paired([sign_of(metric) * (own - other) for own, other in pairs], len(metrics), self.bias)
+        return found

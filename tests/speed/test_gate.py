@@ -1,0 +1,69 @@
+"""Real engines. A loss of ten times shows on any machine, and nothing here expects a pass."""
+
+import json
+
+import pytest
+
+from enginegate.backends.torch.spec import TORCH
+from enginegate.drill.trial import altered
+from enginegate.errors import InputError, Unsupported
+from enginegate.speed import Workload
+from enginegate.speed.baselines import Baselines
+from enginegate.speed.gate import Speed
+
+SMALL = Workload(prompt_tokens=4, output_tokens=2, batch=1, clients=1, requests=1)
+SLOW = altered(TORCH, "enginegate.drill.faults.speed:ten_times_slower")
+
+
+@pytest.mark.integration
+def test_a_gross_loss_fails_both_ways(open_case, session, tmp_path, monkeypatch):
+    speed = Speed(open_case("llama"), tmp_path, warm=True)
+    plain = speed.side()
+    assert speed.against_stored(workload=SMALL, seconds=0).outcome == "inconclusive"
+    Baselines().accept(speed.measurements).write(tmp_path)
+    monkeypatch.setattr(session, "backend", SLOW)
+    assert speed.interleave(speed.side(), plain, "plain", SMALL, seconds=300).outcome == "failed"
+    assert [list(one) for one in speed.rounds[:2]] == [["engine", "baseline"], ["baseline", "engine"]]
+    # A real earlier run could have met a stall of any length, so this baseline is set beyond any doubt.
+    stored = json.loads((tmp_path / "baselines.json").read_text())
+    stored["baselines"][0]["runs"][0]["figures"]["overall latency"]["value"] /= 1000
+    (tmp_path / "baselines.json").write_text(json.dumps(stored))
+    monkeypatch.setattr(session, "backend", TORCH)
+    assert speed.against_stored(workload=SMALL, seconds=300).outcome == "failed"
+
+
+@pytest.mark.integration
+def test_a_first_run_compares_nothing_and_can_be_accepted(command, suites):
+    tests = f"""
+        from enginegate.speed import Workload
+
+        def test_speed(speed):
+            speed.against_stored(workload={SMALL!r}, seconds=0)
+    """
+    folder = suites("smoke: [{model: tiny}]", tests)
+    done = command("run", "--suites", folder)
+    assert done.returncode == 3, done.stdout
+    (check,) = done.summary["cases"]
+    assert "nothing was compared" in check["message"]
+    assert check["device"] == "CPU"
+    assert not (folder / "baselines.json").exists()
+    assert command("baseline", "accept", "reports", "--suites", folder).returncode == 0
+    (baseline,) = Baselines.read(folder).baselines
+    assert len(baseline.runs[0].figures) == 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "said"),
+    [
+        ({"dtyp": "fp16"}, InputError, "Did you mean 'dtype'"),
+        ({"tp": 2}, InputError, "another tp or pp"),
+        ({"engine": "nowhere"}, InputError, "no such folder"),
+        ({"tolerance": 5}, InputError, "such as 0.05"),
+        ({"workload": {"output_tokens": 1}}, InputError, "output_tokens"),
+        ({"workload": {"prompt_tokens": 1024}}, InputError, "does not fit"),
+        ({"gemm_plugin": False}, Unsupported, "only the trtllm backend"),
+    ],
+)
+def test_bad_arguments_are_explained_before_anything_is_built(open_case, tmp_path, arguments, error, said):
+    with pytest.raises(error, match=said):
+        Speed(open_case("llama"), tmp_path).against(**arguments)
