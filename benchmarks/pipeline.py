@@ -1,6 +1,6 @@
 """The time to a verdict: enginegate, against the same cases and checks done upstream's way.
 
-python benchmarks/pipeline.py [--sample N] [--only STEP ...] [--keep DIR]
+python benchmarks/pipeline.py [--wide] [--sample N] [--only STEP ...] [--keep DIR]
 
 Every step is a real `enginegate run` of the bundled tests, from an empty store, and must give the same outcomes.
 """
@@ -29,12 +29,15 @@ from enginegate.plan.pairwise import cover_pairs
 from enginegate.plan.suite import read_catalogue
 
 HERE = Path(__file__).resolve().parent
-FAMILIES = ("llama", "phi", "gpt2")
+FAMILIES, MORE_FAMILIES = ("llama", "phi", "gpt2"), ("phi3", "glm")
 PRECISIONS = ("float32", "float16", "bfloat16")
 RECIPES = ("int8_wo", "int8_sq", "int4_awq")
 PRETRAINED = "pythia-14m"
-KERNELS, BEAMS = ("fused", "eager"), (1, 4)
+KERNELS = ("fused", "eager")
 WORK = ("build", "load", "generate", "reference", "control")
+# Python's bytecode and ModelOpt's CUDA kernels are compiled once on a machine, which no step should pay for.
+WARM_UP = """import torch, enginegate.reference.host, modelopt.torch.export, modelopt.torch.quantization.extensions as e
+torch.cuda.is_available() and e.get_cuda_ext()"""
 # Each adds one saving to the step before. The words are what pipeline_baseline.py takes away.
 STEPS = {
     "baseline": ("a fresh process for each step of each case", "processes artifacts", "--jobs=1"),
@@ -62,18 +65,19 @@ class Timed:
         return len({check["case"] for check in self.checks})
 
 
-def matrices(families: tuple[str, ...]) -> dict[str, list[dict]]:
+def matrices(families: tuple[str, ...], wide: bool) -> dict[str, list[dict]]:
     """For each bundled suite, the configurations that its tests run on."""
 
     def product(**axes: tuple) -> list[dict]:
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
+    beams = (1, 2, 4) if wide else (1, 4)
     # In half precision Pythia's own noise leaves the gate inconclusive.
-    pretrained = product(model=("pythia",), dtype=("float32",), attention=KERNELS, beams=BEAMS)
+    pretrained = product(model=("pythia",), dtype=("float32",), attention=KERNELS, beams=beams)
     return {
-        "single_gpu": product(model=families, dtype=PRECISIONS, attention=KERNELS, beams=BEAMS) + pretrained,
-        "fp8": product(model=families, dtype=("bfloat16",), quant=("fp8",)),
-        "quantization": product(model=families, dtype=("float16",), quant=RECIPES),
+        "single_gpu": product(model=families, dtype=PRECISIONS, attention=KERNELS, beams=beams) + pretrained,
+        "fp8": product(model=families, dtype=PRECISIONS[1:] if wide else ("bfloat16",), quant=("fp8",)),
+        "quantization": product(model=families, dtype=PRECISIONS[1:] if wide else ("float16",), quant=RECIPES),
     }
 
 
@@ -99,7 +103,7 @@ def run(scratch: Path, name: str, suites: Path, without: str, *flags: str, store
     done = subprocess.run([*command, *flags], env=os.environ | variables, capture_output=True, text=True)
     seconds = time.monotonic() - started
     if done.returncode:
-        sys.exit(f"{name} did not pass:\n{done.stdout[-4000:]}{done.stderr}")
+        print(f"{name} did not pass:\n{done.stdout[-3000:]}{done.stderr}")
     timed = Timed(seconds, json.loads((out / "summary.json").read_text())["cases"])
     stages = ", ".join(f"{stage} {spent:.1f}" for stage, spent in timed.stages().most_common())
     print(f"{name}: {timed.cases()} cases, {len(timed.checks)} checks, {seconds:.1f} s ({stages})", flush=True)
@@ -130,10 +134,12 @@ def describe_work(fast: Timed) -> None:
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
-    for family in arguments.families:  # as folders, like models that have been downloaded
+    subprocess.run([sys.executable, "-c", WARM_UP], check=True, capture_output=True)
+    families = FAMILIES + MORE_FAMILIES * arguments.wide
+    for family in families:  # as folders, like models that have been downloaded
         make_miniature(miniature_config(family), scratch / "models" / family)
     locate(read_catalogue(HERE.parent / "suites")[PRETRAINED])
-    whole = matrices(arguments.families)
+    whole = matrices(families, arguments.wide)
     suites, seconds = write_suites(scratch / "suites", scratch / "models", whole), {}
     fast = run(scratch, "enginegate", suites, "")
     describe_work(fast)
@@ -159,6 +165,8 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     slowest = max(seconds.values())
     for name in (step for step in STEPS if step in seconds):
         print(f"{STEPS[name][0]:45} {seconds[name]:7.1f} s {slowest / seconds[name]:5.1f}x")
+    if set(fast.outcomes().values()) != {"passed"}:
+        sys.exit("not every check passed")
 
 
 if __name__ == "__main__":
@@ -166,7 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("--sample", type=int, help="time about this many cases of the baseline, and scale up")
     others = ["baseline", "warm", "shared", "pr"]
     parser.add_argument("--only", nargs="*", choices=others, default=others, help="the steps beside enginegate's own")
-    parser.add_argument("--families", nargs="+", default=FAMILIES, help="of miniatures")
+    parser.add_argument("--wide", action="store_true", help="136 configurations in place of 52, for a GPU")
     parser.add_argument("--keep", type=Path, help="a new folder for the suites, stores and reports")
     given = parser.parse_args()
     with contextlib.nullcontext(given.keep) if given.keep else tempfile.TemporaryDirectory() as folder:

@@ -104,7 +104,7 @@ def _row(case: Case, backend: BackendSpec, machine: Machine, with_commands: bool
         "suite": case.suite,
         "model": case.model_name,
         "backend": backend.name,
-        "settings": dict(case.settings),
+        "settings": vars(case.settings),
         "device": None if placement.skip else placement.device,
         "skip": placement.skip,
     }

@@ -18,6 +18,8 @@ from enginegate.plan.settings import Attention, Dtype
 # TF32 would give a float32 model the noise of a float16 one.
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cudnn.allow_tf32 = False
+# cuDNN's attention plans each new shape for about 70 ms, and every step of a decode has a new one.
+torch.backends.cuda.enable_cudnn_sdp(False)
 transformers.utils.logging.disable_progress_bar()
 
 _OPT_IN = (

@@ -115,7 +115,7 @@ class Needs(Record):
 
     def __or__(self, other: "Needs") -> "Needs":
         """The needs of both together."""
-        if other == NO_NEEDS:
+        if other is NO_NEEDS or other == NO_NEEDS:
             return self
         return Needs(
             gpus=max(self.gpus, other.gpus),
@@ -137,6 +137,8 @@ class Needs(Record):
         )
 
     def unmet(self, machine: Machine) -> str | None:
+        if self is NO_NEEDS:
+            return None
         missing = [] if machine.described else [name for name in self.packages if installed_version(name) is None]
         if missing:
             return f"needs the package {', '.join(missing)}"

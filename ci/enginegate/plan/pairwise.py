@@ -27,10 +27,15 @@ def cover_pairs(rows: Sequence[Sequence[Hashable]]) -> list[int]:
     # Pairs that few rows hold go first, or each would cost a row of its own at the end.
     holders = np.bincount(pairs.ravel())
     worth = np.where(holders > 0, 2**20 + 2**20 * holders[holders > 0].min() // np.maximum(holders, 1), 0)
-    chosen = []
-    while worth.any():
-        chosen.append(int(worth[pairs].sum(axis=1).argmax()))
-        worth[pairs[chosen[-1]]] = 0
+    # A pair is taken off the gain of its rows once, so the work grows with the rows and not with their square.
+    rows_holding = np.split(np.argsort(pairs.ravel()) // pairs.shape[1], np.cumsum(holders))
+    gain, chosen = worth[pairs].sum(axis=1), []
+    while gain[best := int(gain.argmax())]:
+        chosen.append(best)
+        for pair in pairs[best]:
+            if worth[pair]:
+                gain[rows_holding[pair]] -= worth[pair]
+                worth[pair] = 0
 
     covered = np.bincount(pairs[chosen].ravel())
     for index in list(chosen):

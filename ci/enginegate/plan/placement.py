@@ -1,5 +1,6 @@
 """Where a case runs on a given machine."""
 
+import functools
 from dataclasses import dataclass
 
 from enginegate.plan.case import Case
@@ -35,11 +36,16 @@ def place(
         return Placement(no_gpu=reason, skip=reason)
     settings = case.settings
     min_sm = max(MIN_SM.get(settings.dtype, 0), MIN_SM.get(settings.quant or "", 0))
-    needs = case.needs | kernels | Needs(gpus=1 if share_gpu else settings.ranks, min_sm=min_sm)
+    needs = _together(case.needs, kernels, 1 if share_gpu else settings.ranks, min_sm)
     if reason := needs.unmet(machine) or _old_cuda(settings, needs, machine):
         return Placement(no_gpu=reason, skip=None if runs_on_cpu and not case.needs.gpu_count else reason)
     gpus = needs.suitable(machine)
     return Placement(tuple(gpus[rank % len(gpus)] for rank in range(settings.ranks)))
+
+
+@functools.lru_cache(maxsize=256)
+def _together(written: Needs, kernels: Needs, gpus: int, min_sm: int) -> Needs:
+    return written | kernels | Needs(gpus=gpus, min_sm=min_sm)
 
 
 def _old_cuda(settings: Settings, needs: Needs, machine: Machine) -> str | None:

@@ -19,6 +19,7 @@ from enginegate.plan.shards import split
 from enginegate.plan.suite import AUTO, Cell, Suite, is_native, read_catalogue, suite_names
 
 T = TypeVar("T")
+_PLAIN = Settings()
 
 
 def shard_of(items: Sequence[T], index: int, count: int) -> list[T]:
@@ -157,7 +158,7 @@ class Planner:
         if name not in self._shapes:
             self._shapes[name] = model.shape or self._shape_of(model)
         shape, automatic = self._shapes[name], values["tp"] == AUTO
-        settings = Settings.model_construct(**(values | {"tp": 1} if automatic else values))
+        settings = _PLAIN.model_copy(update=values | {"tp": 1} if automatic else values)
         case_id = f"{suite.name}-{name}-{settings.label()}" + "-tp_auto" * automatic
         impossible = None
         if automatic:
