@@ -7,7 +7,9 @@ import pytest
 from enginegate.backends.torch.spec import TORCH
 from enginegate.drill.trial import altered
 from enginegate.errors import InputError, Unsupported
-from enginegate.speed import Workload
+from enginegate.plan.machine import Gpu
+from enginegate.plan.placement import Placement
+from enginegate.speed import Workload, hardware, memory
 from enginegate.speed.baselines import Baselines
 from enginegate.speed.gate import Speed
 
@@ -67,3 +69,38 @@ def test_a_first_run_compares_nothing_and_can_be_accepted(command, suites):
 def test_bad_arguments_are_explained_before_anything_is_built(open_case, tmp_path, arguments, error, said):
     with pytest.raises(error, match=said):
         Speed(open_case("llama"), tmp_path).against(**arguments)
+
+
+def test_the_gpus_of_a_case_are_watched(open_case, session, monkeypatch):
+    context, used = open_case("llama"), {"GPU-a": 0.5, "GPU-b": 0.5}
+    context.placement = Placement(tuple(Gpu(uuid, "H100", 80, 90) for uuid in ("GPU-a", "GPU-b", "GPU-a")))
+    for module in (hardware, memory):
+        monkeypatch.setattr(module, "used_memory_gb", used.get)
+    assert hardware.key_of(context, SMALL).hardware().startswith("2 x H100")
+    assert not hardware.others_on_gpus(context, look_now=True)
+    with memory.Peak(context.placement.gpus) as peak:
+        used["GPU-b"] = 30
+    assert "30 GB of GPU-b" in hardware.others_on_gpus(context, look_now=True)
+    used["GPU-b"] = 1
+    peak.sample()
+    assert peak.gb == 30.5
+    monkeypatch.setitem(session.occupied_gb, "GPU-a", 9)
+    assert "9 GB of GPU-a" in hardware.others_on_gpus(context, look_now=False)
+
+
+@pytest.mark.integration
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "axes"), [("torch", {"tp": 2, "beams": 2}), ("tensorrt", {}), ("openai", {})])
+def test_every_metric_is_compared_on_other_engines(command, suites, program, llama, tmp_path, backend, axes):
+    suite = {"smoke": [{"model": "tiny", **axes}]}
+    if backend == "openai":
+        from enginegate.drill import gguf_files
+
+        gguf_files.write(llama, "F32", tmp_path)
+        where = ["--host", "{host}", "--port", "{port}", "--threads", "1"]
+        suite["server"] = {"command": [program("llama-server"), "--model", str(tmp_path / gguf_files.FILE), *where]}
+    tests = "def test_pair(speed): speed.against(seconds=0)"
+    done = command("run", "--backend", backend, "--suites", suites(json.dumps(suite), tests))
+    (check,) = done.summary["cases"]
+    assert "speed" in check, done.stdout
+    assert len(check["speed"][0]["comparisons"]) == 7

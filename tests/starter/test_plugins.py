@@ -46,3 +46,12 @@ def test_a_bad_one_is_explained_and_harms_no_other(site, cli, monkeypatch, name,
     done = cli("plan", "--backend", name)
     assert (done.returncode, message in done.stderr) == (code, True)
     assert choose_backend("torch").name == "torch"
+
+
+def test_the_speed_gate_takes_it_and_refuses_its_answers_of_the_wrong_length(site, command, suites, model, monkeypatch):
+    """A parrot repeats its prompt, and has no `submit`."""
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    tests = "def test_it(speed): speed.against_stored(workload={'prompt_tokens': 2, 'output_tokens': 2})"
+    folder = suites(SUITE, tests, f"models: {{m: {{source: {model()}}}}}")
+    done = command("run", "--suites", folder, "--backend", "parrot")
+    assert (done.returncode, "a request for 1 tokens got 2" in done.stdout) == (1, True), done.stdout

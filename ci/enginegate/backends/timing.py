@@ -42,9 +42,15 @@ class Timing:
 
 def load(
     side: str, entry: str, arguments: tuple[object, ...], folder: Path, job: Job
-) -> tuple[Profile, RankReport, bool]:
+) -> tuple[Profile, RankReport, Loop | None]:
     engine = _engines[side] = pkgutil.resolve_name(entry)(*arguments).load(folder, job)
-    return engine.profile(), engine.report(), engine.thread_safe
+    return engine.profile(), engine.report(), loop_of(engine)
+
+
+def loop_of(engine: Engine) -> Loop | None:
+    if engine.thread_safe:
+        return "threads"
+    return None if type(engine).submit is Engine.submit else "submit"
 
 
 def report(side: str) -> RankReport:

@@ -74,14 +74,15 @@ class Track:
         side, workload = self._sides[name], self._workload
         self._workers[name] = self._context.workers.engine(side.job, ENGINE if self.one_process else name)
         answers = self._call(name, "load", name, side.backend.entry, side.backend.arguments, side.folder, side.job)
-        profile, _, thread_safe = answers[0]
+        profile, _, loop = answers[0]
         if name == ENGINE:
             self._context.ranks = [report for _, report, _ in answers]
         require_room(workload, side.job.settings, side.job.shape, profile.max_length, profile.max_prompt)
         no_async = {**side.backend.lacks(side.job), **profile.lacks}.get("async")
-        self._loops[name] = "threads" if thread_safe else None if no_async else "submit"
+        self._loops[name] = None if no_async and loop == "submit" else loop
         if workload.clients and not self._loops[name]:
-            self.missing.append(f"concurrent load was not measured, because the {name} has no submit: {no_async}")
+            why = f" ({no_async})" * bool(no_async)
+            self.missing.append(f"concurrent load was not measured, because the {name} has no submit{why}")
 
     def _warm_up(self, name: str) -> None:
         for _ in range(WARM_UP_ROUNDS):
