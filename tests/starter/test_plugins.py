@@ -48,6 +48,7 @@ def test_a_bad_one_is_explained_and_harms_no_other(site, cli, monkeypatch, name,
     assert choose_backend("torch").name == "torch"
 
 
+@pytest.mark.slow
 def test_the_speed_gate_takes_it_and_refuses_its_answers_of_the_wrong_length(site, command, suites, model, monkeypatch):
     """A parrot repeats its prompt, and has no `submit`."""
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")

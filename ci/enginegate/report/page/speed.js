@@ -6,6 +6,7 @@ const toneOf = (verdict) => TONES.get(verdict) ?? "inconclusive";
 const percent = (share) => `${share < 0 ? "\u2212" : "+"}${Math.abs(100 * share).toFixed(1)}%`;
 const rounded = (value) => count(Number(value.toPrecision(3)));
 const unitOf = (metric) => (metric.endsWith("memory") ? "GB" : metric.endsWith("throughput") ? "tokens/s" : "ms");
+const baselineStart = (one) => Math.max(0, one.history.findLastIndex((run) => run.restarts));
 const worseBy = ({ change, low, high }) => `${percent(change)} (${percent(low)} to ${percent(high)})`;
 
 function speeds(checks) {
@@ -22,8 +23,9 @@ function speeds(checks) {
 function measurement(one) {
   try {
     const { key } = one, load = key.workload;
+    const other = one.against || (one.history.length > 0 && plural(one.history.length - baselineStart(one), "accepted run"));
     const about = [
-      `against ${one.against || plural(one.history.length, "accepted run")}`, key.gpus ? `${key.gpus} × ${key.gpu}` : key.cpu,
+      other && `against ${other}, where + is worse`, key.gpus ? `${key.gpus} × ${key.gpu}` : key.cpu,
       `${load.prompt_tokens} tokens in, ${load.output_tokens} out`, plural(one.rounds, "round"), one.disturbed, ...one.missing,
     ];
     const limit = el("span.limit", `a loss of ${rounded(100 * one.tolerance)}%`), metrics = Object.keys(one.run.figures);
@@ -40,7 +42,7 @@ function measurement(one) {
 
 function historyOf(one, metric) {
   const { width, height, left, right, top, bottom } = HISTORY, comparison = one.comparisons[metric];
-  const start = Math.max(0, one.history.findLastIndex((run) => run.restarts)), sign = metric.endsWith("throughput") ? -1 : 1;
+  const start = baselineStart(one), sign = metric.endsWith("throughput") ? -1 : 1;
   const points = [...one.history, one.run].flatMap((run, n) => {
     const figure = run.figures[metric], spread = Math.exp(2 * figure?.error);
     return figure ? [{ run, n, value: figure.value, ends: [figure.value / spread, figure.value * spread] }] : [];
@@ -72,9 +74,9 @@ function historyOf(one, metric) {
 }
 
 function intervals(one) {
-  const all = Object.values(one.comparisons), reach = 1.2 * Math.max(one.tolerance, ...all.map(({ change }) => Math.abs(change)));
-  const low = Math.max(-3 * reach, Math.min(-one.tolerance, ...all.map((c) => c.low)));
-  const high = Math.min(3 * reach, Math.max(reach, ...all.map((c) => c.high)));
+  const all = Object.values(one.comparisons), reach = 1.2 * Math.max(one.tolerance, ...all.map(({ change }) => change));
+  const low = Math.max(-1, Math.min(-one.tolerance, ...all.map((c) => c.low)));
+  const high = Math.min(5 * reach, Math.max(reach, ...all.map((c) => c.high)));
   const x = (share) => `${2 + 96 * Math.min(1, Math.max(0, (share - low) / (high - low)))}%`;
   const upright = (name, share) => el(`line.${name}`, { x1: x(share), x2: x(share), y1: 0, y2: 22 });
   const rows = Object.entries(one.run.figures).map(([metric, { value }]) => {
