@@ -1,6 +1,7 @@
 """The `enginegate` command."""
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -18,11 +19,15 @@ from enginegate.report.stale import never_stale
 from enginegate.report.text import inert
 
 _EXIT_SECONDS = 3.0
+_OBJECTS_BETWEEN_SWEEPS = 50_000
+"""Imports and plans make many objects that all stay. At Python's default of 700, sweeping them is much of the time."""
 
 
 def console() -> int:
     """`main` as a whole process. Python would wait for ever for a thread that some test has left."""
+    gc.set_threshold(_OBJECTS_BETWEEN_SWEEPS)
     code = main()
+    gc.freeze()  # or the interpreter sweeps everything once more as it exits
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from _pytest.mark.expression import Expression
 
 from enginegate.errors import InputError
 from enginegate.native.schema import NativeFile, Step
@@ -113,6 +112,8 @@ def _matches(keyword: str | None, text: str) -> bool:
 
     def holds(word: str, /, **_: object) -> bool:
         return word.lower() in text.lower()
+
+    from _pytest.mark.expression import Expression  # slow to import, and `plan` has no other use for pytest
 
     try:
         return bool(Expression.compile(keyword).evaluate(holds))
