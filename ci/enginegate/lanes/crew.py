@@ -70,7 +70,8 @@ class Crew:
         # A check may have finished just now.
         while (busy := [lane for lane in busy if not lane.exited()]) and time.monotonic() < deadline:
             for lane in self._readable(busy, 0.05):
-                self._hear(lane)
+                with contextlib.suppress(EOFError, OSError):
+                    self._hear(lane)
         for lane in self.started():
             self.dismiss(lane, max(0, deadline - time.monotonic()))
         # The keepers of a lane that had to be killed are still ending its workers.
@@ -95,8 +96,11 @@ class Crew:
         while True:
             ready = self._readable(self.started(), _POLL_SECONDS)
             for lane in ready:
-                if (answer := self._hear(lane)) is not False:
-                    return lane, answer or None
+                try:
+                    if answer := self._hear(lane):
+                        return lane, answer
+                except (EOFError, OSError):
+                    return lane, None
             for lane in self.started():
                 # A process that a test forked would keep the socket open.
                 if lane.exited() and not self._readable([lane], 0):
@@ -117,14 +121,9 @@ class Crew:
         ready = wait([lane.link for lane in lanes if lane.link], timeout)
         return [lane for lane in lanes if lane.link in ready]
 
-    def _hear(self, lane: Lane) -> Done | bool | None:
-        """False for anything but an answer or the lane's end."""
+    def _hear(self, lane: Lane) -> Done | None:
         assert lane.link
-        try:
-            message = lane.link.recv()
-        except (EOFError, OSError):
-            return None
-        match message:
+        match message := lane.link.recv():
             case Done():
                 return message
             case str():
@@ -132,7 +131,7 @@ class Crew:
             case (method, *arguments):
                 lane.checks += arguments[:1] if method == "start" else []
                 getattr(self._scribe, method)(*arguments)
-        return False
+        return None
 
     def _fork(self, lane: Lane) -> None:
         ours, theirs = Pipe()

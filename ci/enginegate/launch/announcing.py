@@ -27,7 +27,7 @@ def announce_segments(scratch: Path) -> None:
 
     def announced_shm_open(path: str, flags: int, mode: int = 0o777) -> int:
         announce(path.lstrip("/"), flags)
-        return shm_open(path, flags, mode)
+        return int(shm_open(path, flags, mode))
 
     sys.addaudithook(audit)
     _posixshmem.shm_open = announced_shm_open  # what multiprocessing calls; it raises no audit event

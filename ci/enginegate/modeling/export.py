@@ -1,6 +1,6 @@
 """Reads a checkpoint that ModelOpt exported."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,7 @@ class QuantizedMatrix:
         return rows * (2 if self.number_format == "int4" else 1), columns * (2 if self.number_format == "nvfp4" else 1)
 
     def to(self, device: torch.device) -> "QuantizedMatrix":
-        tensors = [getattr(self, field.name) for field in fields(self)]
-        return QuantizedMatrix(*(tensor if tensor is None else tensor.to(device) for tensor in tensors))
+        return replace(self, **{name: held.to(device) for name, held in vars(self).items() if held is not None})
 
     def dequantized(self) -> torch.Tensor:
         unpack = _UNPACK.get(self.number_format)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-
 from enginegate.errors import InputError
 from enginegate.native.schema import NativeFile, Step
 from enginegate.native.suite import read_native

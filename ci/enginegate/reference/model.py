@@ -39,7 +39,7 @@ class ReferenceModel:
         elif scorer.round_to_nearest:
             self.model = round_to_nearest(scorer, self.rounding, home)
         else:
-            where = {"device_map": home} if home.type == "cuda" else {}
+            where: dict[str, Any] = {"device_map": home} if home.type == "cuda" else {}
             self.model = load_model(scorer.folder, scorer.dtype, scorer.attention, **where)
         if scorer.kv_cache and not self._kv_scales:
             self._kv_scales = dict.fromkeys(range(self.model.config.num_hidden_layers), (torch.ones(()),) * 2)

@@ -52,7 +52,7 @@ class Reuse:
         ledger, files = self._scribe.journal.ledger, CaseFiles(self._store)
         planned = Counter(blank.facts.get("case") for blank in ledger.planned.values())
         for key, (case, checks) in self._running.items():
-            results = [ledger.finished.get(check, ()) for check in checks]
+            results = [ledger.finished.get(check, []) for check in checks]
             # A resumed run has left out the checks that failed before it.
             if planned[case.id] != len(checks) or not all(len(own) == 1 and _clean(own[0]) for own in results):
                 continue

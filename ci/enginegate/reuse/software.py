@@ -42,11 +42,8 @@ def installed(backend: str, store: Store) -> str:
     engines = dict(_ENGINES)
     for entry in importlib.metadata.entry_points(group=BACKEND_GROUP, name=backend):
         engines[_name_of(entry.dist) if entry.dist else entry.name] = entry.module.partition(".")[0]
-    records, homes, sources = (
-        [],
-        {},
-        [Path(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path],
-    )
+    records, homes = [], dict[str, Path]()
+    sources = [Path(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     for distribution in importlib.metadata.distributions():
         name, record, source = _name_of(distribution), distribution.read_text("RECORD"), _editable(distribution)
         if name == "enginegate":
