@@ -58,6 +58,15 @@ def test_a_case_waits_for_a_gpu_that_meets_its_needs_and_lets_others_pass():
     assert booked(mixed, 1, 2, 3) == ["a G1", "c G0", None]
 
 
+def test_memory_is_not_given_out_again_while_a_lanes_last_models_may_be_there():
+    shared = packing([demand("a", 60), demand("b", 5), demand("c", 60, model="other"), demand("d", 5)], 80)
+    assert booked(shared, 1, 1, 2, 2) == ["a G0", "b G0", "d G0", None]
+    pair = packing([demand("a", WHOLE_GPU, 2), demand("b", WHOLE_GPU), demand("c", WHOLE_GPU)], 80, 80)
+    assert booked(pair, 1, 1, 2) == ["a G0 G1", None, None]
+    pair.vacate(1)
+    assert booked(pair, 1, 2) == ["b G0", "c G1"]
+
+
 def test_a_lane_keeps_to_its_model_and_leaves_the_others_theirs():
     models = packing([demand(name, gpus=0, model=name[0]) for name in ("a1", "a2", "b1", "b2", "b3")])
     assert booked(models, 1, 2, 2, 1, 1) == ["a1", "b1", "b2", "a2", "b3"]

@@ -101,3 +101,13 @@ def test_each_shipped_suite_has_a_pretrained_model_in_its_smoke_tier(cli):
     cases = json.loads(cli("plan", "--json").stdout)
     real = {case["suite"] for case in cases if not case["model"].startswith("mini-")}
     assert real == {"single_gpu", "multi_gpu", "fp8", "quantization", "lora"}
+
+
+def test_the_phi_matrix_needs_at_most_24_cases_for_every_legal_pair(cli):
+    def rows(tier):
+        cases = json.loads(cli("plan", "single_gpu", "--json", "--backend", "trtllm", "--tier", tier).stdout)
+        return [(case["model"], *case["settings"].values()) for case in cases if case["model"].startswith("phi")]
+
+    pr, nightly = rows("pr"), rows("nightly")
+    assert len(pr) <= 24 and len(nightly) == 432 - 180
+    assert pairs(pr) == pairs(nightly)

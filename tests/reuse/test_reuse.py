@@ -1,6 +1,7 @@
 """What --reuse replays, and all that makes it run a case again. These tests of a suite load no model."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,7 +18,8 @@ TESTS = """
             print(case.model_name, file=ran)
         assert case.model_name != os.environ.get("WRONG")
         if os.environ.get("EDIT") and case.model.source:
-            pathlib.Path(case.model.source, "model.safetensors").write_text("edited")
+            pathlib.Path(case.model.source).rename("old")
+            pathlib.Path("new").rename(case.model.source)
 """
 SUITE = "prompts: ../prompts.txt\nsmoke: [{model: tiny}, {model: own}]"
 SHAPE = "{family: llama, layers: 1, heads: 1, kv_heads: 1, hidden: 1, intermediate: 1, vocab: 1}"
@@ -28,7 +30,9 @@ def folder(suites, tmp_path, monkeypatch):
     monkeypatch.setenv("ENGINEGATE_CACHE", str(tmp_path / "store"))
     folder = suites(SUITE, TESTS, f"models: {{tiny: {{miniature: llama}}, own: {{source: ./own, shape: {SHAPE}}}}}")
     (folder / "own").mkdir()
-    for name in ("own/model.safetensors", "prompts.txt", "helpers.py"):
+    (folder / "loop").symlink_to(".")
+    (folder / "another loop").symlink_to(".")
+    for name in ("own/config.json", "own/model.safetensors", "prompts.txt", "helpers.py"):
         (folder / name).write_text("# one")
     return folder
 
@@ -66,6 +70,7 @@ def test_each_input_runs_the_cases_that_have_it(ran, folder, monkeypatch):
         "prompts.txt": ["own", "tiny"],
         "helpers.py": ["own", "tiny"],
         "demo/expected.json": ["own", "tiny"],
+        "expected.json": ["own", "tiny"],
     }.items():
         (folder / name).write_text("# two")
         assert ran("--reuse") == affected, name
@@ -87,9 +92,11 @@ def test_a_failure_is_never_replayed_and_voids_the_pass_before_it(ran, monkeypat
     assert ran("--reuse") == ran("--reuse") == ["own"]
 
 
-def test_weights_edited_during_the_run_get_no_verdict(ran, monkeypatch):
+def test_weights_swapped_during_the_run_get_no_verdict(ran, monkeypatch, folder):
+    (shutil.copytree(folder / "own", Path("new")) / "model.safetensors").write_text("never tested")
     monkeypatch.setenv("EDIT", "1")
     ran()
+    monkeypatch.delenv("EDIT")
     assert ran("--reuse") == ["own"]
 
 
@@ -100,7 +107,7 @@ def test_a_damaged_record_is_not_replayed(ran, tmp_path):
     assert ran("--reuse") == ["own", "tiny"]
 
 
-def test_a_timing_and_a_skip_are_never_replayed(ran, folder):
+def test_a_timing_and_a_skip_are_never_replayed(ran, folder, monkeypatch):
     (folder / "demo/test_more.py").write_text(
         "import pytest\n"
         "@pytest.fixture\ndef speed(): return 1\n"
@@ -109,6 +116,10 @@ def test_a_timing_and_a_skip_are_never_replayed(ran, folder):
     )
     ran()
     assert ran("--reuse") == ["own", "skipper", "skipper"]
+    ran("-k", "test_it")
+    monkeypatch.setenv("WRONG", "own")
+    ran(code=1)
+    assert ran("-k", "test_it", "--reuse", code=1) == ["own"]
 
 
 def install(site, name, record="", editable=None):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.backends import BackendSpec
-from enginegate.errors import INSTALL_HINT, SetupError
+from enginegate.errors import INSTALL_HINT, CheckFailed, SetupError
 from enginegate.harness.gpus import GpusTaken, lease
 from enginegate.harness.stopwatch import Stage, Stopwatch
 from enginegate.launch.leases import Leases
@@ -114,7 +114,9 @@ class Session:
                 try:
                     self.call(case, "load", worker, function)
                 except WorkerLost as error:
-                    self.say(f"the {role} worker failed as it gave up its memory, and will be replaced: {error}")
+                    if role == "engine":
+                        raise CheckFailed(f"the engine failed as it was unloaded: {error}") from None
+                    self.say(f"the reference failed as it gave up its memory, and will be replaced: {error}")
 
     def timeout_of(self, case: Case) -> float:
         return self.timeout or case.timeout

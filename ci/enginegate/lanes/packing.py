@@ -35,6 +35,9 @@ class Demand:
 class Booking:
     demand: Demand
     placement: Placement
+    gpu_gb: float
+    host_gb: float
+    """Both allow for the lane's last case, whose models go only as this one's arrive."""
 
 
 def lanes_worth_starting(cases: int, gpus: int, cores: int) -> int:
@@ -64,10 +67,10 @@ class Packing:
         others = [booking for number, booking in self._booked.items() if number != lane]
         last = self._booked.get(lane)
         for demand in self._by_preference(last, others):
-            if demand.case.id not in not_yet and (placement := self._fit(demand, last, others)):
+            if demand.case.id not in not_yet and (booking := self._fit(demand, last, others)):
                 self.waiting = [other for other in self.waiting if other is not demand]
-                self._booked[lane] = Booking(demand, placement)
-                return self._booked[lane]
+                self._booked[lane] = booking
+                return booking
         return None
 
     def holds(self, lane: int) -> bool:
@@ -77,7 +80,7 @@ class Packing:
         self._booked.pop(lane, None)
 
     def host_has_room(self, demand: Demand) -> bool:
-        return demand.host_gb + sum(booking.demand.host_gb for booking in self._booked.values()) <= self._host_gb
+        return demand.host_gb + sum(booking.host_gb for booking in self._booked.values()) <= self._host_gb
 
     def _by_preference(self, last: Booking | None, others: Sequence[Booking]) -> list[Demand]:
         """Another layout costs new workers, and another model a new reference. A model is best left to one lane."""
@@ -91,28 +94,23 @@ class Packing:
 
         return sorted(self.waiting, key=cost)
 
-    def _fit(self, demand: Demand, last: Booking | None, others: Sequence[Booking]) -> Placement | None:
+    def _fit(self, demand: Demand, last: Booking | None, others: Sequence[Booking]) -> Booking | None:
         """What is too large for the host or for a GPU has it to itself."""
-        cores = demand.cores + sum(booking.demand.cores for booking in others)
-        host_gb = demand.host_gb + sum(booking.demand.host_gb for booking in others)
-        if others and ((demand.cores > 1 and cores > self._cores) or host_gb > self._host_gb):
+        before = last.demand if last else demand
+        gpu_gb, host_gb = max(demand.gpu_gb, before.gpu_gb), max(demand.host_gb, before.host_gb)
+        spinning = demand.cores > 1 and demand.cores + sum(other.demand.cores for other in others) > self._cores
+        if others and (spinning or host_gb + sum(other.host_gb for other in others) > self._host_gb):
             return None
-        if not demand.gpus:
-            return self._place(demand.case, self._machine)
 
         def load(gpu: Gpu) -> float:
-            return sum(booking.demand.gpu_gb for booking in others if gpu in booking.placement.gpus)
+            return sum(other.gpu_gb for other in others if gpu in other.placement.gpus)
 
-        # The last case's models go only as the next one's arrive.
         own = last.placement.gpus if last else ()
-        lingering = {gpu: last.demand.gpu_gb for gpu in own if last}
-        free = [
-            gpu
-            for gpu in self._machine.gpus
-            if not load(gpu) or load(gpu) + max(demand.gpu_gb, lingering.get(gpu, 0)) <= self._room[gpu]
-        ]
+        free = [gpu for gpu in self._machine.gpus if not load(gpu) or load(gpu) + gpu_gb <= self._room[gpu]]
         if len(free) < demand.gpus:
             return None
         free.sort(key=lambda gpu: (own.index(gpu) if gpu in own else len(own), load(gpu)))
         placement = self._place(demand.case, replace(self._machine, gpus=tuple(free)))
-        return placement if len(set(placement.gpus)) == demand.gpus else None
+        # A lane leaves a GPU only through `vacate`, once its workers there have ended.
+        fits = len(set(placement.gpus)) == demand.gpus and set(own) <= set(placement.gpus)
+        return Booking(demand, placement, gpu_gb, host_gb) if fits else None

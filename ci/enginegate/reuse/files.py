@@ -24,6 +24,13 @@ class CaseFiles:
         from_hub = case.model.source and not local_folder(case.model)
         return key_of([self._digests[files], (revision or self._revision(case)) if from_hub else None])
 
+    def stamps(self, case: Case) -> list[tuple[object, ...]]:
+        """Which local files the case's names stand for just now. Reads and downloads none."""
+        names = [*(adapter.source for adapter in case.model.adapters), *(task.data for task in case.tasks)]
+        places = [local_folder(case.model), *(Path(name) for name in (*names, case.prompts) if name)]
+        files = [file for place in places if place for file in (place, *place.glob("*")) if file.is_file()]
+        return [(str(file), file.stat().st_ino, file.stat().st_ctime_ns) for file in sorted(files)]
+
     def changed_since(self, case: Case, moment: float) -> bool:
         """A file in the hub's cache may be new, but is never edited."""
         return any(file.stat().st_ctime >= moment for file in self._all(case) if not _in_hub_cache(file))

@@ -4,7 +4,8 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Generator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -25,13 +26,23 @@ _OF_ONE_RUN = ("started", "lane", "logs", "retries", "stages", "engine_seconds",
 """Facts that say when and how fast, which a replay must not repeat."""
 
 
+@dataclass(frozen=True)
+class _Running:
+    """A case that this run judges itself."""
+
+    key: str
+    case: Case
+    checks: list[str]
+    stamps: object
+
+
 class Reuse:
     def __init__(self, gates: GatePlugin, scribe: Scribe, waiving: Waiving, replay: bool) -> None:
         """Every run stores its passes. Only with `replay` are any used."""
         self._gates, self._scribe, self._waiving, self._replay = gates, scribe, waiving, replay
         self._store, self._began = gates.session.store, time.time()
-        self._running: dict[str, tuple[Case, list[str]]] = {}
-        """By key, the cases that this run judges itself, with their checks."""
+        self._running: list[_Running] = []
+        self._suites = ""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -51,18 +62,29 @@ class Reuse:
         """Call once nothing more can be held against a check."""
         ledger, files = self._scribe.journal.ledger, CaseFiles(self._store)
         planned = Counter(blank.facts.get("case") for blank in ledger.planned.values())
-        for key, (case, checks) in self._running.items():
-            results = [ledger.finished.get(check, []) for check in checks]
-            # A resumed run has left out the checks that failed before it.
-            if planned[case.id] != len(checks) or not all(len(own) == 1 and _clean(own[0]) for own in results):
-                continue
-            passes = {check: own[0] for check, own in zip(checks, results, strict=True) if own[0].outcome == "passed"}
-            revision = next(filter(None, (result.facts.get("revision") for result in passes.values())), None)
-            with contextlib.suppress(OSError, GateError):
-                if passes and not files.changed_since(case, self._began):
-                    stored = redact({check: asdict(_timeless(result)) for check, result in passes.items()})
-                    digest, run = files.digest(case, revision), ledger.runs[0].id
-                    self._store.verdicts.put(key, Passed(files=digest, run=run, checks=checks, results=stored))
+        with contextlib.suppress(OSError):
+            if self._running and self._suites == software.of_suites(self._root, self._store):
+                # A resumed run has left out the checks that failed before it.
+                for whole in (run for run in self._running if planned[run.case.id] == len(run.checks)):
+                    with contextlib.suppress(OSError, GateError):
+                        self._keep(whole, files)
+
+    def _keep(self, run: _Running, files: CaseFiles) -> None:
+        ledger = self._scribe.journal.ledger
+        results = {check: ledger.finished.get(check, []) for check in run.checks}
+        if not all(len(own) == 1 and _clean(own[0]) for own in results.values()):
+            return
+        passes = {check: own[0] for check, own in results.items() if own[0].outcome == "passed"}
+        revision = next(filter(None, (result.facts.get("revision") for result in passes.values())), None)
+        digest = files.digest(run.case, revision) if passes else ""
+        if passes and files.stamps(run.case) == run.stamps and not files.changed_since(run.case, self._began):
+            stored = redact({check: asdict(_timeless(result)) for check, result in passes.items()})
+            passed = Passed(files=digest, run=ledger.runs[0].id, checks=run.checks, results=stored)
+            self._store.verdicts.put(run.key, passed)
+
+    @property
+    def _root(self) -> Path:
+        return next(iter(self._gates.plan.suites.values())).parent.resolve()
 
     def _sort_out(self, cases: Sequence[tuple[Case, list[pytest.Item]]]) -> None:
         session, files = self._gates.session, CaseFiles(self._store)
@@ -70,22 +92,23 @@ class Reuse:
             return
         if session.backend.name == "openai":
             raise software.OutOfSight("a server's code is out of sight")
-        record = self._scribe.journal.ledger.runs[0]
-        suites = {name: software.of_suite(folder, self._store) for name, folder in self._gates.plan.suites.items()}
+        record, self._suites = self._scribe.journal.ledger.runs[0], software.of_suites(self._root, self._store)
         common = [
             software.installed(session.backend.name, self._store),
-            repr(session.backend),
+            [self._suites, software.imported(self._root, self._store), repr(session.backend)],
             [record.cpu, record.driver, record.cuda, sorted(gpu.name for gpu in record.gpus), record.image, record.ngc],
             [session.require_gpu, session.share_gpu, session.reference_memory_gb],
         ]
         for case, items in cases:
-            key, checks = key_of([common, suites[case.suite], repr(case)]), [item.nodeid for item in items]
-            if any(map(is_timed, items)) or (self._replay and self._replayed(key, case, checks, files)):
+            key, checks = key_of([common, repr(case)]), [item.nodeid for item in items]
+            timed = any(map(is_timed, items))
+            if self._replay and not timed and self._replayed(key, case, checks, files):
                 continue
             # Whatever comes of this run, the earlier pass is no longer the last word.
             with self._store.explaining():
                 self._store.verdicts.forget(key)
-            self._running[key] = (case, checks)
+            with contextlib.suppress(OSError, GateError):  # the case will say what is wrong with its files
+                self._running += [] if timed else [_Running(key, case, checks, files.stamps(case))]
 
     def _replayed(self, key: str, case: Case, checks: Sequence[str], files: CaseFiles) -> bool:
         passed, planned = self._store.verdicts.get(key), self._scribe.journal.ledger.planned

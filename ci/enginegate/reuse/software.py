@@ -14,7 +14,9 @@ from urllib.parse import unquote, urlsplit
 
 import enginegate
 from enginegate.plan.schema import BACKEND_GROUP
+from enginegate.report.stale import JOURNAL
 from enginegate.store import Store, key_of
+from enginegate.store.digests import REMEMBERED_ABOVE
 
 _ENGINES = {
     "tensorrt_llm": "tensorrt_llm",
@@ -28,7 +30,7 @@ _VARIABLES = (
     *("TRTLLM_", "TLLM_", "TRT_", "NCCL_", "CUBLAS", "CUDNN_", "CUDA_", "NVIDIA_TF32", "PYTORCH_", "TORCH", "TRITON_"),
     *("TRANSFORMERS_", "FORCE_", "ONEDNN_", "MKL_", "OMPI_MCA_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONOPTIMIZE"),
 )
-_PLANNING_FILES = ("suite.yaml", "suite.schema.json")
+_PLANNING_FILES = ("suite.yaml", "models.yaml", "ci.yaml", "waives.txt", "durations.json", "baselines.json")
 """What these say of a case is in the case itself, so adding a case keeps the others' verdicts."""
 _OWN = Path(enginegate.__file__).resolve().parent
 
@@ -75,24 +77,21 @@ def installed(backend: str, store: Store) -> str:
     )
 
 
-def of_suite(folder: Path, store: Store) -> str:
-    """Its own files, the helpers beside it, and whatever else its tests have imported that no package holds."""
-    root = folder.resolve().parent
-    own = [file for file in _files(folder.resolve()) if file.name not in _PLANNING_FILES]
-    shared = [
-        file for file in _python_files(root) if not (root / file.relative_to(root).parts[0] / "suite.yaml").exists()
-    ]
-    known = (
-        root,
-        _OWN,
-        *map(Path, (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))),
-    )
+def of_suites(root: Path, store: Store) -> str:
+    """All that lies in the suites folder, since any test may read any of it."""
+    files = (file for file in _files(root) if file.name not in _PLANNING_FILES)
+    return key_of(_contents(root, files, store))
+
+
+def imported(root: Path, store: Store) -> str:
+    """What the tests have imported that neither a package nor the suites folder holds."""
+    libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    known = (root, _OWN, *map(Path, libraries))
     prefixes = tuple({f"{place}{os.sep}" for path in known for place in (path, path.resolve())})
-    modules = (
-        vars(module).get("__file__") for name, module in list(sys.modules.items()) if name != "__main__" and module
-    )
-    imported = [Path(file) for file in modules if isinstance(file, str) and not file.startswith(prefixes)]
-    return key_of([_contents(root, [*own, *shared], store), store.digest(filter(Path.is_file, set(imported)))])
+    modules = (module for name, module in list(sys.modules.items()) if name != "__main__")
+    files = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
+    others = [Path(file) for file in files if isinstance(file, str) and not file.startswith(prefixes)]
+    return store.digest(filter(Path.is_file, others))
 
 
 def _homes(name: str, homes: dict[str, Path]) -> set[Path]:
@@ -118,7 +117,13 @@ def _wheel_digest(record: str) -> str:
 
 
 def _contents(root: Path, files: Iterable[Path], store: Store) -> list[tuple[str, str]]:
-    return sorted((str(file.relative_to(root)), store.digests.of(file)) for file in files)
+    """Every run pays for this, so a large file goes by its size and date."""
+
+    def digest(file: Path) -> str:
+        stat = file.stat()
+        return f"{stat.st_size} {stat.st_mtime_ns}" if stat.st_size > REMEMBERED_ABOVE else store.digests.of(file)
+
+    return sorted((str(file.relative_to(root)), digest(file)) for file in files)
 
 
 def _python_files(root: Path) -> Iterator[Path]:
@@ -126,10 +131,16 @@ def _python_files(root: Path) -> Iterator[Path]:
 
 
 def _files(root: Path) -> Iterator[Path]:
-    """Leaves out what is hidden or generated, and folders of installed packages, which have their records."""
+    """Leaves out hidden folders, and those of reports, models and installed packages, which are known otherwise."""
+    seen = set()
     for parent, folders, names in os.walk(root, followlinks=True):
-        if "pyvenv.cfg" in names or any(folder.endswith(".dist-info") for folder in folders):
+        real = os.path.realpath(parent)
+        packages = "pyvenv.cfg" in names or any(folder.endswith(".dist-info") for folder in folders)
+        weights = "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names)
+        apart = packages or ((weights or JOURNAL in names) and parent != str(root) and "suite.yaml" not in names)
+        if real in seen or apart:
             folders.clear()
             continue
-        folders[:] = [folder for folder in folders if not folder.startswith(".") and folder != "__pycache__"]
+        seen.add(real)
+        folders[:] = sorted(folder for folder in folders if not folder.startswith(".") and folder != "__pycache__")
         yield from (file for name in names if (file := Path(parent, name)).is_file())
