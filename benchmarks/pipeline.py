@@ -1,6 +1,6 @@
 """The time to a verdict: enginegate, against the same cases and checks done upstream's way.
 
-python benchmarks/pipeline.py [--wide] [--sample N] [--only STEP ...] [--keep DIR]
+python benchmarks/pipeline.py [--small] [--sample N] [--only STEP ...] [--keep DIR]
 
 Every step is a real `enginegate run` of the bundled tests, from an empty store, and must give the same outcomes.
 """
@@ -135,11 +135,12 @@ def describe_work(fast: Timed) -> None:
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
     subprocess.run([sys.executable, "-c", WARM_UP], check=True, capture_output=True)
-    families = FAMILIES + MORE_FAMILIES * arguments.wide
+    wide = not arguments.small
+    families = FAMILIES + MORE_FAMILIES * wide
     for family in families:  # as folders, like models that have been downloaded
         make_miniature(miniature_config(family), scratch / "models" / family)
     locate(read_catalogue(HERE.parent / "suites")[PRETRAINED])
-    whole = matrices(families, arguments.wide)
+    whole = matrices(families, wide)
     suites, seconds = write_suites(scratch / "suites", scratch / "models", whole), {}
     fast = run(scratch, "enginegate", suites, "")
     describe_work(fast)
@@ -174,7 +175,7 @@ if __name__ == "__main__":
     parser.add_argument("--sample", type=int, help="time about this many cases of the baseline, and scale up")
     others = ["baseline", "warm", "shared", "pr"]
     parser.add_argument("--only", nargs="*", choices=others, default=others, help="the steps beside enginegate's own")
-    parser.add_argument("--wide", action="store_true", help="136 configurations in place of 52, for a GPU")
+    parser.add_argument("--small", action="store_true", help="52 configurations in place of 136")
     parser.add_argument("--keep", type=Path, help="a new folder for the suites, stores and reports")
     given = parser.parse_args()
     with contextlib.nullcontext(given.keep) if given.keep else tempfile.TemporaryDirectory() as folder:

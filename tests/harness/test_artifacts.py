@@ -2,8 +2,8 @@ from enginegate.plan.settings import Settings
 
 
 def test_builds_are_shared_by_content_and_only_by_content(open_case, llama, edited):
-    def built(folder, **settings):
-        return open_case(folder).artifacts.engine(Settings(**settings))
+    def built(folder, dtype="bfloat16", **settings):
+        return open_case(folder).artifacts.engine(Settings(dtype=dtype, **settings))
 
     assert built(edited(llama), tp=2, beams=4) == built(llama)
     others = [
@@ -17,6 +17,10 @@ def test_builds_are_shared_by_content_and_only_by_content(open_case, llama, edit
 
 
 def test_a_new_library_version_is_a_new_build(open_case, llama, monkeypatch):
-    before = open_case(llama).artifacts.engine(Settings())
+    before = open_case(llama).artifacts.engine(Settings(dtype="bfloat16"))
     monkeypatch.setattr("enginegate.harness.session.installed_version", lambda package: "99")
-    assert open_case(llama).artifacts.engine(Settings()) != before
+    assert open_case(llama).artifacts.engine(Settings(dtype="bfloat16")) != before
+
+
+def test_a_checkpoint_that_is_already_in_its_precision_is_not_copied(open_case, llama):
+    assert open_case(llama).artifacts.engine(Settings(dtype="float32")) == llama
