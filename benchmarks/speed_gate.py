@@ -1,6 +1,8 @@
-"""How often the speed gate calls a planted 5% slowdown, and an unchanged engine, slower. Offline, on a miniature.
+"""How often the speed gate calls a planted 5% slowdown, and an unchanged engine, slower. Offline, on random weights.
 
 Every run loads its engines anew and goes through the code of the `speed` fixture, with the smoke tier's workload.
+A miniature leaves a GPU waiting for Python, so its timings are as noisy as the host. To keep the GPU busy, widen the
+model and lengthen the prompts, as in `--hidden 4096 --prompt-tokens 1024`.
 """
 
 import argparse
@@ -9,18 +11,23 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from large_model import make_model
 
 from enginegate.backends.torch.spec import TORCH
 from enginegate.drill.trial import altered
 from enginegate.harness.context import CaseContext
 from enginegate.harness.session import Session
+from enginegate.models.miniatures import miniature_config
 from enginegate.models.sources import shape_of
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.speed.baselines import Baselines
 from enginegate.speed.gate import Speed
+from enginegate.speed.workload import WORKLOADS
 from enginegate.store import Store
 
 MODES = ("interleaved", "stored")
@@ -37,13 +44,26 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no run after this long")
     parser.add_argument("--fresh-workers", action="store_true", help="a new process for each run, as the fixture has")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--hidden", type=int, help="the model's width, a multiple of 256 (default: the miniature)")
+    parser.add_argument("--prompt-tokens", type=int, default=WORKLOADS["smoke"].prompt_tokens)
     parser.add_argument("--json", type=Path, help="save every round of every run, as they end")
     return parser.parse_args()
 
 
+def llama(hidden: int | None, folder: Path) -> Model:
+    if not hidden:
+        return Model(miniature="llama")
+    heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 256}
+    sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "max_position_embeddings": 8192}
+    with ProcessPoolExecutor(1) as apart:  # so that it gives the GPU back
+        apart.submit(make_model, miniature_config("llama") | heads | sizes, folder).result()
+    return Model(source=str(folder))
+
+
 class Trials:
     def __init__(self, session: Session, suites: Path, arguments: argparse.Namespace) -> None:
-        model, settings = Model(miniature="llama"), Settings(dtype=arguments.dtype)
+        model, settings = llama(arguments.hidden, suites / "model"), Settings(dtype=arguments.dtype)
+        self._workload = WORKLOADS["smoke"].model_copy(update={"prompt_tokens": arguments.prompt_tokens})
         self._case = Case(id="mini", suite="", model_name="mini", model=model, shape=shape_of(model), settings=settings)
         self._session, self._suites, self._arguments = session, suites, arguments
         self.started, self.runs = time.monotonic(), []
@@ -57,9 +77,10 @@ class Trials:
         plain = speed.side()
         self._session.backend = ENGINES[engine]
         if mode == "interleaved":
-            speed.interleave(speed.side(), plain, "the plain engine", seconds=2 * budget)
+            speed.interleave(speed.side(), plain, "the plain engine", self._workload, seconds=2 * budget)
         else:
-            speed.against_stored(seconds=0 if mode == "first" else budget / 2 if mode == "history" else budget)
+            seconds = 0 if mode == "first" else budget / 2 if mode == "history" else budget
+            speed.against_stored(workload=self._workload, seconds=seconds)
         (measured,), seconds = speed.measurements, time.monotonic() - started
         record = {"mode": mode, "engine": engine, "seconds": round(seconds, 2), "rounds": speed.rounds}
         self.runs.append(record | {"measurement": measured})

@@ -17,7 +17,7 @@ from enginegate.plan.machine import Gpu, Machine, installed_version, used_memory
 from enginegate.plan.placement import Placement
 from enginegate.store import Store
 
-_IDLE_GB = 2.0
+IDLE_GB = 2.0
 """The driver itself reserves less than this."""
 _RELEASES = {"engine": "enginegate.backends.host:unload", "reference": "enginegate.reference.host:release"}
 
@@ -90,7 +90,7 @@ class Session:
     def _note_occupants(self, gpus: Iterable[Gpu]) -> None:
         for gpu in dict.fromkeys(gpus):
             self.occupied_gb.pop(gpu.uuid, None)
-            if (used := used_memory_gb(gpu.uuid)) > _IDLE_GB:
+            if (used := used_memory_gb(gpu.uuid)) > IDLE_GB:
                 self.occupied_gb[gpu.uuid] = used
                 self.say(f"{used:.0f} GB of {gpu.uuid} is held by processes that are not this run's")
 

@@ -3,7 +3,7 @@
 import functools
 
 from enginegate.harness.context import CaseContext
-from enginegate.harness.session import _IDLE_GB
+from enginegate.harness.session import IDLE_GB
 from enginegate.plan.machine import Machine, used_memory_gb
 from enginegate.report.runs import RunRecord, start_run
 from enginegate.speed.records import Key
@@ -35,7 +35,7 @@ def others_on_gpus(context: CaseContext, look_now: bool) -> str:
         return ""
     for gpu in context.placement.gpus:
         held = max(context.session.occupied_gb.get(gpu.uuid, 0), used_memory_gb(gpu.uuid) if look_now else 0)
-        if held > _IDLE_GB:
+        if held > IDLE_GB:
             return f"other processes hold {held:.0f} GB of {gpu.uuid}, and their work would be in the timings"
     return ""
 
