@@ -29,14 +29,16 @@ def test_our_reading_of_an_export_is_modelopts_own_simulation(open_case, tmp_pat
 
     source = open_case(family).artifacts.source
     model, tokenizer = load_model(source, "float32"), load_tokenizer(source)
-    tokens = torch.tensor([tokenizer.encode(data.passages()[0])[:24]])
-    original = model(tokens).logits[0]
+    # One value on the other side of a rounding boundary changes all that follows it, and which values those are
+    # depends on the processor. So the sequences are short and many.
+    tokens = torch.tensor([tokenizer.encode(passage)[:4] for passage in data.passages()])
+    original = model(tokens).logits
     quantize(model, tokenizer, settings, data.calibration_text()[:2])
     requantize_resmooth_fused_llm_layers(model)
-    simulated = model(tokens).logits[0]
+    simulated = model(tokens).logits
     with torch.inference_mode():
         export_hf_checkpoint(model, export_dir=tmp_path)
 
-    ours = ReferenceModel(Scorer(folder=source, export=tmp_path), Venue("cpu")).logits(tuple(tokens[0].tolist()), 24)
-    # The first positions come before any value can have fallen on the other side of a rounding boundary.
-    assert (ours - simulated)[:4].abs().median() < 0.02 * (original - simulated)[:4].abs().median()
+    reference = ReferenceModel(Scorer(folder=source, export=tmp_path), Venue("cpu"))
+    ours = torch.stack([reference.logits(tuple(sequence), 4) for sequence in tokens.tolist()])
+    assert (ours - simulated).abs().median() < 0.02 * (original - simulated).abs().median()
