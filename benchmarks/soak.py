@@ -1,6 +1,6 @@
 """Runs a small suite through make and nox many times, and kills something at a random moment of each run.
 
-python benchmarks/soak.py [--runs 100] [--seed 0] [--engine]
+python benchmarks/soak.py [--runs 100] [--seed 0] [--engine] [--jobs 1]
 """
 
 import argparse
@@ -78,7 +78,7 @@ def others_folders() -> set[Path]:
 
 
 def one_run(
-    folder: Path, chance: random.Random, delay: float | None, engine: bool
+    folder: Path, chance: random.Random, delay: float | None, engine: bool, jobs: int
 ) -> tuple[str | None, list[str], float]:
     """What was killed, what went wrong, and the seconds from the start of the journal to the end of make."""
     run, out = f"soak{uuid.uuid4().hex[:8]}", folder / "reports/suites/soak"
@@ -91,7 +91,7 @@ def one_run(
     variables["PYTHONPATH"] = os.pathsep.join([str(folder / "suites"), str(HERE.parent / "ci")])
     before, problems, killed = set(Path("/dev/shm").glob("enginegate-*")), [], None
     make = subprocess.Popen(
-        ["make", "soak", f"NOX={sys.executable} -m nox --no-venv"],
+        ["make", "soak", f"NOX={sys.executable} -m nox --no-venv", f"ARGS=--jobs={jobs}"],
         cwd=folder,
         env=os.environ | variables,
         stdout=subprocess.DEVNULL,
@@ -117,10 +117,10 @@ def one_run(
         print(f"left: {left}")
         for process in processes(run):
             process.kill()
-    return killed, problems + judge_report(folder, out, make.wait(), 3 + engine), ended - began
+    return killed, problems + judge_report(folder, out, make.wait(), 3 + engine, jobs), ended - began
 
 
-def judge_report(folder: Path, out: Path, status: int, planned: int) -> list[str]:
+def judge_report(folder: Path, out: Path, status: int, planned: int, jobs: int) -> list[str]:
     """The checks' own signatures say what really passed."""
     try:
         results, summary = read_junit(out / "junit.xml"), json.loads((out / "summary.json").read_text())
@@ -130,8 +130,9 @@ def judge_report(folder: Path, out: Path, status: int, planned: int) -> list[str
     passed = {result.name for result in results if result.outcome == "passed"}
     green = status == 0 or summary["verdict"] == "passed" or len(passed) == len(results)
     false_green = not passed <= set(signed) or (green and len(signed) < planned)
-    # The last to sign may have been killed before its result was written.
-    whole = len(results) == summary["counts"]["tests"] and set(signed[:-1]) <= passed
+    # The last to sign may have been killed before its result was written. With lanes, that holds for each.
+    kept = set(signed[:-1]) <= passed if jobs == 1 else len(set(signed) - passed) <= jobs
+    whole = len(results) == summary["counts"]["tests"] and kept
     return ["false green"] * false_green + ["invalid report"] * (not whole)
 
 
@@ -140,6 +141,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", action="store_true", help="also load and judge a miniature at TP 2 in each run")
+    parser.add_argument("--jobs", type=int, default=1, help="above 1, a killed controller may also be a lane")
     arguments = parser.parse_args()
     chance, kills, faults = random.Random(arguments.seed), Counter[str](), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
@@ -148,12 +150,12 @@ def main() -> int:
         shutil.copytree(HERE / "soak_suites", folder / "suites")
         for name in ("Makefile", "noxfile.py", "pyproject.toml"):
             shutil.copy(HERE.parent / name, folder)
-        _, problems, length = one_run(folder, chance, None, arguments.engine)
+        _, problems, length = one_run(folder, chance, None, arguments.engine, arguments.jobs)
         if problems or json.loads((folder / "reports/suites/soak/summary.json").read_text())["verdict"] != "passed":
             sys.exit(f"the suite does not pass when it is left alone: {problems}")
         while kills.total() < arguments.runs:
             delay = chance.uniform(0, length)
-            killed, problems, seconds = one_run(folder, chance, delay, arguments.engine)
+            killed, problems, seconds = one_run(folder, chance, delay, arguments.engine, arguments.jobs)
             faults.update(problems)
             kills.update([killed] if killed else [])  # a run that had already ended does not count
             length = length if killed else min(length, seconds)
