@@ -14,7 +14,9 @@ from enginegate.gates.verdict import ALPHA, Finding
 
 TIE = 1e-4
 PENALTY_SLACK = 0.02
-"""A penalty acts on raw logits, whose level is known only from the reference, to about this share."""
+"""A penalty acts on raw logits, whose level is known only from the reference, at best to about this share."""
+_LEVELS = np.linspace(-3, 3, 121)[:, None]
+"""Where the engine's level may lie, in units of the control's worst error. Under FP8 that is several nats."""
 _WRONG_TEMPERATURES: dict[str, Callable[[float], float]] = {
     "ignored": lambda _: 1.0,
     "inverted": lambda temperature: 1 / temperature,
@@ -42,18 +44,23 @@ class Draws:
         return self.sample.completion.outputs[0]
 
 
-def judge_sampling(sequences: Sequence[Draws]) -> Finding:
+def judge_sampling(sequences: Sequence[Draws], level_error: float = 0.0) -> Finding:
+    """`level_error` is the furthest that the control's normaliser lies from the reference's."""
     free = [s for s in sequences if s.request.beams == 1 and not s.request.processor and not s.request.guide]
     problems = [
         f"{s.sample.name}: {problem}"
         for s in free
-        for problem in itertools.islice(forbidden(s.sample, s.scores, s.normaliser, np.zeros_like(s.normaliser)), 1)
+        for problem in itertools.islice(
+            forbidden(s.sample, s.scores, s.normaliser, np.zeros_like(s.normaliser), level_error), 1
+        )
     ]
     problems = problems or [*_wrong_temperature(free), *_wrong_seeds(free)]
     return Finding.of("sampling", problems, f"{len(free)} sequences chose their tokens as their settings say")
 
 
-def forbidden(sample: Sample, scores: Scores, normaliser: Floats, noise: Floats) -> Iterator[str]:
+def forbidden(
+    sample: Sample, scores: Scores, normaliser: Floats, noise: Floats, level_error: float = 0.0
+) -> Iterator[str]:
     """`noise` is how far, at each step, the scores may be from those that the engine chose by."""
     request, settings = sample.request, sample.request.sampling
     forced = [token for token, bias in request.logit_bias if bias >= FORCED]
@@ -64,11 +71,11 @@ def forbidden(sample: Sample, scores: Scores, normaliser: Floats, noise: Floats)
             if forced and ids[0] not in forced:
                 yield f"token {step} ignored the logit bias"
         elif settings.repetition_penalty != 1:
-            penalty, logits = settings.repetition_penalty, logprobs + normaliser[step]
+            penalty, logits = settings.repetition_penalty, logprobs + normaliser[step] + _LEVELS * level_error
             penalised = np.where(logits > 0, logits / penalty, logits * penalty)
             logits = np.where(np.isin(ids, list(seen)), penalised, logits)
             slack = 0.25 + PENALTY_SLACK * abs(normaliser[step]) + noise[step] * max(penalty, 1 / penalty)
-            if not settings.temperature and logits[0] < logits.max() - slack:
+            if not settings.temperature and (logits[:, 0] < logits.max(axis=1) - slack).all():
                 yield f"token {step} is not the best under a repetition penalty of {penalty:g}"
         elif not settings.temperature and len(better):
             yield f"greedy token {step} is not the engine's likeliest"

@@ -95,7 +95,7 @@ class ReferenceHandle:
             yield scorers.qualified(self._choices(scorers, unscored, alone=not scored))
         steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]
         if draws := [sampling.Draws(sample, own, a.normaliser[-len(own.ids) :]) for sample, own, a in steps]:
-            yield sampling.judge_sampling(draws)
+            yield sampling.judge_sampling(draws, self._level_error(scorers, scored, answers))
         yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
@@ -112,6 +112,17 @@ class ReferenceHandle:
         yield from rank_evidence(context, run)
         if unreached:
             yield Finding("not reached", "passed", "; ".join(unreached), {"boundaries": len(unreached)})
+
+    def _level_error(self, scorers: Scorers, scored: Sequence[Scored], answers: Sequence[Answer]) -> float:
+        """Log-probabilities hide a shift of all logits, which only a penalty feels."""
+        if all(item.sample.request.sampling.repetition_penalty == 1 for item in scored):
+            return 0.0
+        errors = [
+            abs(controlled.normaliser - answer.normaliser)
+            for control in scorers.controls
+            for answer, controlled in zip(answers, self._score(control, [item.query for item in scored]), strict=True)
+        ]
+        return float(np.nan_to_num(np.concatenate(errors), posinf=0).max())  # fidelity reports an overflow
 
     def _choices(
         self, scorers: Scorers, unscored: Sequence[Unscored], alone: bool = True, base: bool = False
