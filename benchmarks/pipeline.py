@@ -36,7 +36,8 @@ PRETRAINED = "pythia-14m"
 KERNELS = ("fused", "eager")
 WORK = ("build", "load", "generate", "reference", "control")
 # Python's bytecode and ModelOpt's CUDA kernels are compiled once on a machine, which no step should pay for.
-WARM_UP = """import torch, enginegate.reference.host, modelopt.torch.export, modelopt.torch.quantization.extensions as e
+WARM_UP = """import torch, enginegate.cli.run, enginegate.backends.torch.backend, enginegate.reference.host
+import modelopt.torch.export, modelopt.torch.quantization.extensions as e
 torch.cuda.is_available() and e.get_cuda_ext()"""
 # Each adds one saving to the step before. The words are what pipeline_baseline.py takes away.
 STEPS = {
@@ -60,6 +61,9 @@ class Timed:
 
     def outcomes(self) -> dict[str, str]:
         return {check["name"]: check["outcome"] for check in self.checks}
+
+    def unpassed(self) -> list[str]:
+        return [name for name, outcome in self.outcomes().items() if outcome != "passed"]
 
     def cases(self) -> int:
         return len({check["case"] for check in self.checks})
@@ -134,6 +138,7 @@ def describe_work(fast: Timed) -> None:
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many images set it, and the warm-up would then keep nothing
     subprocess.run([sys.executable, "-c", WARM_UP], check=True, capture_output=True)
     wide = not arguments.small
     families = FAMILIES + MORE_FAMILIES * wide
@@ -147,9 +152,10 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     again = run(scratch, "reuse", suites, "", "--reuse", store="enginegate")
     workers = len(list((scratch / "reports/reuse/logs").iterdir()))
     print(f"with --reuse: {sum('reused' in check for check in again.checks)} checks replayed, {workers} workers")
+    unpassed = [*fast.unpassed(), *again.unpassed()]
     if "pr" in arguments.only:
         pairs = {name: [own[n] for n in cover_pairs([[*c.values()] for c in own])] for name, own in whole.items()}
-        run(scratch, "pr", write_suites(scratch / "pr", scratch / "models", pairs), "")
+        unpassed += run(scratch, "pr", write_suites(scratch / "pr", scratch / "models", pairs), "").unpassed()
     for name in [step for step in reversed(STEPS) if step in arguments.only]:
         _, without, jobs = STEPS[name]
         if name == "baseline" and arguments.sample:
@@ -166,8 +172,8 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     slowest = max(seconds.values())
     for name in (step for step in STEPS if step in seconds):
         print(f"{STEPS[name][0]:45} {seconds[name]:7.1f} s {slowest / seconds[name]:5.1f}x")
-    if set(fast.outcomes().values()) != {"passed"}:
-        sys.exit("not every check passed")
+    if unpassed:
+        sys.exit(f"{len(unpassed)} checks did not pass, such as {unpassed[0]}")
 
 
 if __name__ == "__main__":
