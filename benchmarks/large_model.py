@@ -34,6 +34,11 @@ STAGES = ("start-up", "store", "build", "load", "generate", "reference", "contro
 
 
 def make_model(config: dict, out: Path) -> None:
+    with ProcessPoolExecutor(1) as apart:  # so that it gives the GPU back
+        apart.submit(_write_model, config, out).result()
+
+
+def _write_model(config: dict, out: Path) -> None:
     import torch
     import transformers
 
@@ -61,8 +66,7 @@ def make_model(config: dict, out: Path) -> None:
 
 
 def main(config: dict, scratch: Path, flags: list[str]) -> int:
-    with ProcessPoolExecutor(1) as apart:  # so that it gives the GPU back
-        apart.submit(make_model, config, scratch / "model").result()
+    make_model(config, scratch / "model")
     os.sync()
     rows, status = [], 0
     for name, settings in RUNS.items():

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from large_model import make_model
@@ -55,8 +54,7 @@ def llama(hidden: int | None, folder: Path) -> Model:
         return Model(miniature="llama")
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 256}
     sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "max_position_embeddings": 8192}
-    with ProcessPoolExecutor(1) as apart:  # so that it gives the GPU back
-        apart.submit(make_model, miniature_config("llama") | heads | sizes, folder).result()
+    make_model(miniature_config("llama") | heads | sizes, folder)
     return Model(source=str(folder))
 
 
