@@ -75,9 +75,11 @@ class Reuse:
         if not all(len(own) == 1 and _clean(own[0]) for own in results.values()):
             return
         passes = {check: own[0] for check, own in results.items() if own[0].outcome == "passed"}
+        if not passes:
+            return
         revision = next(filter(None, (result.facts.get("revision") for result in passes.values())), None)
-        digest = files.digest(run.case, revision) if passes else ""
-        if passes and files.stamps(run.case) == run.stamps and not files.changed_since(run.case, self._began):
+        digest = files.digest(run.case, revision)  # first, so that the stamps show an edit made while it reads
+        if files.stamps(run.case) == run.stamps and not files.changed_since(run.case, self._began):
             stored = redact({check: asdict(_timeless(result)) for check, result in passes.items()})
             passed = Passed(files=digest, run=ledger.runs[0].id, checks=run.checks, results=stored)
             self._store.verdicts.put(run.key, passed)
@@ -107,8 +109,9 @@ class Reuse:
             # Whatever comes of this run, the earlier pass is no longer the last word.
             with self._store.explaining():
                 self._store.verdicts.forget(key)
-            with contextlib.suppress(OSError, GateError):  # the case will say what is wrong with its files
-                self._running += [] if timed else [_Running(key, case, checks, files.stamps(case))]
+            if not timed:
+                with contextlib.suppress(OSError, GateError):  # the case will say what is wrong with its files
+                    self._running.append(_Running(key, case, checks, files.stamps(case)))
 
     def _replayed(self, key: str, case: Case, checks: Sequence[str], files: CaseFiles) -> bool:
         passed, planned = self._store.verdicts.get(key), self._scribe.journal.ledger.planned
