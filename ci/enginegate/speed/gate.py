@@ -27,7 +27,8 @@ BIAS = {"cuda": 0.01, "cpu": 0.02}
 """How much two copies of an engine in one process may differ for life. On a CPU, so does where their tensors lie."""
 TOLERANCE_APART, BIAS_APART = 0.10, 0.03
 """For interleaved engines that live in different processes."""
-SECONDS = {"smoke": 20.0, "pr": 120.0, "nightly": 600.0}
+SECONDS = {"smoke": 120.0, "pr": 120.0, "nightly": 600.0}
+"""Rounds stop at the first clear verdict. On a shared CPU, "same" can take the smoke workload 200 of them."""
 
 
 class Speed:
