@@ -68,13 +68,15 @@ def test_time_and_memory_each_fail_and_a_lost_metric_is_no_pass(measure, accept)
         require(measure(ms=20, disturbed="others hold it"))
 
 
-def test_nothing_passes_against_runs_that_differ_by_more_than_the_tolerance(measure, accept):
-    """Such a host can be a quarter faster for a while, which hides a loss."""
-    accept(*(measure(ms=ms) for ms in (9.4, 10.6) * 5))
-    with pytest.raises(Inconclusive, match=r"accepted runs differ by 6\.3%"):
+@pytest.mark.parametrize("accepted", [(9.4, 10.6) * 5, (9.7, 9.8, 10, 10.2, 10.3), (10,)])
+def test_a_baseline_too_wide_to_pass_its_equal_passes_nothing(measure, accept, accepted):
+    """A shared host can be a quarter faster for a while, which hides a loss."""
+    accept(*(measure(ms=ms) for ms in accepted))
+    with pytest.raises(Inconclusive, match="nothing can pass"):
         require(measure(ms=10 * 0.75 * 1.05))
     with pytest.raises(CheckFailed):
         require(measure(ms=15))
+    assert "starts a new baseline" in accept(measure(ms=5)).stdout
 
 
 def test_accepting_a_change_starts_a_new_baseline_and_keeps_the_history(measure, accept, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -84,5 +85,6 @@ def lost(figures: Mapping[str, Figure], history: Sequence[Run]) -> list[str]:
 
 def _moved(measurement: Measurement, history: Sequence[Run]) -> bool:
     found = changes(measurement.run.figures, history).values()
-    words = {change.word(measurement.tolerance) for change in found}
+    # Whoever accepts a run vouches for it, so a gain counts against a blurred baseline too.
+    words = {replace(change, blur=0).word(measurement.tolerance) for change in found}
     return bool(words & {"slower", "faster"} or lost(measurement.run.figures, history))

@@ -46,8 +46,8 @@ class Sitting:
         changes = {} if self.disturbed else self._changes(figures)
         comparisons = {name: Comparison.of(change, self.tolerance) for name, change in changes.items()}
         words: list[Word] = [comparison.verdict for comparison in comparisons.values()]
-        if scatters := [change.scatter for change in changes.values() if change.unsteady(self.tolerance)]:
-            notes.append(f"nothing can pass, because the accepted runs differ by {max(scatters):.1%}")
+        if blurs := [math.expm1(change.blur) for change in changes.values() if change.too_blurred(self.tolerance)]:
+            notes.append(f"nothing can pass, because the accepted runs fix the speed only to within {max(blurs):.1%}")
         for name in baselines.lost(figures, self.history):
             notes.append(f"the baseline has {name}, which this run lacks")
             words.append("cannot tell")

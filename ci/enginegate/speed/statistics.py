@@ -36,18 +36,18 @@ class Change:
     high: float
     final: bool = False
     """More rounds would hardly narrow the interval."""
-    scatter: float = 0.0
-    """The standard deviation of a stored baseline's runs."""
+    blur: float = 0.0
+    """The part of the interval above the mean that comes from a stored baseline, and that no rounds remove."""
 
-    def unsteady(self, tolerance: float) -> bool:
-        """Only a large gain could then pass, and such a host has fast spells that no normal scatter allows for."""
-        return self.scatter > math.log1p(tolerance)
+    def too_blurred(self, tolerance: float) -> bool:
+        """Only an apparent gain could then pass, and a shared host's fast spell looks just like one."""
+        return self.blur >= math.log1p(tolerance)
 
     def word(self, tolerance: float) -> Word:
         limit = math.log1p(tolerance)
         if self.low > 0 and self.mean > limit / 2:
             return "slower"
-        if not self.high < limit or self.unsteady(tolerance):
+        if not self.high < limit or self.too_blurred(tolerance):
             return "cannot tell"
         return "faster" if self.high < 0 and self.mean < -limit / 2 else "same"
 
@@ -76,9 +76,8 @@ def paired(differences: Sequence[float], metrics: int, bias: float) -> Change:
 def against_runs(found: Estimate, runs: Sequence[float], metrics: int) -> Change:
     """One run against earlier ones, whose scatter says how far a new run of the same engine may fall."""
     squares = float(np.var(runs)) * len(runs)
-    scatter = math.sqrt(squares / max(1, len(runs) - 1))
     # The assumed spread counts for less as the runs prove to differ by more.
-    weight = PRIOR_RUNS / max(1, (scatter / PRIOR_SPREAD) ** 2)
+    weight = PRIOR_RUNS / max(1, squares / max(1, len(runs) - 1) / PRIOR_SPREAD**2)
     variance = (weight * PRIOR_SPREAD**2 + squares) / (weight + len(runs) - 1)
     freedom = round(weight + len(runs) - 1, 1)
     spread, mean = math.sqrt(variance * (1 + 1 / len(runs))), found.mean - float(np.mean(runs))
@@ -86,7 +85,7 @@ def against_runs(found: Estimate, runs: Sequence[float], metrics: int) -> Change
     within = [found.error * t_quantile(tail / len(LOOKS), found.freedom) for tail in _tails(metrics)]
     between = [spread * t_quantile(tail, freedom) for tail in _tails(metrics)]
     below, above = map(math.hypot, within, between)
-    return Change(mean, mean - below, mean + above, final=3 * within[1] < between[1], scatter=scatter)
+    return Change(mean, mean - below, mean + above, final=3 * within[1] < between[1], blur=between[1])
 
 
 def _tails(metrics: int) -> tuple[float, float]:
