@@ -33,12 +33,12 @@ RUNS = {"BF16": ["--dtype=bfloat16"], "FP8": ["--dtype=bfloat16", "--quant=fp8",
 STAGES = ("start-up", "store", "build", "load", "generate", "reference", "control")
 
 
-def make_model(config: dict, out: Path) -> None:
+def make_model(config: dict, out: Path, dtype: str = "bfloat16") -> None:
     with ProcessPoolExecutor(1) as apart:  # so that it gives the GPU back
-        apart.submit(_write_model, config, out).result()
+        apart.submit(_write_model, config, out, dtype).result()
 
 
-def _write_model(config: dict, out: Path) -> None:
+def _write_model(config: dict, out: Path, dtype: str) -> None:
     import torch
     import transformers
 
@@ -54,7 +54,7 @@ def _write_model(config: dict, out: Path) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
+            transformers.AutoConfig.for_model(**config), dtype=getattr(torch, dtype)
         )
         for name, weight in model.named_parameters():
             # Logits as spread out as a trained model's, and layers that each add a little to the residual.

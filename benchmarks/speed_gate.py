@@ -1,8 +1,8 @@
 """How often the speed gate calls a planted 5% slowdown, and an unchanged engine, slower. Offline, on random weights.
 
 Every run loads its engines anew and goes through the code of the `speed` fixture, with the smoke tier's workload.
-A miniature leaves a GPU waiting for Python, so its timings are as noisy as the host. To keep the GPU busy, widen the
-model and lengthen the prompts, as in `--hidden 4096 --prompt-tokens 1024`.
+A miniature leaves a GPU waiting for Python, so its timings are as noisy as the host. One very wide layer keeps it busy
+at every token: `--hidden 16384 --layers 1`, which takes 16 GB of disk and twice that of the GPU.
 """
 
 import argparse
@@ -44,23 +44,30 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--fresh-workers", action="store_true", help="a new process for each run, as the fixture has")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--hidden", type=int, help="the model's width, a multiple of 256 (default: the miniature)")
+    parser.add_argument("--layers", type=int, default=4, help="with --hidden (default: 4)")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the models of --hidden for the next call")
     parser.add_argument("--prompt-tokens", type=int, default=WORKLOADS["smoke"].prompt_tokens)
     parser.add_argument("--json", type=Path, help="save every round of every run, as they end")
     return parser.parse_args()
 
 
-def llama(hidden: int | None, folder: Path) -> Model:
+def llama(hidden: int | None, layers: int, dtype: str, models: Path) -> Model:
     if not hidden:
         return Model(miniature="llama")
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 256}
     sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "max_position_embeddings": 8192}
-    make_model(miniature_config("llama") | heads | sizes, folder)
+    folder = models.resolve() / f"llama-{hidden}x{layers}-{dtype}"
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        make_model(miniature_config("llama") | heads | sizes | {"num_hidden_layers": layers}, partial, dtype)
+        partial.rename(folder)
     return Model(source=str(folder))
 
 
 class Trials:
     def __init__(self, session: Session, suites: Path, arguments: argparse.Namespace) -> None:
-        model, settings = llama(arguments.hidden, suites / "model"), Settings(dtype=arguments.dtype)
+        model = llama(arguments.hidden, arguments.layers, arguments.dtype, arguments.keep or suites)
+        settings = Settings(dtype=arguments.dtype)
         self._workload = WORKLOADS["smoke"].model_copy(update={"prompt_tokens": arguments.prompt_tokens})
         self._case = Case(id="mini", suite="", model_name="mini", model=model, shape=shape_of(model), settings=settings)
         self._session, self._suites, self._arguments = session, suites, arguments
