@@ -32,6 +32,7 @@ Ability = Literal[
     "stop tokens",
     "stop strings",
     "logit bias",
+    "mixed biases",
     "penalties",
     "processors",
     "guides",
@@ -44,7 +45,13 @@ Ability = Literal[
     "live tensors",
     "token checks",
 ]
-"""What some engines cannot do. Without `full scores`, an output may have no scores, or fewer columns of them."""
+"""What some engines cannot do.
+
+Without `full scores`, an output may have no scores, or fewer columns of them. Without `mixed biases`, requests with a
+logit bias are sent in a batch of their own.
+"""
+Gap = Literal["penalties", "seeds"]
+"""A setting that some stock release is known to accept and then ignore."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +206,8 @@ class Profile:
     """Stands in for the measurements of `RankReport`, where the engine's tensors are out of reach."""
     lookahead: int = 0
     """Steps that the scheduler may run past a request's end."""
+    known_gaps: Mapping[Gap, str] = field(default_factory=dict)
+    """A sentence on each gap of this release and on upstream's fix. A check that fails on the gap quotes it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,6 +52,10 @@ class CheckFailed(GateError, AssertionError):
     exit_code = ExitCode.FAILED
 
 
+class EngineDied(CheckFailed):
+    """The engine stopped for good while it served requests. A backend's `generate` raises this, in plain words."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Word a complaint about a name, with the nearest known one."""
     choices = sorted(known)

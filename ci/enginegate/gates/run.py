@@ -121,6 +121,10 @@ class Bench:
 
     def send(self, *requests: Request, shares_prefix: bool = False) -> Sequence[Completion]:
         """Send as one batch the requests that the engine can serve, and keep the results for the gates."""
+        biased = [request for request in requests if request.logit_bias]
+        plain = [request for request in requests if not request.logit_bias]
+        if biased and plain and not self.lacks("logit bias") and self.lacks("mixed biases"):
+            return [*self.send(*plain, shares_prefix=shares_prefix), *self.send(*biased)]
         fitted = [self._fit(request) for request in requests if self._possible(request)]
         completions = self._generate(fitted) if fitted else []
         missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
