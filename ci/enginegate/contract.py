@@ -19,6 +19,8 @@ BLOCK_TOKENS = 32
 
 TRUST_VARIABLE = "ENGINEGATE_TRUST_REMOTE_CODE"
 """Set in the workers of a model whose own code may run."""
+WITHHELD = "not sent: "
+"""Starts the error of a request that a backend kept from its engine, because it is known to kill it."""
 
 Floats = NDArray[np.float64]
 Tokens = tuple[int, ...]
@@ -29,6 +31,8 @@ Ability = Literal[
     "text prompts",
     "chat prompts",
     "sampling",
+    "top-k",
+    "top-p",
     "stop tokens",
     "stop strings",
     "logit bias",
@@ -50,6 +54,8 @@ Ability = Literal[
 Without `full scores`, an output may have no scores, or fewer columns of them. Without `mixed biases`, requests with a
 logit bias are sent in a batch of their own.
 """
+Count = Literal["reused tokens", "drafted tokens", "accepted tokens"]
+"""What an engine may count over all its requests: prompt tokens from the cache, and speculation's drafts."""
 Gap = Literal["penalties", "seeds"]
 """A setting that some stock release is known to accept and then ignore."""
 
@@ -106,6 +112,26 @@ class Request:
     return_logits: bool = False
 
 
+def abilities_for(request: Request) -> list[Ability]:
+    """What an engine must be able to do to serve this request."""
+    used: dict[Ability, object] = {
+        "text prompts": isinstance(request.prompt, str),
+        "chat prompts": isinstance(request.prompt, Chat),
+        "prompt scores": request.score_prompt,
+        "sampling": request.sampling.temperature,
+        "top-k": request.sampling.top_k,
+        "top-p": request.sampling.top_p != 1,
+        "penalties": request.sampling.repetition_penalty != 1,
+        "stop tokens": request.stop_tokens,
+        "stop strings": request.stop,
+        "logit bias": request.logit_bias,
+        "processors": request.processor,
+        "guides": request.guide,
+        "logits": request.return_logits,
+    }
+    return [ability for ability, wanted in used.items() if wanted]
+
+
 @dataclass(frozen=True)
 class Scores:
     """Raw log-probabilities, before any penalty or temperature; one row for each position.
@@ -142,6 +168,8 @@ class Completion:
     reused_tokens: int = 0
     error: str | None = None
     """Why the engine refused this request alone."""
+    at_once: int | None = None
+    """How many requests of its batch were let through at a time, if that was not all of them."""
 
 
 @dataclass(frozen=True)
@@ -206,6 +234,15 @@ class Profile:
     """Stands in for the measurements of `RankReport`, where the engine's tensors are out of reach."""
     lookahead: int = 0
     """Steps that the scheduler may run past a request's end."""
+    max_temperature: float | None = None
+    most_scores: int = TOP_LOGPROBS
+    """How many likeliest tokens it can be asked for."""
+    block_tokens: int = BLOCK_TOKENS
+    """The size of its cache blocks. A shorter prefix is never reused."""
+    counted: frozenset[Count] = frozenset()
+    """What `Engine.counts` gives."""
+    doubt: str | None = None
+    """Why no check of this engine may pass, though any may fail."""
     known_gaps: Mapping[Gap, str] = field(default_factory=dict)
     """A sentence on each gap of this release and on upstream's fix. A check that fails on the gap quotes it."""
 

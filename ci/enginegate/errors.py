@@ -1,8 +1,9 @@
 """Exit codes, and the errors that reach a user as one message with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from typing import Any
 
 INSTALL_HINT = 'Install the torch extra (pip install ".[torch]" in a checkout), or run the suite through nox.'
 
@@ -42,6 +43,10 @@ class GpuFull(SetupError):
     """The reference does not fit beside what the GPU already holds."""
 
 
+class ServerBusy(SetupError):
+    """A server, or something in front of it, kept turning requests away. That says nothing about the engine."""
+
+
 class Inconclusive(GateError):
     """The gate ran but could not have seen a defect."""
 
@@ -54,6 +59,15 @@ class CheckFailed(GateError, AssertionError):
 
 class EngineDied(CheckFailed):
     """The engine stopped for good while it served requests. A backend's `generate` raises this, in plain words."""
+
+    def __init__(self, message: str, requests: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.requests = tuple(requests)
+        """Those in flight, if they may be others than the caller's."""
+
+
+class NotRun(GateError):
+    """The engine died in an earlier check of the case, so this one has nothing to ask."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

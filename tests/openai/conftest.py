@@ -1,11 +1,18 @@
+import contextlib
+
 import pytest
 
 from enginegate.backends import choose_backend
 from enginegate.backends.openai.backend import OpenaiBackend
+from enginegate.backends.openai.client import Client
+from enginegate.backends.openai.key import ApiKey
+from enginegate.backends.openai.port import reserved_port
+from enginegate.backends.openai.process import ServerProcess
 from enginegate.contract import Job
+from enginegate.drill.servers import vllm_command
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
-from enginegate.models.sources import shape_of
+from enginegate.models.sources import locate, shape_of
 from enginegate.plan.schema import Model
 from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
@@ -31,14 +38,45 @@ def serve():
         mock.server_close()
 
 
+@pytest.fixture(scope="session")
+def start_server():
+    """Starts a real server, whose command has {host} and {port}, for as long as a `with` block. Gives its URL."""
+
+    @contextlib.contextmanager
+    def start_server(*command):
+        key = ApiKey("OPENAI_API_KEY")
+        with reserved_port() as port, contextlib.closing(Client(f"http://127.0.0.1:{port}", key)) as client:
+            process = ServerProcess(Server(command=command).arguments(Settings(), host="127.0.0.1", port=port), key)
+            try:
+                process.wait_until_healthy(client, "/health", 600)
+                yield client.url
+            finally:
+                process.stop()
+
+    return start_server
+
+
+@pytest.fixture(scope="session")
+def pythia():
+    return locate(Model(source="EleutherAI/pythia-14m"))
+
+
+@pytest.fixture(scope="session")
+def real_vllm(program, start_server, pythia):
+    """The URL of a real vLLM that serves pythia-14m in float32."""
+    program("vllm")
+    with start_server(*vllm_command(str(pythia), "--dtype", "float32", "--served-model-name", "served")) as url:
+        yield url
+
+
 @pytest.fixture
 def load(llama):
     """Loads an engine in this process, given fields of Server."""
 
-    def load(**server):
-        shape = shape_of(Model(miniature="llama"))
-        job = Job(source=llama, name="tiny", shape=shape, settings=Settings(), device="cpu", server=Server(**server))
-        return OpenaiBackend().load(llama, job)
+    def load(model=llama, **server):
+        shape = shape_of(Model(source=str(model)))
+        job = Job(source=model, name="tiny", shape=shape, settings=Settings(), device="cpu", server=Server(**server))
+        return OpenaiBackend().load(model, job)
 
     return load
 
@@ -48,8 +86,8 @@ def judged(session, open_case, monkeypatch):
     """Sends probes to a mock through the real workers, and gives the findings by gate."""
     monkeypatch.setattr(session, "backend", choose_backend("openai"))
 
-    def judged(model, mock, *probes, **settings):
-        context = open_case(model, server=Server(url=mock.url), **settings)
+    def judged(model, mock, *probes, concurrency=None, **settings):
+        context = open_case(model, server=Server(url=mock.url, concurrency=concurrency), **settings)
         verdict = ReferenceHandle(context).judge(EngineHandle(context).run(*(probe() for probe in probes)))
         return verdict.outcome, {finding.gate: finding for finding in verdict.findings}
 

@@ -1,6 +1,7 @@
 """Loopback imitations of the servers that need a GPU, after the requests and answers that their sources define.
 
-Each decodes a real model, and refuses a field that its original does not define.
+Each decodes a real model, and refuses a field that its original does not define. test_contract.py holds the one of
+vLLM to the real server.
 """
 
 import json
@@ -14,6 +15,7 @@ import transformers
 SAMPLING = {"temperature", "top_p", "frequency_penalty", "presence_penalty", "stop", "logit_bias"}
 EXTENDED = SAMPLING | {"top_k", "min_p", "repetition_penalty", "stop_token_ids", "ignore_eos", "skip_special_tokens"}
 COMPLETION = {"model", "prompt", "max_tokens", "seed", "logprobs"}
+VLLM_ONLY = {"prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids"}
 
 
 class Refusal(Exception):
@@ -59,6 +61,14 @@ class Mock(ThreadingHTTPServer):
     def v1_models(self, _):
         return {"object": "list", "data": [{"id": name, "owned_by": self.owner} for name in self.names]}
 
+    def health(self, _):
+        return ""
+
+    def die(self):
+        """From a route: close the port, as a server that has crashed does."""
+        self.shutdown()
+        self.socket.close()
+
     @torch.no_grad()
     def decode(self, prompt, count, seed, asked):
         done, draws, ends = Decoded(), torch.Generator().manual_seed(seed or 0), asked.get("stop_token_ids", [])
@@ -89,7 +99,7 @@ class Mock(ThreadingHTTPServer):
     def warpers(self, asked):
         yield transformers.RepetitionPenaltyLogitsProcessor(asked.get("repetition_penalty", 1.0))
         if asked["temperature"]:
-            yield transformers.TemperatureLogitsWarper(asked["temperature"])
+            yield transformers.TemperatureLogitsWarper(float(asked["temperature"]))
             if asked.get("top_k", 0) > 0:
                 yield transformers.TopKLogitsWarper(asked["top_k"])
             yield transformers.TopPLogitsWarper(asked["top_p"])
@@ -121,10 +131,57 @@ class Generic(Mock):
 
 
 class Vllm(Mock):
-    owner = "vllm"
+    """The CPU build, whose cache blocks are large. It counts what a prefix cache would hit, but has none."""
+
+    owner, release, block, max_logprobs, cache_dtype = "vllm", "0.32.0", 128, 20, "auto"
+    caches, speculates, has_lora = True, False, False
+
+    def __init__(self, *arguments, **options):
+        self.cached, self.hits = set(), 0
+        super().__init__(*arguments, **options)
 
     def version(self, _):
-        return {"version": "0.0"}
+        return {"version": self.release}
+
+    def v1_models(self, body):
+        length = self.model.config.max_position_embeddings
+        return {"data": [card | {"max_model_len": length} for card in super().v1_models(body)["data"]]}
+
+    def metrics(self, _):
+        lines = [
+            "# TYPE vllm:prefix_cache_hits_total counter",
+            f'vllm:prefix_cache_hits_total{{engine="0"}} {self.hits}',
+        ]
+        lines.append("# TYPE vllm:cache_config_info gauge")
+        lines.append(f'vllm:cache_config_info{{block_size="{self.block}",cache_dtype="{self.cache_dtype}"}} 1.0')
+        if self.speculates:
+            for name in ("draft", "accepted"):
+                lines.append(f"# TYPE vllm:spec_decode_num_{name}_tokens_total counter")
+                lines.append(f'vllm:spec_decode_num_{name}_tokens_total{{engine="0"}} 0.0')
+        if self.has_lora:
+            lines.append("# TYPE vllm:lora_requests_info gauge")
+        return "\n".join(lines) + "\n"
+
+    def validate(self, body):
+        vocab, prompt = self.model.config.vocab_size, body["prompt"]
+        if body["temperature"] > 2:
+            raise Refusal(400, "temperature must be in [0, 2]")
+        if max(body.get("logprobs") or 0, body.get("prompt_logprobs") or 0) > self.max_logprobs:
+            raise Refusal(400, f"logprobs is greater than max allowed: {self.max_logprobs}")
+        if not prompt or max([*prompt, *map(int, body.get("logit_bias", ()))]) >= vocab:
+            raise Refusal(400, "no prompt, or a token is out of vocabulary")
+        if len(prompt) >= self.model.config.max_position_embeddings:
+            raise Refusal(400, "longer than the model's context")
+        if self.speculates and body.get("logit_bias"):
+            raise Refusal(400, "logit_bias is not yet supported with speculative decoding")
+
+    def count_hits(self, body):
+        """Whole blocks, never the last token, and nothing of a prompt that is to be scored."""
+        prompt = body["prompt"]
+        prefixes = [tuple(prompt[:end]) for end in range(self.block, len(prompt) + 1, self.block)]
+        if self.caches and not body.get("prompt_logprobs"):
+            self.hits += self.block * sum(p in self.cached and len(p) < len(prompt) for p in prefixes)
+        self.cached.update(prefixes)
 
     def tokenize(self, body):
         if "messages" in body:
@@ -133,7 +190,10 @@ class Vllm(Mock):
         return {"tokens": self.tokenizer.encode(body["prompt"])}
 
     def v1_completions(self, body):
-        done = self.completion(body, EXTENDED | {"prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids"})
+        self.validate(body)
+        room = self.model.config.max_position_embeddings - len(body["prompt"])
+        done = self.completion(body | {"max_tokens": min(body["max_tokens"], room)}, EXTENDED | VLLM_ONLY)
+        self.count_hits(body)
         name = "token_id:{}".format if body.get("return_tokens_as_token_ids") else self.tokenizer.decode
         choice = {"text": done.text, "finish_reason": done.finish, "prompt_logprobs": None}
         choice["token_ids"] = done.tokens if body.get("return_token_ids") else None
@@ -145,9 +205,15 @@ class Vllm(Mock):
 
 
 class Trtllm13(Mock):
-    owner = "tensorrt_llm"
+    owner, release = "tensorrt_llm", "1.3.0rc29"
+
+    def version(self, _):
+        return {"version": self.release}
 
     def v1_completions(self, body):
+        # The bias is a vector as long as the tokenizer's base vocabulary, which leaves out added tokens.
+        if any(int(token) >= self.tokenizer.vocab_size for token in body.get("logit_bias", ())):
+            raise Refusal(400, "a token of logit_bias is out of the vocabulary's range")
         done = self.completion(body, EXTENDED | {"detokenize", "include_stop_str_in_output"})
         if done.matched in body["stop_token_ids"] and not body.get("include_stop_str_in_output"):
             del done.tokens[-1], done.raw[-1]
@@ -160,12 +226,19 @@ class Trtllm13(Mock):
 
 
 class Trtllm12(Trtllm13):
-    """Gives only tokens."""
+    """Gives only tokens. The stock release also ignores penalties and seeds, which `StockTrtllm12` adds."""
+
+    release = "1.2.1"
 
     def v1_completions(self, body):
         if body.get("logprobs"):
             raise Refusal(400, "Value error, logprobs is not supported")
         return super().v1_completions(body)
+
+
+class StockTrtllm12(Trtllm12):
+    def v1_completions(self, body):
+        return super().v1_completions(body | {"repetition_penalty": 1.0, "seed": len(self.bodies)})
 
 
 class Sglang(Mock):
@@ -209,10 +282,10 @@ class Handler(BaseHTTPRequestHandler):
                 mock.bodies.append(body)
                 status, answer = 200, route(body)
         except Refusal as refusal:
-            status, answer = refusal.args[0], {"object": "error", "message": refusal.args[1]}
+            status, answer = refusal.args[0], {"error": {"message": refusal.args[1], "code": refusal.args[0]}}
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.wfile.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
 
     do_GET = do_POST
 

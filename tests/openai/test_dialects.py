@@ -36,8 +36,10 @@ def test_sampling_settings_reach_the_server(kind, llama, serve, judged):
     mock = serve(kind, llama)
     outcome, found = judged(llama, mock, probes.sampling_settings, probes.shared_prefixes)
     assert outcome == "passed", found
-    assert "proof that a prefix was reused" in found["not reached"].summary
-    assert {0.3, 3.0} < {body.get("sampling_params", body).get("temperature") for body in mock.bodies}
+    assert ("proof that a prefix was reused" in found["not reached"].summary) == (kind is not Vllm)
+    settings = [body.get("sampling_params", body) for body in mock.bodies]
+    probed = {asked["temperature"] for asked in settings if asked.get("top_k") == 16}
+    assert {0.3, 2.0 if kind is Vllm else 3.0} <= probed
 
 
 def test_tokens_alone_are_judged_with_their_lower_sensitivity_stated(llama, serve, judged):

@@ -46,7 +46,7 @@ def test_the_key_comes_from_the_environment(load, serve, llama, monkeypatch):
     with pytest.raises(SetupError, match=r"HTTP 401\. Check the key in OPENAI_API_KEY\.$"):
         load(url=url)
     monkeypatch.setenv("OTHER_KEY", f"{KEY}\n")
-    assert load(url=f"{url}/v1/", key_variable="OTHER_KEY").report().device == "vLLM 0.0 serving served"
+    assert load(url=f"{url}/v1/", key_variable="OTHER_KEY").report().device == "vLLM 0.32.0 serving served"
 
 
 def test_one_of_several_models_is_found_by_its_name_or_asked_for(load, serve, llama):

@@ -1,15 +1,11 @@
 """A real llama-server."""
 
-import contextlib
 import json
 
 import psutil
 import pytest
 
-from enginegate.backends.openai.client import Client
-from enginegate.backends.openai.key import ApiKey
-from enginegate.backends.openai.port import reserved_port
-from enginegate.backends.openai.process import ServerProcess
+from enginegate.contract import Request
 from enginegate.drill import gguf_files
 from enginegate.errors import InputError
 from enginegate.models.sources import locate
@@ -18,25 +14,17 @@ from enginegate.plan.schema import Model
 pytestmark = pytest.mark.integration
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY = "a-key-that-must-stay-unwritten"
+WHERE = ("--host", "{host}", "--port", "{port}", "--threads", "1")
 
 
 @pytest.fixture(scope="module")
-def smollm2_server(program, tmp_path_factory):
+def smollm2_server(program, start_server, tmp_path_factory):
     server, folder = program("llama-server"), tmp_path_factory.mktemp("gguf")
     # conda-forge's build has no F16 instructions, so this is several times quicker. Its KV cache is still F16.
     gguf_files.write(locate(Model(source=SMOLLM2)), "F32", folder)
 
-    @contextlib.contextmanager
     def serving(*flags):
-        key = ApiKey("OPENAI_API_KEY")
-        with reserved_port() as port, contextlib.closing(Client(f"http://127.0.0.1:{port}", key)) as client:
-            where = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "2048", "--threads", "1"]
-            process = ServerProcess([server, "--model", str(folder / gguf_files.FILE), *where, *flags], key)
-            try:
-                process.wait_until_healthy(client, "/health", 300)
-                yield client.url
-            finally:
-                process.stop()
+        return start_server(server, "--model", str(folder / gguf_files.FILE), *WHERE, "--ctx-size", "2048", *flags)
 
     return serving
 
@@ -61,6 +49,16 @@ def test_a_wrong_rope_base_fails(smollm2_server, command):
         done = check(command, url, "-k", "ragged_batch")
     assert done.returncode == 1, done.stdout
     assert "slices are over their limits" in done.stdout
+
+
+def test_requests_that_overflow_the_slots_shared_context_take_turns(program, start_server, llama, load, tmp_path):
+    gguf_files.write(llama, "F32", tmp_path)
+    file = str(tmp_path / gguf_files.FILE)
+    with start_server(program("llama-server"), "--model", file, *WHERE, "--ctx-size", "512") as url:
+        engine = load(url=url)
+        done = engine.generate([Request(tuple(range(10 + n, 310 + n)), 100) for n in range(4)])
+    assert [completion.error for completion in done] == [None] * 4
+    assert "shed load" in engine.take_retries()[0] and done[0].at_once == 1
 
 
 def test_a_suite_starts_a_server_with_a_key_and_stops_it(program, llama, suites, command, tmp_path, monkeypatch):

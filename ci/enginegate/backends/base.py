@@ -1,11 +1,11 @@
 """The contract that every backend implements. Its objects live in workers, one on each rank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from enginegate.contract import Completion, Iteration, Job, Piece, Profile, RankReport, Request
+from enginegate.contract import Completion, Count, Iteration, Job, Piece, Profile, RankReport, Request
 
 
 class Engine(ABC):
@@ -27,6 +27,14 @@ class Engine(ABC):
 
     def profile(self) -> Profile:
         return Profile()
+
+    def counts(self) -> Mapping[Count, int]:
+        """The running totals that `Profile.counted` names."""
+        return {}
+
+    def take_retries(self) -> list[str]:
+        """Why requests had to be sent again since the last call. Only one that got no answer ever is."""
+        return []
 
     # An engine that leaves out any of the rest says that it lacks `async`, `statistics` or `saving`.
 

@@ -14,6 +14,7 @@ from typing import Literal
 
 from enginegate.backends.base import Engine
 from enginegate.contract import Completion, Job, Profile, RankReport, Request
+from enginegate.errors import SetupError
 
 Loop = Literal["submit", "threads"]
 """How clients reach an engine: through `submit`, or by calling `generate` from several threads."""
@@ -78,6 +79,7 @@ def run(turns: Sequence[tuple[str, Burst]]) -> list[Timing]:
 
 
 def time_burst(engine: Engine, burst: Burst) -> Timing:
+    engine.take_retries()  # those from before the burst
     started = time.perf_counter()
     if not burst.clients:
         done = engine.generate(burst.requests)
@@ -89,6 +91,8 @@ def time_burst(engine: Engine, burst: Burst) -> Timing:
         with ThreadPoolExecutor(burst.clients) as threads:
             done, latency = _closed_loop(lambda request: threads.submit(lambda: engine.generate([request])[0]), burst)
             seconds = time.perf_counter() - started
+    if retries := engine.take_retries():
+        raise SetupError(f"the engine cannot be timed while requests have to be sent again: {retries[0]}")
     return Timing(seconds, latency, _problem(burst.requests, done))
 
 

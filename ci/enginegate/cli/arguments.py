@@ -69,6 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
     drill.add_argument("--quant", metavar="Q", help="with MODEL")
     drill.add_argument("--quick", action="store_true", help="use miniatures, with no download and no comparison")
     drill.add_argument("--healthy", type=int, metavar="N", help="plant nothing: count false alarms in N healthy runs")
+    drill.add_argument("--servers", action="store_true", help="run on a real vLLM, and with --healthy llama-server too")
     drill.add_argument("--seed", type=int, default=0, metavar="N", help="for the probes and the mix (default: 0)")
     drill.add_argument("-k", dest="keyword", metavar="REGEX", help="only the runs whose id matches")
     drill.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counting from 1")
@@ -177,6 +178,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", metavar="URL", help="the running server, for --backend openai")
     parser.add_argument("--served-model", metavar="NAME", help="the server's name for MODEL, if it serves several")
     parser.add_argument("--dialect", metavar="D", help="llama.cpp, vllm, sglang, trtllm or generic (default: detected)")
+    parser.add_argument("--concurrency", type=int, metavar="N", help="the most requests that the server gets at once")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python code run")
     parser.add_argument("--tier", choices=TIERS, default="pr", help="how long the probes are (default: pr)")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="your own prompts, as text or JSON Lines")
@@ -200,6 +202,9 @@ def _repro(parser: argparse.ArgumentParser) -> None:
         "--with", dest="changes", type=_assignment, action="append", default=[], metavar="AXIS=VALUE", help="repeatable"
     )
     parser.add_argument("--max-prompt", type=_count, metavar="N", help="cut the probes' prompts to N tokens")
+    parser.add_argument(
+        "--requests", type=_numbers, default=(), metavar="N,N", help="replay only these of the saved requests"
+    )
     parser.add_argument("--url", metavar="URL", help="the server, if the case checked one")
     parser.add_argument("--trust-remote-code", action="store_true", help="if the case ran the model's own code")
     parser.add_argument("--share-gpu", action="store_true", help="let ranks share GPUs when there are too few")
@@ -252,6 +257,12 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,7}", text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 0 or more")
     return int(text)
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]{0,5}(, ?[1-9][0-9]{0,5})*", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list of numbers that count from 1, such as 2,5")
+    return tuple(map(int, text.split(",")))
 
 
 def _positive(text: str) -> float:

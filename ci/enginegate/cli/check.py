@@ -24,7 +24,7 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.yamlfile import YamlFile
 
 _SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
-_SERVER = ("url", "served_model", "dialect")
+_SERVER = ("url", "served_model", "dialect", "concurrency")
 _REPEATED = (
     "reference",
     *_SETTINGS,

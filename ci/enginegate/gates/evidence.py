@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from enginegate.contract import Floats, RankReport
+from enginegate.contract import BLOCK_TOKENS, Floats, RankReport
 from enginegate.gates.fidelity import nearer_to, overall
 from enginegate.gates.run import Sample
 from enginegate.gates.traces import FLOOR, Trace
@@ -104,7 +104,22 @@ def stray_adapter(name: str, stray: Sequence[str]) -> Finding:
     return Finding("adapter", "failed", message)
 
 
-def judge_reuse(samples: Sequence[Sample]) -> Finding:
-    reused = sum(sample.completion.reused_tokens for sample in samples)
-    problems = [] if reused else ["block reuse is on, but no token of a repeated prompt came from the cache"]
-    return Finding.of("prefix reuse", problems, f"{reused} prompt tokens came from the cache")
+def judge_reuse(samples: Sequence[Sample], counted: int = 0) -> Finding:
+    """`counted` is what the engine's own counter gained, for one that does not say it of each request.
+
+    A few tokens prove nothing: a cache that matches token by token finds the first token of any prompt.
+    """
+    each = [sample.completion.reused_tokens for sample in samples]
+    longest = max((len(sample.completion.prompt_tokens) for sample in samples), default=0)
+    least = max(1, min(BLOCK_TOKENS, longest // 2))
+    best = max([counted, *each])
+    if best >= least:
+        return Finding("prefix reuse", "passed", f"{max(counted, sum(each))} prompt tokens came from the cache")
+    found = f"only {best} of the {longest} tokens" if best else "no token"
+    return Finding("prefix reuse", "failed", f"block reuse is on, but {found} of a repeated prompt came from the cache")
+
+
+def describe_speculation(drafted: int, accepted: int) -> Finding:
+    """Whether drafts are accepted depends on the text, so this says what was exercised and never fails."""
+    summary = f"{accepted} of {drafted} drafted tokens were accepted"
+    return Finding("speculation", "passed", summary, {"drafted": drafted, "accepted": accepted})

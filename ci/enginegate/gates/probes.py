@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from enginegate.contract import BLOCK_TOKENS, Adapter, Chat, Prompt, Request, Sampling
-from enginegate.gates.run import Bench, Probe
+from enginegate.gates.run import Bench, Probe, Sample
 
 FORCED = 100.0
 """A logit bias that leaves the engine no choice."""
@@ -55,6 +55,8 @@ def long_prompts() -> Probe:
             "the attention window": bench.facts.window,
             "the prefill chunk": bench.settings.prefill_chunk,
             "the RoPE limit": bench.facts.rope_limit,
+            # The ragged batch has the edge of a block of the usual size.
+            "a cache block's edge": bench.block_tokens if bench.block_tokens > BLOCK_TOKENS else None,
         } | {f"the model's own limit {n}": edge for n, edge in enumerate(bench.facts.other_edges, start=1)}
         for name, edge in boundaries.items():
             if edge and edge + 8 <= min(bench.budget.boundary, most):
@@ -77,8 +79,7 @@ def long_decode() -> Probe:
         steps, limit = bench.budget.decode, bench.facts.rope_limit or 0
         length = max(16, 256 - steps // 2)
         length = limit + 1 if length <= limit < length + steps else length
-        sampling = Sampling(temperature=1.0, top_k=8, seed=bench.random.randrange(2**31))
-        sampling = Sampling() if bench.lacks("sampling") else sampling
+        sampling = bench.or_greedy(Sampling(temperature=1.0, top_k=8, seed=bench.random.randrange(2**31)))
         requests = [bench.request(6, steps, sampling=sampling), bench.request(length, steps, sampling=sampling)]
         bench.send(*requests)
         if sampling.temperature:
@@ -91,16 +92,15 @@ def shared_prefixes() -> Probe:
     """A prompt; then the same again, in a batch with one that shares a single block and one that shares nothing."""
 
     def script(bench: Bench) -> None:
-        first = bench.prompt(2 * BLOCK_TOKENS + 6)
+        block = bench.block_tokens
+        has_room = bench.max_length >= 2 * block
+        if not has_room:
+            bench.unreached(f"prefix reuse, which needs a context of {2 * block} tokens")
+        first = bench.prompt(2 * block + 6)
         # An unrelated prompt in between is what a cache that mixes up its blocks would hand back.
-        bench.send(Request(first, 2), Request(bench.prompt(BLOCK_TOKENS + 2), 2))
-        partly = first[: BLOCK_TOKENS + 9] + bench.text(7)
-        bench.send(
-            Request(first, 14),
-            Request(partly, 14),
-            bench.request(10, 14),
-            shares_prefix=bench.max_length >= 2 * BLOCK_TOKENS,
-        )
+        bench.send(Request(first, 2), Request(bench.prompt(block + 2), 2))
+        partly = first[: block + 9] + bench.text(7)
+        bench.send(Request(first, 14), Request(partly, 14), bench.request(10, 14), shares_prefix=has_room)
 
     return Probe("shared prefixes", script)
 
@@ -141,9 +141,18 @@ def sampling_settings() -> Probe:
         twins = [Request(prompt, 10, seeded(hot)) for _ in range(2)]
         bench.send(*twins)
         bench.send(*twins)
+        if not any(_scores_cover_draws(sample) for sample in bench.samples):
+            bench.unreached("the effect of a temperature or a seed, which shows only in raw log-probabilities")
         bench.again_greedily(24, twins[0])
 
     return Probe("sampling", script)
+
+
+def _scores_cover_draws(sample: Sample) -> bool:
+    """Whether every token that top-k allowed has a score, which the tests of temperatures and seeds need."""
+    top_k = sample.request.sampling.top_k
+    widths = [output.scores.ids.shape[1] - 1 for output in sample.completion.outputs if output.scores]
+    return any(0 < top_k < width for width in widths)
 
 
 def stopping() -> Probe:
@@ -151,21 +160,46 @@ def stopping() -> Probe:
 
     def script(bench: Bench) -> None:
         # Sampled hot, so that its words differ and a stop string cannot match too early.
-        plain = bench.request(6, 10, sampling=Sampling(temperature=2.0, top_k=16, seed=bench.random.randrange(2**31)))
-        plain = replace(plain, sampling=Sampling()) if bench.lacks("sampling") else plain
-        (first,) = bench.send(plain)
-        requests = [replace(plain, max_tokens=1)]
-        for output in first.outputs:
-            middle = output.text[len(output.text) // 3 :].replace("\ufffd", " ").strip()[:4]
-            requests.append(replace(plain, stop_tokens=output.tokens[3:4]))
-            requests.append(replace(plain, stop=(middle or "the", "never said")))
+        hot = bench.or_greedy(Sampling(temperature=2.0, top_k=16, seed=bench.random.randrange(2**31)))
+        plain = bench.request(6, 10, sampling=hot)
+        requests = [replace(plain, max_tokens=1), *_stopped_midway(bench, plain)]
         for token in bench.facts.end_tokens:
             ending = bench.request(4, 3, logit_bias=((token, FORCED),))
             requests += [ending, replace(ending, ignore_eos=False)]
         bench.send(*requests)
+        if hot.temperature and _stops_never_met(bench):
+            # An engine that does not repeat a seed's draws writes other text, which never comes to the stop.
+            bench.send(*_stopped_midway(bench, replace(plain, sampling=Sampling())))
+        for kind in _stops_never_met(bench):
+            bench.unreached(f"{kind}, which the output never came to")
         bench.again_greedily(48, plain)
 
     return Probe("stopping", script)
+
+
+def _stopped_midway(bench: Bench, plain: Request) -> list[Request]:
+    """Send the request, and give it back with a stop token and with a stop string from the middle of its output."""
+    requests = []
+    for output in [output for completion in bench.send(plain) for output in completion.outputs]:
+        middle = output.text[len(output.text) // 3 :].replace("\ufffd", " ").strip()[:4]
+        requests.append(replace(plain, stop_tokens=output.tokens[3:4]))
+        requests.append(replace(plain, stop=(middle or "the", "never said")))
+    return requests
+
+
+def _stops_never_met(bench: Bench) -> list[str]:
+    """The kinds of stop that were sent, and that no output gave the engine a chance to obey."""
+    met: dict[str, bool] = {}
+    for sample in bench.samples:
+        request = sample.request
+        for output in sample.completion.outputs:
+            if request.stop_tokens:
+                came = any(token in request.stop_tokens for token in output.tokens)
+                met["a stop token"] = came or met.get("a stop token", False)
+            if request.stop:
+                came = output.finish_reason == "stop" or any(stop in output.text for stop in request.stop)
+                met["a stop string"] = came or met.get("a stop string", False)
+    return [kind for kind, came in met.items() if not came]
 
 
 def text_inputs() -> Probe:

@@ -5,7 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from enginegate.contract import Ability, Chat, Completion, ModelFacts, Profile, Prompt, RankReport, Request, Tokens
+from enginegate.contract import (
+    BLOCK_TOKENS,
+    TOP_LOGPROBS,
+    Ability,
+    Completion,
+    Count,
+    ModelFacts,
+    Profile,
+    Prompt,
+    RankReport,
+    Request,
+    Sampling,
+    Tokens,
+    abilities_for,
+)
 from enginegate.plan.schema import Tier
 from enginegate.plan.settings import Settings
 
@@ -23,6 +37,9 @@ class Budget:
         """The longest prompt that is worth sending to cross a known boundary."""
         return 4 * self.prompt
 
+
+_FEWEST_USEFUL_SCORES = 3
+"""With fewer, a top-k that the scores cover would be greedy."""
 
 BUDGETS: dict[Tier, Budget] = {
     "smoke": Budget(272, 48, 17),
@@ -56,6 +73,8 @@ class Run:
     """Boundaries that lay beyond the engine's limits or the tier's budget."""
     ranks: Sequence[RankReport] = ()
     profile: Profile = field(default_factory=Profile)
+    counts: dict[str, dict[Count, int]] = field(default_factory=dict)
+    """For each probe, how far the engine's own counters moved while it ran."""
 
     @property
     def full_scores(self) -> bool:
@@ -66,22 +85,6 @@ def length_limits(facts: ModelFacts, settings: Settings, profile: Profile) -> tu
     """The longest sequence and the longest prompt."""
     length = min(facts.max_positions, settings.max_seq_len, profile.max_length or settings.max_seq_len)
     return length, min(filter(None, (length, settings.max_input_len, profile.max_prompt)))
-
-
-def abilities_for(request: Request) -> list[Ability]:
-    used: dict[Ability, object] = {
-        "text prompts": isinstance(request.prompt, str),
-        "chat prompts": isinstance(request.prompt, Chat),
-        "sampling": request.sampling.temperature,
-        "penalties": request.sampling.repetition_penalty != 1,
-        "stop tokens": request.stop_tokens,
-        "stop strings": request.stop,
-        "logit bias": request.logit_bias,
-        "processors": request.processor,
-        "guides": request.guide,
-        "logits": request.return_logits,
-    }
-    return [ability for ability, wanted in used.items() if wanted]
 
 
 class Bench:
@@ -99,6 +102,8 @@ class Bench:
         """The reference's tokenizer."""
         self.facts, self.settings, self.budget = facts, run.settings, budget
         self.max_length, self.max_prompt = length_limits(facts, run.settings, run.profile)
+        self.block_tokens = max(BLOCK_TOKENS, run.profile.block_tokens)
+        """A prefix of this length fills at least one of the engine's cache blocks."""
         self.random = random.Random(f"{probe} {seed}")
         self._probe, self._run, self._generate = probe, run, generate
         self._sent = 0
@@ -125,18 +130,28 @@ class Bench:
         plain = [request for request in requests if not request.logit_bias]
         if biased and plain and not self.lacks("logit bias") and self.lacks("mixed biases"):
             return [*self.send(*plain, shares_prefix=shares_prefix), *self.send(*biased)]
-        fitted = [self._fit(request) for request in requests if self._possible(request)]
+        fitted = [request for request in map(self._fit, requests) if self._possible(request)]
         completions = self._generate(fitted) if fitted else []
+        if at_once := min((done.at_once for done in completions if done.at_once), default=None):
+            self.unreached(f"{len(fitted)} requests at once (held to {at_once})")
         missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
         for request, completion in zip(fitted, [*completions, *missing], strict=False):
             self._sent += 1
             self._run.samples.append(Sample(self._probe, self._sent, request, completion, len(fitted), shares_prefix))
         return [*completions, *missing]
 
+    @property
+    def samples(self) -> list[Sample]:
+        """What this probe has sent so far."""
+        return [sample for sample in self._run.samples if sample.probe == self._probe]
+
+    def or_greedy(self, sampling: Sampling) -> Sampling:
+        """For a probe that samples only to get varied text."""
+        return sampling if self._possible(Request((), 1, sampling)) else Sampling()
+
     def again_greedily(self, max_tokens: int, *requests: Request) -> None:
         """Where no scores came back only greedy tokens show an error, so send a probe with few of them some more."""
-        done = [sample.completion for sample in self._run.samples if sample.probe == self._probe]
-        if not any(output.scores for completion in done for output in completion.outputs):
+        if not any(output.scores for sample in self.samples for output in sample.completion.outputs):
             self.send(*(Request(request.prompt, max_tokens, adapter=request.adapter) for request in requests))
 
     def unreached(self, boundary: str) -> None:
@@ -162,11 +177,22 @@ class Bench:
     def _fit(self, request: Request) -> Request:
         if request.score_prompt and self.lacks("prompt scores"):
             request = replace(request, score_prompt=False)
+        request = replace(request, sampling=self._fit_sampling(request.sampling))
         if not isinstance(request.prompt, tuple):
             return request
         prompt = request.prompt[: self.max_prompt]
         prompt = prompt if len(prompt) < self.max_length else prompt[: self.max_length - 4]
         return replace(request, prompt=prompt, max_tokens=self.room(len(prompt), request.max_tokens))
+
+    def _fit_sampling(self, sampling: Sampling) -> Sampling:
+        profile = self._run.profile
+        if profile.max_temperature is not None and sampling.temperature > profile.max_temperature:
+            self.unreached(f"temperatures above {profile.max_temperature:g} (the engine refuses them)")
+            sampling = replace(sampling, temperature=profile.max_temperature)
+        # A temperature can be judged only if every token that might have been drawn has a reported score.
+        if _FEWEST_USEFUL_SCORES <= profile.most_scores < TOP_LOGPROBS:
+            sampling = replace(sampling, top_k=min(sampling.top_k, profile.most_scores - 1))
+        return sampling
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
 from enginegate.errors import unknown
 from enginegate.plan.records import Record, one_of
@@ -71,6 +71,8 @@ class Server(Record):
     served_model: str | None = None
     """The server's name for the model, where it serves several."""
     key_variable: Annotated[str, AfterValidator(_variable)] = "OPENAI_API_KEY"
+    concurrency: PositiveInt | None = None
+    """The most requests that it is sent at once. By default a probe's whole batch is."""
 
     @model_validator(mode="after")
     def _one_way(self) -> "Server":

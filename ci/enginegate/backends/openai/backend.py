@@ -10,7 +10,7 @@ from enginegate.backends.openai.key import ApiKey
 from enginegate.backends.openai.port import reserved_port
 from enginegate.backends.openai.process import ServerProcess
 from enginegate.backends.openai.spec import HOST, NO_SERVER
-from enginegate.backends.openai.survey import identify, require_model, survey
+from enginegate.backends.openai.survey import identify, require_cache_known, require_model, survey
 from enginegate.backends.openai.vocabulary import Vocabulary
 from enginegate.contract import Job
 from enginegate.errors import InputError, SetupError
@@ -26,7 +26,7 @@ class OpenaiBackend(Backend):
         key, vocabulary, process = ApiKey(server.key_variable), Vocabulary(job.source), None
         with contextlib.ExitStack() as held:
             port = held.enter_context(reserved_port()) if server.command else None
-            client = Client(server.url or f"http://{HOST}:{port}", key)
+            client = Client(server.url or f"http://{HOST}:{port}", key, server.concurrency)
             held.callback(client.close)
             if server.command:
                 command = server.arguments(job.settings, host=HOST, port=port, model=folder, name=job.name)
@@ -35,9 +35,12 @@ class OpenaiBackend(Backend):
                 process.wait_until_healthy(client, server.health, server.start_timeout)
             try:
                 dialect = identify(client, server, job.name, vocabulary)
+                if process is None:
+                    dialect.spare()
                 require_model(dialect, job)
+                require_cache_known(dialect, job)
                 profile = survey(dialect, started_here=process is not None)
             except NoAnswer as error:
                 ended = process and process.ending(patience=1)
                 raise SetupError(ended or f"{error}. Start the server, or check the URL's host and port.") from None
-            return ServerEngine(dialect, profile, process, held.pop_all())
+            return ServerEngine(dialect, profile, process, held.pop_all(), server.health)

@@ -1,69 +1,171 @@
-"""JSON over HTTP to one server. No error that leaves here holds the API key."""
+"""JSON over HTTP to one server, sent again when it is turned away. No error that leaves here holds the API key."""
 
+import contextlib
+import email.utils
+import re
+import ssl
+import time
 from typing import Any
 
 import httpx
 
 from enginegate.backends.openai.key import ApiKey
-from enginegate.errors import SetupError
+from enginegate.backends.openai.pacing import Pacer
+from enginegate.errors import InputError, SetupError
 
 QUICK_SECONDS = 30.0
 """To connect, and to answer a GET. A completion may take as long as its case allows."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_TRY_LATER = (408, 429, 502, 503, 504, 529)
+"""What a server or a proxy answers when it has no room or no time. Dynamo uses 529."""
+_PAUSES_UNTIL_GONE = 3
+"""A port that is still closed after these, about 2 s, is not a proxy that reloads."""
 
 
 class Refused(Exception):
     """The server answered, but not with a result."""
 
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the server declined the request, as opposed to failing at it."""
+        return 400 <= self.status < 500 or self.status == 501
+
 
 class NoAnswer(Exception):
     """The connection failed."""
 
+    port_closed = False
+    """The host is there, and nothing listens on the port."""
+
 
 class Client:
-    def __init__(self, url: str, key: ApiKey) -> None:
+    def __init__(self, url: str, key: ApiKey, concurrency: int | None = None) -> None:
         self.url, self.key = url, key
+        self.pacer = Pacer(concurrency)
+        self.busy_words: tuple[str, ...] = ()
+        """An error with any of these in it means that this kind of server has no room just now."""
+        self._has_answered = False
         self._http = httpx.Client(
             base_url=url,
             headers=key.headers(),
             follow_redirects=False,
             # A proxy has no business with a local server, or with its key.
             trust_env=httpx.URL(url).host not in _LOOPBACK,
+            verify=_certificates() if url.startswith("https:") else True,
             # A batch needs a connection for each request, and servers close idle ones at any moment.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             timeout=httpx.Timeout(None, connect=QUICK_SECONDS),
         )
 
     def get(self, path: str) -> Any:
-        return self._json(self._send("GET", path, timeout=QUICK_SECONDS))
+        return self._json(self._admitted(self.fetch(path)))
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._json(self._send("POST", path, json=body))
+        return self._json(self._admitted(self._send_patiently("POST", path, json=body)))
+
+    def fetch(self, path: str) -> httpx.Response:
+        """Whatever answers a GET, for a route that a gateway may well hide or forbid."""
+        return self._send_patiently("GET", path, timeout=QUICK_SECONDS)
 
     def status(self, path: str, seconds: float) -> int:
-        return self._send("GET", path, timeout=seconds).status_code
+        """One try, for a server that is still starting."""
+        return self._admitted(self._send("GET", path, timeout=seconds)).status_code
 
     def close(self) -> None:
         self._http.close()
 
+    def _send_patiently(self, method: str, path: str, **options: Any) -> httpx.Response:
+        """Only a request that got no answer is sent again, so a wrong answer never has a second chance."""
+        while True:
+            with self.pacer.turn() as sent:
+                try:
+                    response = self._send(method, path, **options)
+                except NoAnswer as error:
+                    if self._is_final(error):
+                        raise
+                    self.pacer.back_off(sent, str(error))
+                    continue
+                self._has_answered = True
+                if self._is_shed(response):
+                    why = f"{self.url}{path} shed load with HTTP {response.status_code}"
+                    self.pacer.back_off(sent, why, _retry_after(response))
+                elif method == "POST" and _is_cut_off(response):
+                    self.pacer.back_off(sent, f"{self.url}{path} cut its answer short")
+                else:
+                    self.pacer.answered()
+                    return response
+
+    def _is_final(self, error: NoAnswer) -> bool:
+        if not self._has_answered:  # a wrong address or certificate, unless a connection was made and then cut
+            return isinstance(error.__context__, httpx.ConnectError | httpx.TimeoutException | httpx.ProxyError)
+        return error.port_closed and self.pacer.pauses >= _PAUSES_UNTIL_GONE
+
+    def _is_shed(self, response: httpx.Response) -> bool:
+        if response.status_code in _TRY_LATER:
+            return True
+        return response.is_error and any(words in response.text for words in self.busy_words)
+
     def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:
-            response = self._http.request(method, path, **options)
+            return self._http.request(method, path, **options)
         except httpx.RequestError as error:
-            raise NoAnswer(self.key.hide(f"{self.url}{path} did not answer ({error})")) from None
+            failure = NoAnswer(self.key.hide(f"{self.url}{path} did not answer ({error})"))
+            failure.port_closed = isinstance(error, httpx.ConnectError) and "Connection refused" in str(error)
+            raise failure from None
+
+    def _admitted(self, response: httpx.Response) -> httpx.Response:
         if response.status_code in (401, 403):
             fix = f"Check the key in {self.key.variable}" if self.key else f"Put its API key in {self.key.variable}"
             raise SetupError(f"{self.url} refused the request with HTTP {response.status_code}. {fix}.")
         if response.is_redirect:
             target = self.key.hide(response.headers.get("location", "")).partition("?")[0]
-            raise SetupError(f"{self.url}{path} redirects to {target}, which is not followed. Give the final URL.")
+            raise SetupError(f"{response.url} redirects to {target}, which is not followed. Give the final URL.")
         return response
 
     def _json(self, response: httpx.Response) -> Any:
-        try:
-            if response.is_success:
+        if response.is_success:
+            with contextlib.suppress(ValueError):
                 return response.json()
-        except ValueError:
-            pass
-        said = " ".join(self.key.hide(response.text).split())[:400]
-        raise Refused(f"HTTP {response.status_code} from {response.url.path}: {said}")
+        said = " ".join(self.key.hide(_complaint(response)).split())[:400]
+        raise Refused(f"HTTP {response.status_code} from {response.url.path}: {said}", response.status_code)
+
+
+def _certificates() -> ssl.SSLContext:
+    """Made here because httpx would ignore SSL_CERT_FILE and SSL_CERT_DIR wherever it ignores the proxies."""
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise InputError(f"SSL_CERT_FILE names no readable file of PEM certificates ({error}).") from None
+
+
+def _complaint(response: httpx.Response) -> str:
+    """The message of an error in the OpenAI API's form, or else the whole answer."""
+    try:
+        answer = response.json()
+        return str(answer.get("error", answer)["message"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return response.text
+
+
+def _is_cut_off(response: httpx.Response) -> bool:
+    """An answer that does not state its length ends when the connection does, so only its JSON shows a cut."""
+    if not response.is_success or "content-length" in response.headers or "transfer-encoding" in response.headers:
+        return False
+    try:
+        response.json()
+    except ValueError:
+        return True
+    return False
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """The header gives either seconds or a date."""
+    value = response.headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    date = email.utils.parsedate_tz(value)
+    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else 0.0

@@ -1,8 +1,8 @@
 """The engine contract over a server: a batch is requests sent at once."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
 
 from jinja2 import TemplateError
@@ -11,48 +11,138 @@ from enginegate.backends.base import Engine
 from enginegate.backends.openai.client import NoAnswer, Refused
 from enginegate.backends.openai.dialects.base import MALFORMED, Dialect
 from enginegate.backends.openai.process import ServerProcess
+from enginegate.backends.openai.refusals import without_refused
 from enginegate.backends.openai.turn import complete
-from enginegate.contract import Completion, Profile, RankReport, Request
-from enginegate.errors import InputError
+from enginegate.contract import WITHHELD, Completion, Count, Profile, RankReport, Request, abilities_for
+from enginegate.errors import EngineDied, InputError, ServerBusy, Unsupported
+
+_EXIT_SECONDS = 10.0
+"""How long a server of ours whose engine has died gets to finish its output and exit."""
 
 
 class ServerEngine(Engine):
     thread_safe = True
 
-    def __init__(self, dialect: Dialect, profile: Profile, process: ServerProcess | None, held: ExitStack) -> None:
+    def __init__(
+        self,
+        dialect: Dialect,
+        profile: Profile,
+        process: ServerProcess | None,
+        held: contextlib.ExitStack,
+        health: str = "/health",
+    ) -> None:
         self._dialect, self._profile, self._process, self._held = dialect, profile, process, held
+        self._health = health
+        self._client = dialect.client
         self._hide = dialect.client.key.hide
+        self._settings_tried = False
+        self._last_batch: Sequence[Request] = ()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        try:
-            with ThreadPoolExecutor(max(1, len(requests))) as threads:
-                return list(threads.map(self._serve, requests))
-        except NoAnswer as error:
-            ended = self._process and self._process.ending(patience=1)
-            raise NoAnswer(ended or f"{error}. It answered before, so see its log for a crash.") from None
+        answers = self._send(requests)
+        completions = [Completion(error=str(answer)) if isinstance(answer, Refused) else answer for answer in answers]
+        if (limit := self._client.pacer.limit) < len(requests):
+            return [replace(completion, at_once=int(limit)) for completion in completions]
+        return completions
 
     def profile(self) -> Profile:
+        """The settings are tried here and not at loading, so that a replay sends none but its own."""
+        if not self._settings_tried:
+            self._profile = without_refused(self._profile, self._dialect.vocabulary, self._open_refusal)
+            self._settings_tried = True
         return self._profile
 
     def report(self) -> RankReport:
         return RankReport(rank=0, device=self._hide(self._dialect.describe()))
 
+    def counts(self) -> Mapping[Count, int]:
+        with self._noticing_death():
+            return self._dialect.counts()
+
+    def take_retries(self) -> list[str]:
+        return self._client.pacer.take_retries()
+
     def close(self) -> None:
         self._held.close()
 
-    def _serve(self, request: Request) -> Completion:
+    def _open_refusal(self, request: Request) -> str | None:
+        try:
+            (answer,) = self._send([request])
+        except Unsupported:  # it was served, though the answer cannot be read
+            return None
+        return str(answer) if isinstance(answer, Refused) and answer.is_open else None
+
+    def _send(self, requests: Sequence[Request]) -> list[Completion | Refused]:
+        self._last_batch = requests
+        self._client.pacer.begin_batch()
+        if self._process:
+            self._process.forget_errors()
+        with self._noticing_death():
+            with ThreadPoolExecutor(max(1, len(requests))) as threads:
+                answers = list(threads.map(self._serve, requests))
+            if refusals := [answer for answer in answers if isinstance(answer, Refused)]:
+                self._require_alive(refusals)
+        return answers
+
+    @contextlib.contextmanager
+    def _noticing_death(self) -> Iterator[None]:
+        try:
+            yield
+        except NoAnswer:
+            raise self._death(f"nothing listens at {self._client.url} any more") from None
+        except ServerBusy:
+            if self._process and self._process.ending():
+                raise self._death("it stopped answering") from None
+            raise
+
+    def _require_alive(self, refusals: Sequence[Refused]) -> None:
+        """A server whose engine has died may first answer what was in flight with errors."""
+        failure = next((refusal for refusal in refusals if refusal.status >= 500 and not refusal.is_open), None)
+        if failure is None:
+            self._client.fetch(self._health)
+            return
+        try:
+            healthy = self._client.fetch(self._health).status_code < 500
+        except (ServerBusy, NoAnswer):
+            healthy = False
+        if not healthy:
+            raise self._death(f"it answered '{failure}', and has not been healthy since")
+
+    def _death(self, sign: str) -> EngineDied:
+        lines = [f"the server died: {sign}."]
+        if self._process is None:
+            lines.append("Its own log should have the cause.")
+        else:
+            ended = self._process.ending(_EXIT_SECONDS)
+            if self._process.first_error:
+                lines = [f"the server died of {self._process.first_error}", f"Seen from outside, {sign}."]
+            elif ended:
+                lines = [f"the server died: {ended.removeprefix('the server ')}"]
+        return EngineDied("\n".join(lines), requests=self._last_batch)
+
+    def _serve(self, request: Request) -> Completion | Refused:
         if request.beams > 1 or request.adapter or request.guide or request.processor or request.return_logits:
             return Completion(error="the openai backend sends no beams, adapter, guide, processor or logits request")
+        for ability in abilities_for(request):
+            if danger := self._dialect.withheld.get(ability):
+                return Completion(error=f"{WITHHELD}{danger}")
         try:
             return self._complete(request)
-        except (Refused, InputError, TemplateError) as error:
+        except Refused as error:
+            return error
+        except (InputError, TemplateError) as error:
             return Completion(error=str(error))
         except MALFORMED as error:
             return Completion(error=self._hide(f"its answer is not in the {self._dialect.name} dialect: {error!r}"))
 
     def _complete(self, request: Request) -> Completion:
         dialect = self._dialect
-        prompt = request.prompt if isinstance(request.prompt, tuple) else dialect.tokenize(request.prompt)
+        if isinstance(request.prompt, tuple):
+            prompt = request.prompt
+        elif dialect.tokenizes:
+            prompt = dialect.tokenize(request.prompt)
+        else:
+            prompt = dialect.vocabulary.encode(request.prompt)
         turns = [dialect.generate(prompt, request)]
         # Where a server cannot be told to pass an end token, it is asked to go on from there.
         while request.ignore_eos and turns[-1].at_end_token and turns[-1].tokens and not dialect.passes_ends(request):
@@ -63,7 +153,7 @@ class ServerEngine(Engine):
             sampling = replace(request.sampling, seed=(request.sampling.seed + len(made)) % 2**31)
             rest = replace(request, max_tokens=request.max_tokens - len(made), sampling=sampling, score_prompt=False)
             turns.append(dialect.generate(prompt + made, rest))
-        done = complete(request, prompt, turns, dialect.vocabulary)
+        done = complete(request, prompt, turns, dialect.vocabulary, dialect.most_scores)
         (output,) = done.outputs
         if not dialect.vocabulary.decode(output.tokens).startswith(output.text):  # then the server made it up
             done = replace(done, outputs=(replace(output, text=self._hide(output.text)),))

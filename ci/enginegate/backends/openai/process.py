@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import threading
 import time
@@ -19,6 +20,8 @@ from enginegate.launch.mpirun import find_mpirun
 STOP_SECONDS = 10.0
 _TAIL_LINES = 25
 _MARKER = "ENGINEGATE_SERVER"
+_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
+_ERROR = re.compile(r"\b(?:[\w.]*(?:Error|Exception): \S.*|AssertionError$|GGML_ASSERT.*)")
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -33,12 +36,14 @@ class ServerProcess:
     def __init__(self, command: Sequence[str], key: ApiKey) -> None:
         self._key, self._marker = key, uuid.uuid4().hex
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self.first_error: str | None = None
+        """The first that it has printed lately. A dying server prints many more, which only follow from this one."""
         print(key.hide(f"starting {list(command)}"), flush=True)
         try:
             self._child = subprocess.Popen(
                 command,
                 # The launch's marker stays, so clean-up finds orphans. A server that uses MPI must not join our job.
-                env=find_mpirun().environment(os.environ) | {_MARKER: self._marker},
+                env=_NO_TELEMETRY | find_mpirun().environment(os.environ) | {_MARKER: self._marker},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -80,6 +85,9 @@ class ServerProcess:
         how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
         return f"the server {how}.\n{self._excerpt()}"
 
+    def forget_errors(self) -> None:
+        self.first_error = None
+
     def stop(self) -> None:
         """Its helpers go too: they would hold the GPU that the next case needs."""
         family = self._family()
@@ -110,6 +118,8 @@ class ServerProcess:
         with self._child.stdout as lines:
             for line in map(self._key.hide, lines):
                 self._tail.append(line)
+                if self.first_error is None and (error := _ERROR.search(line)):
+                    self.first_error = error[0].strip()
                 print(line, end="", flush=True)
 
     def _excerpt(self) -> str:

@@ -1,13 +1,14 @@
 """Finds out which server this is, which of its models is meant, and what it can report."""
 
+from dataclasses import replace
 from typing import Any
 
 from enginegate.backends.openai.client import Client, Refused
 from enginegate.backends.openai.dialects import DIALECTS
-from enginegate.backends.openai.dialects.base import MALFORMED, Dialect
+from enginegate.backends.openai.dialects.base import MALFORMED, OWN_TOKENIZER_UNTESTED, Dialect
 from enginegate.backends.openai.turn import Turn
 from enginegate.backends.openai.vocabulary import Vocabulary
-from enginegate.contract import BLOCK_TOKENS, Job, Profile, Request
+from enginegate.contract import BLOCK_TOKENS, TOP_LOGPROBS, Evidence, Job, Profile, Request
 from enginegate.errors import InputError, SetupError, unknown
 from enginegate.plan.server import Server
 
@@ -32,7 +33,11 @@ def require_model(dialect: Dialect, job: Job) -> None:
     """Names prove nothing, so only what no defect explains counts here. Other weights are for the gates to find."""
     try:
         width, theirs = dialect.hidden_size(), set(dialect.tokenize(_TRIAL_TEXT))
-    except (Refused, *MALFORMED):  # the probes that send text report this
+    except Refused as error:
+        # A gateway may pass on only /v1. The probes that send text report any other refusal.
+        dialect.tokenizes = error.status not in (404, 405)
+        return
+    except MALFORMED:
         return
     ours = set(dialect.vocabulary.encode(_TRIAL_TEXT))
     if width not in (None, job.shape.hidden):
@@ -47,38 +52,90 @@ def require_model(dialect: Dialect, job: Job) -> None:
     )
 
 
+def require_cache_known(dialect: Dialect, job: Job) -> None:
+    """Against a control with a wider cache, a healthy server would fail."""
+    if (dtype := dialect.cache_dtype()).startswith("fp8") and not job.settings.kv_cache:
+        raise InputError(
+            f"{dialect.client.url} holds its KV cache in {dtype}, so the control must too. "
+            "Add --kv-cache fp8, or `kv_cache: fp8` in suite.yaml."
+        )
+
+
 def survey(dialect: Dialect, started_here: bool) -> Profile:
-    """Send one short prompt twice. What a server reports depends on its release and its flags."""
+    """Send one prompt twice. What a server reports depends on its release and its flags."""
     try:
-        max_length = dialect.max_length()
-        _trial(dialect, max_length)
-        turn = _trial(dialect, max_length)
+        profile = dialect.profile()
+        request = _trial_request(dialect, profile)
+        _fit_scores(dialect, request)
+        reused = _reused_when_repeated(dialect, request, profile)
     except (Refused, *MALFORMED) as error:
         raise SetupError(
             dialect.client.key.hide(f"{dialect.client.url} gave no completion in the {dialect.name} dialect: {error!r}")
             + ". If it is another kind of server, name its dialect with --dialect, or `dialect:` in suite.yaml."
         ) from None
-    lacks = dict(dialect.lacks)
+    lacks = {**profile.lacks, **dialect.withheld}
     if not dialect.asks_scores:
         lacks["full scores"] = lacks["prompt scores"] = "the server refuses to report log-probabilities"
-    if turn.reused is None:
+    elif dialect.most_scores < TOP_LOGPROBS:
+        lacks["full scores"] = f"the server reports only the {dialect.most_scores} likeliest tokens"
+    if reused is None:
         lacks["reuse counts"] = "the server does not count cached tokens"
-    elif not turn.reused and not started_here:  # a suite says whether its own server should reuse blocks
-        lacks["reuse counts"] = "the server reused nothing of a prompt sent twice"
-    return Profile(max_length=max_length, lacks=lacks, overridden=dialect.overridden, evidence=())
+    elif reused < BLOCK_TOKENS and not started_here:  # a suite says whether its own server should reuse blocks
+        lacks["reuse counts"] = "the server reused no block of a prompt sent twice"
+    if not dialect.tokenizes:
+        profile = replace(profile, overridden=(*profile.overridden, OWN_TOKENIZER_UNTESTED))
+    if (dtype := dialect.cache_dtype()).startswith("fp8"):
+        profile = replace(profile, evidence=(Evidence("KV cache", f"the server says that it is held in {dtype}"),))
+    return replace(profile, lacks=lacks, most_scores=dialect.most_scores)
 
 
-def _trial(dialect: Dialect, max_length: int | None) -> Turn:
-    prompt = dialect.vocabulary.encode(_TRIAL_TEXT)[: 2 * BLOCK_TOKENS + 6][: max_length and max_length - 4]
-    request = Request(prompt, 1)
-    try:
-        return dialect.generate(prompt, request)
-    except Refused as error:
-        if not (dialect.asks_scores and "logprob" in str(error).lower()):
-            raise
-        print(f"going on without log-probabilities: {error}", flush=True)
-    dialect.asks_scores = False
-    return dialect.generate(prompt, request)
+def _trial_request(dialect: Dialect, profile: Profile) -> Request:
+    """Long enough to fill two cache blocks, if the context has room."""
+    length = 2 * max(BLOCK_TOKENS, profile.block_tokens) + 6
+    if profile.max_length:
+        length = min(length, profile.max_length - 4)
+    text = _TRIAL_TEXT * (1 + length // 100)
+    return Request(dialect.vocabulary.encode(text)[:length], 1)
+
+
+def _fit_scores(dialect: Dialect, request: Request) -> None:
+    """Leave the dialect asking for as many log-probabilities as the server allows. Servers word their limits freely."""
+
+    def refusal(count: int) -> Refused | None:
+        dialect.most_scores, dialect.asks_scores = count, count > 0
+        try:
+            _send(dialect, request)
+        except Refused as error:
+            return error
+        return None
+
+    if (first := refusal(TOP_LOGPROBS)) is None:
+        return
+    # A server that fails at scores which it has agreed to give is not one that has a limit.
+    if not (first.is_open or "logprob" in str(first).lower()) or refusal(0):
+        raise first
+    allowed, refused = 0, TOP_LOGPROBS
+    while refused - allowed > 1:
+        middle = (allowed + refused) // 2
+        if refusal(middle):
+            refused = middle
+        else:
+            allowed = middle
+    dialect.most_scores, dialect.asks_scores = allowed, allowed > 0
+    print(f"going on with {allowed} log-probabilities: {first}", flush=True)
+
+
+def _reused_when_repeated(dialect: Dialect, request: Request, profile: Profile) -> int | None:
+    """None if neither the answer nor the metrics count that."""
+    if "reused tokens" not in profile.counted:
+        return _send(dialect, request).reused
+    before = dialect.counts()["reused tokens"]
+    reported = _send(dialect, request).reused
+    return max(reported or 0, dialect.counts()["reused tokens"] - before)
+
+
+def _send(dialect: Dialect, request: Request) -> Turn:
+    return dialect.generate(dialect.vocabulary.encode(request.prompt), request)
 
 
 def _served(client: Client, cards: dict[str, Any], wanted: str | None, name: str) -> Any:

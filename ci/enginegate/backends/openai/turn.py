@@ -31,11 +31,13 @@ class Turn:
     reused: int | None = None
 
 
-def complete(request: Request, prompt: Tokens, turns: Sequence[Turn], vocabulary: Vocabulary) -> Completion:
+def complete(
+    request: Request, prompt: Tokens, turns: Sequence[Turn], vocabulary: Vocabulary, most_scores: int = TOP_LOGPROBS
+) -> Completion:
     """Each turn after the first went on where the one before had stopped."""
     tokens = tuple(token for turn in turns for token in turn.tokens)
     steps = [step for turn in turns for step in turn.steps]
-    scores = _scores(steps) if len(steps) == len(tokens) else None
+    scores = _scores(steps, most_scores) if len(steps) == len(tokens) else None
     stops = request.stop_tokens + (() if request.ignore_eos else vocabulary.end_tokens)
     ended = bool(tokens) and tokens[-1] in stops
     stopped = turns[-1].stopped and not (turns[-1].at_end_token and request.ignore_eos)
@@ -49,7 +51,8 @@ def complete(request: Request, prompt: Tokens, turns: Sequence[Turn], vocabulary
         text = said
     total = float(scores.logprobs[:, 0].sum()) if scores else None
     output = Output(tokens, text, "stop" if stopped else "length", scores, total)
-    return Completion(prompt, (output,), _scores(turns[0].prompt_steps), reused_tokens=turns[0].reused or 0)
+    prompt_scores = _scores(turns[0].prompt_steps, most_scores)
+    return Completion(prompt, (output,), prompt_scores, reused_tokens=turns[0].reused or 0)
 
 
 def _legible(text: str) -> str:
@@ -57,10 +60,10 @@ def _legible(text: str) -> str:
     return text.replace("\ufffd", "").removeprefix(" ")
 
 
-def _scores(steps: Sequence[Step]) -> Scores | None:
+def _scores(steps: Sequence[Step], most: int) -> Scores | None:
     if not steps:
         return None
-    width = min(TOP_LOGPROBS, *(len(step.likeliest) for step in steps))
+    width = min(most, *(len(step.likeliest) for step in steps))
     rows = [
         [(step.token, step.logprob), *sorted(step.likeliest.items(), key=lambda pair: -pair[1])[:width]]
         for step in steps

@@ -1,4 +1,4 @@
-"""Settings that stock releases of TensorRT-LLM accept and then ignore. This imports neither torch nor TensorRT-LLM."""
+"""What stock releases of TensorRT-LLM are known to get wrong. This imports neither torch nor TensorRT-LLM."""
 
 from packaging.version import InvalidVersion, Version
 
@@ -6,6 +6,16 @@ from enginegate.contract import Gap
 
 _FIXED_IN = Version("1.3.0rc24")
 """The first release that was cut after both fixes were merged."""
+_BIASES_FIXED_BY = Version("1.3.0rc29")
+"""The fault was still there after 1.3.0rc24. Which candidate first had the fix is not known, so this is the last."""
+
+
+def survives_mixed_biases(version: str) -> bool:
+    """Whether the PyTorch runtime's executor outlives a step in which only some requests have a logit bias."""
+    try:
+        return Version(version) >= _BIASES_FIXED_BY
+    except InvalidVersion:
+        return False
 
 
 def known_gaps(version: str) -> dict[Gap, str]:

@@ -1,16 +1,20 @@
 """What every dialect provides, and the parts of the OpenAI completions API that several share."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from enginegate.backends.openai.client import Client, Refused
+from enginegate.backends.openai.client import Client
 from enginegate.backends.openai.turn import Step, Turn
 from enginegate.backends.openai.vocabulary import Vocabulary
-from enginegate.contract import Ability, Chat, Request, Tokens
+from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Count, Profile, Request, Tokens
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 """What reading an answer of another shape raises."""
+OWN_TOKENIZER_UNTESTED = (
+    "texts and chats are sent as token ids, so the server's own tokenizer and chat template go untested"
+)
 
 
 class Dialect(ABC):
@@ -19,18 +23,26 @@ class Dialect(ABC):
     """How such a server fills `owned_by` in its list of models."""
     version_path: ClassVar[str | None] = None
     lacks: ClassVar[Mapping[Ability, str]] = {}
-    overridden: ClassVar[tuple[str, ...]] = (
-        "texts and chats are sent as token ids, so the server's own tokenizer and chat template go untested",
-    )
+    overridden: ClassVar[tuple[str, ...]] = (OWN_TOKENIZER_UNTESTED,)
+    busy_words: ClassVar[tuple[str, ...]] = ()
+    """What such a server says, under an ordinary error's status, when it has no room for one more request."""
 
     def __init__(self, client: Client, card: Mapping[str, Any], vocabulary: Vocabulary) -> None:
         self.client, self.vocabulary, self.card = client, vocabulary, card
         self.model = str(card["id"])
         self.asks_scores = True
-        try:
-            self.about: Mapping[str, Any] = dict(client.get(self.version_path)) if self.version_path else {}
-        except (Refused, *MALFORMED):  # a gateway may pass on only /v1
-            self.about = {}
+        self.most_scores = TOP_LOGPROBS
+        """How many likeliest tokens to ask for. The survey lowers it to what the server allows."""
+        self.tokenizes = True
+        """False where `tokenize` needs a route that is out of reach."""
+        self.withheld: Mapping[Ability, str] = {}
+        """What this server must never be sent, and why."""
+        self.about: Mapping[str, Any] = {}
+        client.busy_words = self.busy_words
+        # A gateway may pass on only /v1.
+        if self.version_path and (answer := client.fetch(self.version_path)).is_success:
+            with contextlib.suppress(*MALFORMED):
+                self.about = dict(answer.json())
 
     @abstractmethod
     def generate(self, prompt: Tokens, request: Request) -> Turn:
@@ -48,6 +60,21 @@ class Dialect(ABC):
 
     def hidden_size(self) -> int | None:
         return None
+
+    def spare(self) -> None:
+        """The server is not ours to kill, so from now on avoid whatever is known to kill its release."""
+        return
+
+    def profile(self) -> Profile:
+        """What the server's release and its own statements say of it, before any request is tried."""
+        return Profile(max_length=self.max_length(), lacks=self.lacks, overridden=self.overridden, evidence=())
+
+    def counts(self) -> Mapping[Count, int]:
+        return {}
+
+    def cache_dtype(self) -> str:
+        """The type of the KV cache, if the server says."""
+        return ""
 
     def describe(self) -> str:
         version = self.about.get("version") or self.about.get("build_info")

@@ -35,7 +35,7 @@ class Generic(Dialect):
             "prompt": list(prompt),
             "max_tokens": request.max_tokens,
             "seed": request.sampling.seed,
-            "logprobs": _MOST_LOGPROBS if self.asks_scores else 0,
+            "logprobs": min(_MOST_LOGPROBS, self.most_scores) if self.asks_scores else 0,
         }
         answer = self.client.post("/v1/completions", body)
         (choice,) = answer["choices"]

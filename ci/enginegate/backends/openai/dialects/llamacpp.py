@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from enginegate.backends.openai.client import Refused
 from enginegate.backends.openai.dialects.base import Dialect, messages, standard_settings, token_ids
 from enginegate.backends.openai.turn import Step, Turn
-from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Request, Tokens
+from enginegate.contract import Ability, Chat, Request, Tokens
 
 _UNPARSED = ("Failed to parse input", "does not match the expected")
 _NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
@@ -16,6 +16,8 @@ _NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 
 class LlamaCpp(Dialect):
     name, owner, version_path = "llama.cpp", "llamacpp", "/props"
     overridden = ()
+    # By default its slots share one context, so requests that each fit may not fit together.
+    busy_words = ("Context size has been exceeded",)
     lacks: ClassVar[Mapping[Ability, str]] = {
         "full scores": "llama-server scores neither part of a character nor a stop string",
         "prompt scores": "llama-server does not score prompts",
@@ -37,7 +39,7 @@ class LlamaCpp(Dialect):
             "dynatemp_range": 0.0,
             "min_keep": 0,
             "ignore_eos": False,
-            "n_probs": TOP_LOGPROBS,
+            "n_probs": self.most_scores,
             "post_sampling_probs": False,
             "return_tokens": True,
         }

@@ -1,6 +1,7 @@
 """trtllm-serve, which gives token ids or text but never both. Log-probabilities came with 1.3."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 from enginegate.backends.openai.dialects.base import (
@@ -12,7 +13,10 @@ from enginegate.backends.openai.dialects.base import (
     token_ids,
 )
 from enginegate.backends.openai.turn import Turn
-from enginegate.contract import TOP_LOGPROBS, Ability, Request, Tokens
+from enginegate.backends.trtllm.gaps import known_gaps, survives_mixed_biases
+from enginegate.contract import Ability, Profile, Request, Tokens
+
+_MIXED_BIASES = "this release of trtllm-serve may die when one step holds requests with and without a logit bias"
 
 
 class Trtllm(Dialect):
@@ -35,7 +39,7 @@ class Trtllm(Dialect):
             "include_stop_str_in_output": True,  # or a stop token is cut from the ids
         }
         scored = self.asks_scores and not is_steered(request)
-        answer = self.client.post("/v1/completions", body | ({"logprobs": TOP_LOGPROBS} if scored else {}))
+        answer = self.client.post("/v1/completions", body | ({"logprobs": self.most_scores} if scored else {}))
         (choice,) = answer["choices"]
         tokens, steps = token_ids(choice["token_ids"]), []
         if scored and (reported := choice.get("logprobs")):
@@ -53,3 +57,17 @@ class Trtllm(Dialect):
     def passes_ends(self, request: Request) -> bool:
         """Its `ignore_eos` may also drop the request's stop tokens."""
         return request.ignore_eos and not request.stop_tokens
+
+    def spare(self) -> None:
+        if not survives_mixed_biases(self._version):
+            self.withheld = {"logit bias": f"{_MIXED_BIASES}, and any other client's request would do"}
+
+    def profile(self) -> Profile:
+        profile = replace(super().profile(), known_gaps=known_gaps(self._version))
+        if survives_mixed_biases(self._version):
+            return profile
+        return replace(profile, lacks={**profile.lacks, "mixed biases": _MIXED_BIASES})
+
+    @property
+    def _version(self) -> str:
+        return str(self.about.get("version", ""))

@@ -1,13 +1,32 @@
 """vLLM, which names tokens by id on request and scores prompts too."""
 
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
 from enginegate.backends.openai.dialects.base import Dialect, cached_tokens, extended_settings, messages, token_ids
+from enginegate.backends.openai.metrics import Metrics
 from enginegate.backends.openai.turn import Step, Turn
-from enginegate.contract import TOP_LOGPROBS, Chat, Request, Tokens
+from enginegate.contract import BLOCK_TOKENS, Chat, Count, Profile, Request, Tokens
+from enginegate.errors import SetupError
+
+_COUNTERS: Mapping[Count, str] = {
+    "reused tokens": "vllm:prefix_cache_hits_total",
+    "drafted tokens": "vllm:spec_decode_num_draft_tokens_total",
+    "accepted tokens": "vllm:spec_decode_num_accepted_tokens_total",
+}
+_CACHE = "vllm:cache_config_info"
+_LORA = "vllm:lora_requests_info"
+_FRAGILE_RELEASE = "0.32."
+"""Its CPU build has the two faults that `spare` avoids. A server does not say whether it runs on a CPU."""
+_NEARLY_ALL = 0.999999
+"""A top-p that leaves the draws as they were, and takes top-k through other code."""
 
 
 class Vllm(Dialect):
     name, owner, version_path = "vLLM", "vllm", "/version"
     overridden = ()
+    _adds_top_p = False
 
     def generate(self, prompt: Tokens, request: Request) -> Turn:
         body = extended_settings(request, no_top_k=-1) | {
@@ -18,9 +37,11 @@ class Vllm(Dialect):
             "ignore_eos": request.ignore_eos,
             "return_tokens_as_token_ids": True,
             "return_token_ids": True,
-            "logprobs": TOP_LOGPROBS if self.asks_scores else None,
-            "prompt_logprobs": TOP_LOGPROBS if request.score_prompt else None,
+            "logprobs": self.most_scores if self.asks_scores else None,
+            "prompt_logprobs": self.most_scores if request.score_prompt else None,
         }
+        if self._adds_top_p and request.sampling.top_k:
+            body["top_p"] = min(request.sampling.top_p, _NEARLY_ALL)
         answer = self.client.post("/v1/completions", body)
         (choice,) = answer["choices"]
         steps, prompt_steps = [], []
@@ -44,6 +65,48 @@ class Vllm(Dialect):
     def tokenize(self, prompt: str | Chat) -> Tokens:
         body = {"messages": messages(prompt)} if isinstance(prompt, Chat) else {"prompt": prompt}
         return token_ids(self.client.post("/tokenize", {"model": self.model, **body})["tokens"])
+
+    def spare(self) -> None:
+        """What the server does not rule out may be so: a gateway can hide both its release and its metrics."""
+        if not str(self.about.get("version", _FRAGILE_RELEASE)).startswith(_FRAGILE_RELEASE):
+            return
+        self._adds_top_p = self._may_have(_COUNTERS["drafted tokens"])
+        if self._may_have(_LORA):
+            reason = "on a CPU with --enable-lora, vLLM 0.32 dies when it scores a prompt beside another request"
+            self.withheld = {"prompt scores": reason}
+
+    def profile(self) -> Profile:
+        profile = super().profile()
+        if self._adds_top_p:
+            note = (
+                f"top-k goes with a top-p of {_NEARLY_ALL}, since alone it kills a vLLM 0.32 that speculates on a CPU"
+            )
+            profile = replace(profile, overridden=(*profile.overridden, note))
+        if self._metrics is None:
+            return profile
+        block = self._metrics.labels(_CACHE).get("block_size", "")
+        return replace(
+            profile,
+            block_tokens=int(block) if block.isdecimal() else BLOCK_TOKENS,
+            counted=frozenset(count for count, name in _COUNTERS.items() if self._metrics.declares(name)),
+        )
+
+    def cache_dtype(self) -> str:
+        return self._metrics.labels(_CACHE).get("cache_dtype", "") if self._metrics else ""
+
+    def counts(self) -> Mapping[Count, int]:
+        if (metrics := Metrics.read(self.client, "/metrics")) is None:
+            raise SetupError(f"{self.client.url} no longer serves /metrics, where its evidence is read.")
+        return {count: metrics.total(name) or 0 for count, name in _COUNTERS.items()}
+
+    @functools.cached_property
+    def _metrics(self) -> Metrics | None:
+        """As they were when we came. With --disable-log-stats the route answers, but has nothing of the engine's."""
+        metrics = Metrics.read(self.client, "/metrics")
+        return metrics if metrics and metrics.declares(_CACHE) else None
+
+    def _may_have(self, metric: str) -> bool:
+        return self._metrics is None or self._metrics.declares(metric)
 
 
 def _id(name: str) -> int:

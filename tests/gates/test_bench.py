@@ -1,0 +1,71 @@
+"""What a probe's requests become on an engine that lacks something."""
+
+import pytest
+
+from enginegate.contract import Completion, ModelFacts, Output, Profile, Request
+from enginegate.gates import probes
+from enginegate.gates.evidence import judge_reuse
+from enginegate.gates.run import BUDGETS, Bench, Run, Sample
+from enginegate.gates.sampling import with_known_gaps
+from enginegate.gates.verdict import Finding
+from enginegate.plan.settings import Settings
+
+FACTS = ModelFacts(
+    vocab=500,
+    spelled=500,
+    max_positions=2048,
+    window=None,
+    rope_limit=None,
+    end_tokens=(2,),
+    added_tokens=(),
+    has_chat_template=False,
+    start=(1,),
+    passages=(tuple(range(10, 400)),),
+)
+
+
+def sent(probe, profile):
+    """The batches that an engine gets which always writes the same, and the run."""
+    batches, run = [], Run(Settings(), profile=profile)
+
+    def generate(requests):
+        batches.append(requests)
+        return [Completion(r.prompt, (Output((3, 4, 5, 6), "some text", "length", None, None),)) for r in requests]
+
+    probe.script(Bench(probe.name, run, FACTS, BUDGETS["smoke"], 0, generate, list))
+    return batches, run
+
+
+@pytest.mark.parametrize("lacks", [{}, {"mixed biases": "it would die"}])
+def test_biased_requests_go_alone_only_where_they_must(lacks):
+    batches, run = sent(probes.stopping(), Profile(lacks=lacks))
+    kinds = [{bool(request.logit_bias) for request in batch} for batch in batches]
+    assert ({True, False} in kinds) == (not lacks) and any(True in kind for kind in kinds)
+    assert ("mixed biases (it would die)" in run.unreached) == bool(lacks)
+
+
+def test_prompts_follow_a_large_cache_block():
+    (first, _), (again, partly, _) = sent(probes.shared_prefixes(), Profile(block_tokens=528))[0]
+    assert first.prompt == again.prompt and len(first.prompt) > 2 * 528
+    assert partly.prompt[:528] == first.prompt[:528]
+    _, cramped = sent(probes.shared_prefixes(), Profile(block_tokens=528, max_length=1000))
+    assert not any(sample.shares_prefix for sample in cramped.samples)
+    assert cramped.unreached == ["prefix reuse, which needs a context of 1056 tokens"]
+
+
+@pytest.mark.parametrize(
+    ("reused", "counted", "outcome"),
+    [(0, 0, "failed"), (1, 0, "failed"), (0, 5, "failed"), (32, 0, "passed"), (0, 32, "passed")],
+)
+def test_a_shared_first_token_does_not_prove_a_prefix_cache(reused, counted, outcome):
+    prompt = tuple(range(70))
+    sample = Sample("shared prefixes", 1, Request(prompt, 1), Completion(prompt, reused_tokens=reused), 3, True)
+    assert judge_reuse([sample] * 40, counted).outcome == outcome
+
+
+def test_a_gap_is_quoted_only_by_a_failure_of_its_own_kind():
+    gaps = {"penalties": "About penalties.", "seeds": "About seeds."}
+    seeds = Finding("sampling", "failed", "sampling #1 and sampling #3 have the same seed but differ from token 0")
+    assert with_known_gaps(seeds, gaps).summary.splitlines()[1:] == ["About seeds."]
+    other = Finding("sampling", "failed", "sampling #1: token 3 is outside the top 16")
+    assert with_known_gaps(other, gaps) == other
