@@ -60,6 +60,23 @@ def test_errors_expired_waivers_and_other_platforms_stay_red(run):
     assert "Its waiver has expired: waives.txt:2" in done.checks["test_wrong"]["message"]
 
 
+@pytest.mark.parametrize(("line", "later", "code"), [("test_dies", "errored", 3), ("test_d*", "skipped", 0)])
+def test_a_check_that_a_death_kept_from_running_is_red_unless_it_is_waived_too(run, line, later, code):
+    tests = """
+        from enginegate.errors import CheckFailed
+
+        def test_good(case): pass
+
+        def test_dies(engine):
+            engine.context.broken, engine.context.lost_engine = CheckFailed("the engine failed"), True
+            engine.ranks()
+
+        def test_does_not_run(engine): engine.ranks()
+    """
+    done = run([line], tests=tests)
+    assert (done.outcomes["test_dies"], done.outcomes["test_does_not_run"], done.returncode) == ("skipped", later, code)
+
+
 @pytest.mark.parametrize("line", ["* XFAIL", "demo SKIP"])
 def test_a_suite_that_is_all_waived_is_not_green(run, line):
     done = run([line], "-k", "not unrunnable")

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from enginegate.errors import CheckFailed, GateError, InputError, Unsupported
+from enginegate.errors import CheckFailed, GateError, InputError, NotRun, Unsupported
 from enginegate.plan.case import Case
 from enginegate.plan.machine import used_memory_gb
 from enginegate.plugin import GatePlugin, case_of
@@ -74,6 +74,8 @@ class Recorder:
         elif (result.outcome == "passed" and not report.passed) or (result.outcome == "skipped" and report.failed):
             outcome, message = self._explain(report, call)
             result = replace(result, outcome=outcome, message=message)
+            if call.excinfo and isinstance(call.excinfo.value, NotRun):
+                result = replace(result, facts=result.facts | {"after_failure": True})
         self._result = result
         if call.when == "teardown":
             result = self._with_facts(self._with_leaks(result), item, report.capstdout)
@@ -139,6 +141,8 @@ class Recorder:
                 facts["longest_prompt"] = context.longest_prompt
                 facts["findings"] = [asdict(finding) for finding in findings]
                 facts |= {"divergence": context.divergence} if context.divergence else {}
+                if context.in_flight and result.outcome == "failed":
+                    facts["in_flight"] = context.in_flight.saved()
                 lines += map(str, findings)
         return replace(result, output="\n".join(filter(None, lines)), facts=facts)
 

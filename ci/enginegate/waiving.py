@@ -30,16 +30,21 @@ class Waiving:
         return next((w.seconds for w in self._matching(check) if w.seconds and not w.expired(self._today)), None)
 
     def apply(self, result: Result) -> Result:
-        """A waived failure becomes a skip. An error says nothing about the engine, so no waiver touches it."""
+        """A waived failure becomes a skip, and so does a waived check that an engine's death kept from running.
+
+        Any other error says nothing about the engine, so no waiver touches it.
+        """
         facts, waiver = dict(result.facts), self._waiver(result)
         outcome, message = result.outcome, result.message
-        if waiver and outcome == "failed":
-            outcome, message = "skipped", f"failed, but waived by {waiver}\n{message}"
+        engines_fault = outcome == "failed" or (outcome == "errored" and "after_failure" in facts)
+        if waiver and engines_fault:
+            state = "failed" if outcome == "failed" else "not run"
+            outcome, message = "skipped", f"{state}, but waived by {waiver}\n{message}"
         elif outcome == "failed" and (expired := [w for w in self._matching(result) if w.marker != "TIMEOUT"]):
             message += f"\nIts waiver has expired: {expired[0]}"
         if waiver and outcome == "passed":
             facts["waiver"] = f"passed despite {waiver}"
-        elif waiver and (result.outcome == "failed" or waiver.marker == "SKIP"):
+        elif waiver and (engines_fault or waiver.marker == "SKIP"):
             facts["waiver"] = str(waiver)
             self._cut_short.add(facts.get("case"))
         if facts.get("case") in self._cut_short:

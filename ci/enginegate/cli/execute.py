@@ -60,6 +60,7 @@ def execute(
     keyword: str | None = None,
     verbose: bool = False,
     native: Sequence[NativeRunner] = (),
+    plugins: Sequence[object] = (),
 ) -> ExitCode:
     out, terminal, given = arguments.out, Terminal(verbose), vars(arguments).get
     with contextlib.closing(Journal(out)) as journal, contextlib.ExitStack() as guards:
@@ -77,7 +78,7 @@ def execute(
             gates, recorder, scribe, given("jobs", 0), functools.partial(reconcile.left_running, journal)
         )
         # `check` has one case, and no suite for a stored verdict to belong to.
-        plugins = [gates, recorder, stopping, *([lanes, reuse] if "reuse" in arguments else [])]
+        plugins = [gates, recorder, stopping, *plugins, *([lanes, reuse] if "reuse" in arguments else [])]
         stopped, error = None, None
         narrowed = bool(given("shard") or given("runner") or plan.set_aside)
         try:

@@ -10,6 +10,7 @@ from enginegate.cli import check
 from enginegate.cli.arguments import build_parser
 from enginegate.cli.execute import execute, open_session
 from enginegate.cli.plan import make_plan
+from enginegate.cli.replay import repro_command, run_replay, saved_requests
 from enginegate.cli.repro_container import in_container
 from enginegate.cli.trials import Trials, obstacle, varied
 from enginegate.errors import ExitCode, InputError
@@ -29,6 +30,7 @@ from enginegate.repro.original import Original, differences, report_file
 def main(arguments: Namespace) -> ExitCode:
     original, terminal, machine = Original.read(arguments.report, arguments.case), Terminal(), Machine.detect()
     recorded = _recorded_command(original, arguments)
+    in_flight = saved_requests(original, arguments)
     if arguments.container is not None:
         return in_container(original, arguments, machine)
     if report_file(arguments.report).resolve().parent == arguments.out.resolve():
@@ -49,6 +51,11 @@ def main(arguments: Namespace) -> ExitCode:
     if reason := obstacle(case, backend):
         raise InputError(f"{case.id}: {reason}.")
     plan = replace(whole, cases=[case], left_out=[])
+    if in_flight:
+        code = run_replay(in_flight, plan, backend, recorded, arguments)
+        if code == ExitCode.FAILED or arguments.requests:
+            return code
+        terminal.say("\nThe saved requests alone did not kill the engine here, so the whole case is run.", "bold")
     again = shlex.join(arguments.argv)
     code = execute(plan, backend, machine, recorded, lambda _: again, arguments.keyword, verbose=True)
     if arguments.minimize and code == ExitCode.FAILED:
@@ -114,13 +121,10 @@ def _minimize(plan: Plan, baseline: Settings, backend: BackendSpec, recorded: Na
         axis: _spelled(found.settings, axis) for axis in differing(found.settings, case.settings)
     }
     keyword = " and ".join(re.findall(r"\w+", failed.name.replace(case.id, " ")))
-    command = ["enginegate", "repro", str(arguments.report), arguments.case, "-k", keyword]
-    command += [f"--with={axis}={value}" for axis, value in changes.items()]
-    command += [f"--max-prompt={found.max_prompt}"] * bool(found.max_prompt)
-    command += [f"--{name}={getattr(arguments, name)}" for name in ("suites", "url") if getattr(arguments, name)]
-    command += ["--trust-remote-code"] * arguments.trust_remote_code + ["--share-gpu"] * arguments.share_gpu
+    flags = ["-k", keyword, *(f"--with={axis}={value}" for axis, value in changes.items())]
+    flags += [f"--max-prompt={found.max_prompt}"] * bool(found.max_prompt)
     terminal.say(f"\n{_conclusion(found, baseline)}", "bold")
-    terminal.say(f"Repeat with: {shlex.join(command)}")
+    terminal.say(f"Repeat with: {repro_command(arguments, *flags)}")
 
 
 def _conclusion(found: Minimal, baseline: Settings) -> str:

@@ -27,6 +27,7 @@ def in_container(original: Original, arguments: Namespace, machine: Machine) -> 
     values = {
         "-k": arguments.keyword,
         "--max-prompt": arguments.max_prompt,
+        "--requests": ",".join(map(str, arguments.requests)),
         "--suites": arguments.suites,
         "--url": arguments.url,
     }

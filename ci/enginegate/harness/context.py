@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.contract import ModelFacts, Prompt, RankReport, Scorer, Tokens, Venue
-from enginegate.errors import CheckFailed, GateError, GpuFull, SetupError
+from enginegate.errors import CheckFailed, GateError, GpuFull, NotRun, SetupError
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
+from enginegate.harness.in_flight import InFlight
 from enginegate.harness.session import Session
 from enginegate.harness.stopwatch import Stage
 from enginegate.harness.workers import Workers
@@ -41,8 +42,17 @@ class CaseContext:
         """The gates that have judged this case, and the probes that it has run."""
         self.broken: GateError | None = None
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
+        self.lost_engine = False
+        """`broken` came about while the engine was at work, so it is that one check's outcome and no other's."""
+        self.in_flight: InFlight | None = None
+        """What the engine was serving when the current check lost it."""
 
     def begin_check(self) -> None:
+        if self.broken and self.lost_engine:
+            cause = str(self.broken).partition("\n")[0]
+            kind = NotRun if isinstance(self.broken, CheckFailed) else SetupError
+            self.broken = kind(f"not run: in an earlier check, {cause}")
+        self.lost_engine, self.in_flight = False, None
         self.verdicts.clear()
         self.divergence = None
         self.engine_seconds, self.generated_tokens, self.longest_prompt = 0.0, 0, 0

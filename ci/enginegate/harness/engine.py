@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from enginegate.contract import Ability, Completion, Job, Profile, RankReport, Request
-from enginegate.errors import GateError, Unsupported
+from enginegate.contract import Ability, Completion, Count, Job, Profile, RankReport, Request
+from enginegate.errors import CheckFailed, EngineDied, GateError, ServerBusy, Unsupported
 from enginegate.gates import evidence, fidelity
 from enginegate.gates.run import BUDGETS, Bench, Probe, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
+from enginegate.harness.in_flight import InFlight
 from enginegate.launch.worker import TooSlow, Worker, WorkerLost
 from enginegate.models.folder import layer_weight_count
 from enginegate.plan.footprint import engine_gb
@@ -57,8 +58,11 @@ class EngineHandle:
         for probe in probes:
             budget, seed = BUDGETS[context.case.tier], context.case.seed
             bench = Bench(probe.name, run, context.facts, budget, seed, self.generate, context.encode)
+            before = self._counts(run.profile)
             for _ in range(fidelity.ROUTED_ROUNDS if routed and probe.varies else 1):
                 probe.script(bench)
+            after = self._counts(run.profile)
+            run.counts[probe.name] = {count: after[count] - before[count] for count in run.profile.counted}
         if run.unreached and not run.samples:
             raise Unsupported(f"the engine cannot serve this probe. Not reached: {'; '.join(run.unreached)}")
         lengths = [len(sample.request.prompt) for sample in run.samples if isinstance(sample.request.prompt, tuple)]
@@ -70,8 +74,9 @@ class EngineHandle:
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         self.context.beam_width = max((request.beams for request in requests), default=1)
         worker, started = self.worker(), time.monotonic()
-        completions: list[Completion] = self._call(worker, "invoke", "generate", list(requests))[0]
+        completions: list[Completion] = self._call(worker, "invoke", "generate", list(requests), serving=requests)[0]
         self.context.engine_seconds += time.monotonic() - started
+        self.context.session.patience.retried += self._call(worker, "invoke", "take_retries")[0]
         self.context.generated_tokens += sum(len(output.tokens) for done in completions for output in done.outputs)
         return completions
 
@@ -134,7 +139,7 @@ class EngineHandle:
             context.broken = error
             if session.crowded or not context.placement.gpus or "out of memory" not in str(error):
                 raise
-        context.broken, session.crowded = None, True
+        context.broken, context.lost_engine, session.crowded = None, False, True
         session.pool.end("reference")
         return self.worker()
 
@@ -166,18 +171,36 @@ class EngineHandle:
     def _job(self) -> Job:
         return self.context.artifacts.job(self.settings, self._extras, self._weights_only)
 
-    def _call(self, worker: Worker, function: str, *arguments: Any) -> list[Any]:
+    def _counts(self, profile: Profile) -> Mapping[Count, int]:
+        counts: Mapping[Count, int] = self.call("invoke", "counts")[0] if profile.counted else {}
+        return counts
+
+    def _call(self, worker: Worker, function: str, *arguments: Any, serving: Sequence[Request] = ()) -> list[Any]:
         context, name = self.context, f"enginegate.backends.host:{function}"
         try:
             return context.session.call(
                 context.case, "load" if function in ("load", "unload") else "generate", worker, name, *arguments
             )
         except WorkerLost as error:
-            self.context.broken = self.context.blame("the engine failed", error)
-            raise self.context.broken from None
+            raise self._lost(context.blame("the engine failed", error), serving) from None
+        except EngineDied as error:
+            raise self._lost(CheckFailed(str(error)), error.requests or serving) from None
         except TooSlow as error:
-            self.context.broken = error
+            context.broken = error
             raise
+        except ServerBusy as error:
+            raise self._lost(error, ()) from None
+
+    def _lost(self, error: GateError, serving: Sequence[Request]) -> GateError:
+        """Note that the engine is gone, and keep what it was serving for `repro`."""
+        context = self.context
+        if serving and isinstance(error, CheckFailed):
+            context.in_flight = InFlight.of(
+                serving, context.case.settings, self.settings, self._weights_only, self._extras
+            )
+            error = CheckFailed(f"{error}\n{context.in_flight.advice(context.case.id)}")
+        context.broken, context.lost_engine = error, True
+        return error
 
 
 def _require(abilities: Sequence[Ability], lacks: Mapping[Ability, str]) -> None:
@@ -190,6 +213,8 @@ def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:
     findings = [Finding("overridden", "passed", "; ".join(overridden), {"settings": len(overridden)})] * bool(
         overridden
     )
+    if run.profile.doubt:
+        findings.append(Finding("settings", "inconclusive", run.profile.doubt))
     if run.profile.evidence is not None:
         return findings + [Finding.of(proof.gate, proof.problems, proof.summary) for proof in run.profile.evidence]
     if run.settings.ranks > 1 or run.settings.quantized:

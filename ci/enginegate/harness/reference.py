@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from enginegate.contract import Adapter, Answer, Query, Scorer
+from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Query, Scorer
 from enginegate.errors import Inconclusive, Unsupported
 from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, sampling
 from enginegate.gates.run import Run
@@ -92,10 +92,12 @@ class ReferenceHandle:
             earlier += traces if finding.outcome == "passed" else []
             note_divergence(context, finding, scored, traces, answers, scorers.spread)
         if unscored:
-            yield scorers.qualified(self._choices(scorers, unscored, alone=not scored))
+            finding = scorers.qualified(self._choices(scorers, unscored, alone=not scored))
+            yield sampling.with_known_gaps(finding, run.profile.known_gaps)
         steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]
         if draws := [sampling.Draws(sample, own, a.normaliser[-len(own.ids) :]) for sample, own, a in steps]:
-            yield sampling.judge_sampling(draws, self._level_error(scorers, scored, answers))
+            finding = sampling.judge_sampling(draws, self._level_error(scorers, scored, answers))
+            yield sampling.with_known_gaps(finding, run.profile.known_gaps)
         yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
@@ -106,7 +108,13 @@ class ReferenceHandle:
             if "reuse counts" in run.profile.lacks:
                 unreached.append(f"proof that a prefix was reused ({run.profile.lacks['reuse counts']})")
             else:
-                yield evidence.judge_reuse(sharing)
+                yield evidence.judge_reuse(sharing, run.counts.get(sharing[0].probe, {}).get("reused tokens", 0))
+        if "drafted tokens" in run.profile.counted:
+            drafted = sum(moved["drafted tokens"] for moved in run.counts.values())
+            accepted = sum(moved["accepted tokens"] for moved in run.counts.values())
+            yield evidence.describe_speculation(drafted, accepted)
+        if 0 < run.profile.most_scores < TOP_LOGPROBS:
+            unreached.append(f"full scores ({run.profile.lacks['full scores']})")
         if not scored and not unscored:
             unreached.append("the reference, since these steered outputs have no scores")
         yield from rank_evidence(context, run)

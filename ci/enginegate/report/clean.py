@@ -15,6 +15,8 @@ from enginegate.report.text import one_line, printable
 
 MAX_NAME = 1000
 MAX_FACTS = 64_000
+MAX_IN_FLIGHT = 2_000_000
+"""The requests that killed an engine have room of their own: two of the nightly tier's longest prompts take 0.4 MB."""
 
 
 def _texts(value: Any) -> bool:
@@ -83,6 +85,8 @@ def _clean_facts(facts: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
     if len(dumped) > MAX_FACTS:
         sizes = {key: len(json.dumps({key: value})) for key, value in facts.items()}
         room, kept = MAX_FACTS, set()
+        if sizes.pop("in_flight", 0) <= MAX_IN_FLIGHT:
+            kept.add("in_flight")
         for key in sorted(sizes, key=sizes.__getitem__):
             if (room := room - sizes[key]) >= 0:
                 kept.add(key)

@@ -16,6 +16,8 @@ from enginegate.report.runs import RunRecord
 from enginegate.report.summary import read_summary
 
 _CASES_NAMED = 12
+_FACTS = ("run", "repeat", "revision", "longest_prompt", "in_flight")
+"""What `repro` needs of a summary, beyond what `compare` does."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _read(report: Path) -> tuple[list[Result], list[RunRecord]]:
         return found.results, list(found.runs)
     results, data = read_summary(file), json.loads(file.read_bytes())
     for result, entry in zip(results, data["cases"], strict=True):
-        result.facts.update({name: entry.get(name) for name in ("run", "repeat", "revision", "longest_prompt")})
+        result.facts.update({name: entry.get(name) for name in _FACTS})
     try:
         return results, [RunRecord.model_validate(run) for run in data.get("runs", ())]
     except (ValidationError, TypeError):

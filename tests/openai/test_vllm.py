@@ -1,0 +1,87 @@
+"""`check`, `run` and `repro` on a real vLLM."""
+
+import json
+
+import pytest
+
+from enginegate.drill.servers import vllm_command
+
+from .proxy import Proxy
+
+pytestmark = pytest.mark.integration
+PYTHIA, SMOLLM2 = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECULATION = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}')
+TESTS = """
+    from enginegate.gates import probes
+
+    def test_ragged(engine, reference):
+        reference.judge(engine.run(probes.ragged_batch())).require()
+
+    def test_stopping(engine, reference):
+        reference.judge(engine.run(probes.stopping())).require()
+"""
+
+
+def check(command, model, url, *flags):
+    done = command("check", model, "--backend", "openai", "--url", url, *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.summary["counts"]["passed"] == done.summary["counts"]["tests"] == 9
+    done.found = {found["gate"]: found["summary"] for case in done.summary["cases"] for found in case["findings"]}
+    return done
+
+
+def test_a_healthy_server_passes_and_proves_its_prefix_cache(real_vllm, command):
+    done = check(command, PYTHIA, real_vllm, "--dtype", "float32")
+    assert done.found["prefix reuse"] == "384 prompt tokens came from the cache"
+    assert "temperatures above 2 (the engine refuses them)" in done.stdout
+
+
+def test_it_passes_behind_a_proxy_that_sheds_load(real_vllm, serve, command):
+    mishaps = {2: (503, {"Retry-After": 1}), 30: "cut", 45: 529, 60: "drop", 75: "cut unannounced"}
+    proxy = serve(Proxy, real_vllm, lambda path, number: mishaps.get(number), room=4)
+    done = check(command, PYTHIA, proxy.url, "--dtype", "float32", "--tier", "smoke")
+    retries = " ".join(line for case in done.summary["cases"] for line in case.get("retries", ()))
+    for cause in ("HTTP 429", "HTTP 503", "HTTP 529", "did not answer", "cut its answer short"):
+        assert cause in retries and cause in done.stdout
+    assert "17 requests at once (held to " in done.stdout
+
+
+def test_a_healthy_server_passes_in_bfloat16(program, start_server, command):
+    program("vllm")
+    with start_server(*vllm_command(SMOLLM2, "--dtype", "bfloat16")) as url:
+        check(command, SMOLLM2, url, "--tier", "smoke")
+
+
+@pytest.mark.slow
+def test_a_server_that_is_not_ours_is_spared_what_would_kill_it(program, start_server, command):
+    program("vllm")
+    with start_server(*vllm_command(SMOLLM2, "--dtype", "bfloat16", "--enable-lora", *SPECULATION)) as url:
+        done = check(command, SMOLLM2, url, "--tier", "smoke")
+    assert "prompt scores (on a CPU with --enable-lora, vLLM 0.32 dies" in done.stdout
+    assert "logit bias (the server refuses it: HTTP 400" in done.stdout
+    assert "top-k goes with a top-p" in done.found["overridden"]
+    assert "drafted tokens were accepted" in done.found["speculation"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause", "in_flight"),
+    [
+        pytest.param(SPECULATION, "RuntimeError: max()", 1, id="top-k under speculation"),
+        pytest.param(("--enable-lora",), "RuntimeError: einsum()", 6, id="prompt scores", marks=pytest.mark.slow),
+    ],
+)
+def test_a_death_is_one_failure_whose_requests_kill_again(flags, cause, in_flight, program, suites, command, tmp_path):
+    program("vllm")
+    start = vllm_command("{model}", "--dtype", "{dtype}", *flags)
+    suite = {"server": {"command": start}, "smoke": [{"model": "tiny", "dtype": "bfloat16"}]}
+    done = command("run", "--backend", "openai", "--suites", suites(json.dumps(suite), TESTS))
+    died, later = done.summary["cases"]
+    assert (done.returncode, died["outcome"], later["outcome"]) == (1, "failed", "errored"), done.stdout
+    assert died["message"].startswith(f"the server died of {cause}") and "Traceback" not in died["message"]
+    assert later["message"].startswith("not run")
+    assert len(died["in_flight"]["requests"]) == in_flight
+
+    again = command("repro", "reports/junit.xml", died["case"])
+    (replayed,) = json.loads((tmp_path / "reports/repro/summary.json").read_text())["cases"]
+    assert again.returncode == 1 and replayed["message"].startswith(f"the server died of {cause}")
+    assert replayed["in_flight"] == died["in_flight"]
