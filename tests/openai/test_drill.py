@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from enginegate.drill.healthy import served_runs
+from enginegate.drill.catalogue import behind_vllm
+from enginegate.drill.healthy import runs_on_servers, served_runs
 
 
 def test_served_runs_need_both_programs(monkeypatch):
@@ -13,6 +14,20 @@ def test_served_runs_need_both_programs(monkeypatch):
     few, many = list(served_runs(1, seed=2)), list(served_runs(200, seed=2))
     assert many[: len(few)] == few and len({run.seed for run in many}) == len(many) == 12
     assert {run.gguf for run in few} == {"F16", "Q8_0", "Q4_0"}
+
+
+def test_each_defect_behind_vllm_has_a_healthy_twin_among_the_runs_on_servers():
+    runs = list(runs_on_servers(30, seed=2))
+    assert runs[:7] == list(runs_on_servers(7, seed=2)) and len({run.seed for run in runs}) == 30
+    assert not any(run.edit or run.defect for run in runs)
+    healthy = {(run.model_name, run.feature, run.settings) for run in runs if run.vllm}
+    assert {(trial.model_name, trial.feature, trial.settings) for trial in behind_vllm()} <= healthy
+
+
+def test_a_drill_on_servers_names_the_program_that_is_missing(cli, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: name != "vllm")
+    done = cli("drill", "--servers")
+    assert done.returncode == 3 and "--servers needs vllm on PATH" in done.stderr
 
 
 @pytest.mark.integration

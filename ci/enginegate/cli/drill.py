@@ -1,15 +1,16 @@
 """`enginegate drill`"""
 
 import re
+import shutil
 from argparse import Namespace
 from dataclasses import replace
 
 from enginegate.backends import choose_backend
 from enginegate.cli.execute import open_session
 from enginegate.drill import catalogue, table
-from enginegate.drill.healthy import healthy_runs, served_runs
+from enginegate.drill.healthy import healthy_runs, runs_on_servers, served_runs
 from enginegate.drill.trial import Trial, TrialResult, run_trial
-from enginegate.errors import ExitCode, InputError
+from enginegate.errors import ExitCode, InputError, SetupError
 from enginegate.models.sources import locate
 from enginegate.plan.machine import Machine
 from enginegate.plan.records import parse
@@ -40,7 +41,7 @@ def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[
     backend = choose_backend(arguments.backend)
     with redacting_logs(arguments.out), open_session(arguments, backend, Machine.detect(), terminal) as session:
         for trial in trials:
-            results.append(result := run_trial(session, trial, compare=not arguments.quick))
+            results.append(result := run_trial(session, trial, compare=not (arguments.quick or arguments.servers)))
             table.save(results, arguments.out)  # a drill is long, so keep what an interrupted one found
             word = (_DEFECT_WORDS if trial.defect else _HEALTHY_WORDS).get(result.outcome, result.outcome)
             terminal.say(f"{word:8} {trial.id}  {result.seconds:.0f} s")
@@ -50,11 +51,26 @@ def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[
     return results
 
 
+def _on_servers(arguments: Namespace) -> list[Trial]:
+    if arguments.model or arguments.quick:
+        raise InputError("--servers has its own models, so it takes neither MODEL nor --quick.")
+    if arguments.healthy is None:
+        trials = [replace(trial, seed=arguments.seed) for trial in catalogue.behind_vllm()]
+    else:
+        trials = list(runs_on_servers(arguments.healthy, arguments.seed))
+    programs = ["vllm", "llama-server", "llama-quantize"] if any(trial.gguf for trial in trials) else ["vllm"]
+    if missing := [program for program in programs if not shutil.which(program)]:
+        raise SetupError(f"--servers needs {' and '.join(missing)} on PATH.")
+    return trials
+
+
 def _trials(arguments: Namespace) -> list[Trial]:
     given = {name: value for name in ("dtype", "quant") if (value := getattr(arguments, name))}
     if bool(arguments.model) + (arguments.healthy is not None) > 1 or (given and not arguments.model):
         raise InputError("give either MODEL, with --dtype and --quant if you like, or --healthy N, or neither.")
-    if arguments.healthy is not None:
+    if arguments.servers:
+        trials = _on_servers(arguments)
+    elif arguments.healthy is not None:
         mix = [*healthy_runs(arguments.healthy, arguments.seed), *served_runs(arguments.healthy, arguments.seed)]
         trials = [trial for trial in mix if trial.model.miniature or not arguments.quick]
     else:

@@ -114,6 +114,16 @@ def on_miniatures() -> Iterator[Trial]:
         yield replace(trial, model_name=stand_in, model=MODELS[stand_in])
 
 
+def behind_vllm() -> Iterator[Trial]:
+    """Each defect in a model's own files. They are all in the edited weights, so one rank and no recipe will do."""
+    for trial in DEFECTS:
+        if trial.edit and trial.edited == "model":
+            text = str(trial.defect).partition(", under")[0]
+            yield replace(
+                trial, defect=text, settings=Settings(dtype=trial.settings.dtype), vllm=True, arithmetic="vLLM"
+            )
+
+
 def on_own_model(name: str, model: Model, settings: Settings) -> Iterator[Trial]:
     """The model unchanged, which must stay quiet for a catch to mean anything; then each checkpoint defect."""
     own = Trial(name="unchanged", model_name=name, model=model, settings=settings, tier="pr")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from enginegate.backends.torch.spec import TORCH
-from enginegate.drill.catalogue import DEFECTS, MODELS, SMOLLM2
+from enginegate.drill.catalogue import DEFECTS, MODELS, SMOLLM2, behind_vllm
 from enginegate.drill.trial import Trial
 from enginegate.models.sources import shape_of
 from enginegate.plan.settings import Settings
@@ -31,6 +31,23 @@ _KINDS = {
 # Each GGUF type, and the nearest recipe of its width.
 _GGUF_TYPES = {"F16": None, "Q8_0": "int8_wo", "Q4_0": "int4_awq"}
 _RUNS_TO_A_SERVED_ROUND = 100
+_ON_VLLM = (
+    ("pythia-14m", "float32"),
+    (SMOLLM2, "bfloat16"),
+    ("mini-llama", "bfloat16"),
+    ("pythia-70m", "float32"),
+    (SMOLLM2, "float16"),
+    ("mini-gpt2", "float16"),
+    ("mini-llama", "float32"),
+)
+# conda-forge's llama.cpp is slow in half precision, so the larger model is mostly served from an F32 file.
+_ON_LLAMA_SERVER = (
+    (SMOLLM2, "F32"),
+    ("mini-llama", "F16"),
+    ("mini-llama", "Q8_0"),
+    (SMOLLM2, "Q8_0"),
+    ("mini-llama", "F32"),
+)
 
 
 def healthy_runs(count: int, seed: int) -> Iterator[Trial]:
@@ -64,6 +81,33 @@ def served_runs(count: int, seed: int) -> Iterator[Trial]:
             arithmetic="llama.cpp",
             seed=random.Random(f"{seed} served {number}").randrange(2**31),
         )
+
+
+def runs_on_servers(count: int, seed: int) -> Iterator[Trial]:
+    """Two runs on vLLM for each on llama-server. Run n is the same whatever the count."""
+    # vLLM first serves each model as it does under a planted defect, so a catch there is not the setting's doing.
+    planted = {(trial.model_name, trial.feature, trial.settings): trial for trial in behind_vllm()}
+    twins = [replace(trial, defect=None, edit=None) for trial in planted.values()]
+    others = itertools.cycle(_ON_VLLM)
+    files = itertools.cycle(_ON_LLAMA_SERVER)
+    for number in range(count):
+        draw = random.Random(f"{seed} servers {number}")
+        features: dict[str, Any] = {"prefill_chunk": draw.choice((0, 64)), "block_reuse": draw.choice((True, False))}
+        if number % 3 == 2:
+            name, kind = next(files)
+            settings = Settings.model_validate(features | {"dtype": "float16", "quant": _GGUF_TYPES.get(kind)})
+            trial = Trial(
+                name=kind, model_name=name, model=MODELS[name], settings=settings, gguf=kind, arithmetic="llama.cpp"
+            )
+        elif twins:
+            trial = replace(twins.pop(0), name="vllm")
+        else:
+            name, dtype = next(others)
+            settings = Settings.model_validate(features | {"dtype": dtype})
+            trial = Trial(
+                name="vllm", model_name=name, model=MODELS[name], settings=settings, vllm=True, arithmetic="vLLM"
+            )
+        yield replace(trial, name=f"healthy{number}-{trial.name}", seed=draw.randrange(2**31))
 
 
 def _draw(kind: str, draw: random.Random) -> Trial:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.drill.rivals import ask_rivals
+from enginegate.drill.servers import llama_server, vllm_server
 from enginegate.errors import GateError, NotApplicable
 from enginegate.gates.verdict import Finding
 from enginegate.harness.checks import run_checks
@@ -15,13 +16,11 @@ from enginegate.harness.session import Session
 from enginegate.models.sources import shape_of
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model, Tier
-from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
 
 Outcome = Literal["alarm", "quiet", "inconclusive", "broke", "not applicable"]
 _EDIT = "enginegate.drill.checkpoints:apply"
 _GGUF = "enginegate.drill.gguf_files:write"
-_LLAMA_SERVER = ("llama-server", "--host", "{host}", "--port", "{port}", "--ctx-size", "2048")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +39,8 @@ class Trial:
     """`module:function` that alters the loaded engine."""
     gguf: str | None = None
     """The type of GGUF file from which llama-server serves the model, in place of the session's backend."""
+    vllm: bool = False
+    """vLLM serves the model, in place of the session's backend."""
     arithmetic: str = "shared"
     seed: int = 0
     tier: Tier = "smoke"
@@ -81,7 +82,7 @@ def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
         outcome="quiet",
     )
     try:
-        if trial.gguf:
+        if trial.gguf or trial.vllm:
             session.backend = choose_backend("openai")
         context = CaseContext(session, _case(session, trial))
         if trial.alteration:
@@ -141,7 +142,9 @@ def _case(session: Session, trial: Trial) -> Case:
         artifacts = CaseContext(session, case).artifacts
     if trial.gguf:
         (file,) = artifacts.derived(_GGUF, artifacts.source, trial.gguf).glob("*.gguf")
-        return replace(case, server=Server(command=(*_LLAMA_SERVER, "--model", str(file), "--alias", trial.gguf)))
+        return replace(case, server=llama_server(file, trial.gguf, case.settings))
+    if trial.vllm:
+        case = replace(case, server=vllm_server(case.settings))
     if not trial.edit:
         return case
     if trial.edited == "export":
