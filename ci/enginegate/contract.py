@@ -210,6 +210,8 @@ class Job:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The user's own engine options."""
     server: Server | None = None
+    timed: bool = False
+    """Only its speed is measured, so it should run as it is served and need return no scores."""
 
 
 @dataclass(frozen=True)
@@ -243,6 +245,8 @@ class Profile:
     """What `Engine.counts` gives."""
     doubt: str | None = None
     """Why no check of this engine may pass, though any may fail."""
+    fp8_attention: bool = False
+    """Its attention over an FP8 cache rounds the queries too."""
     known_gaps: Mapping[Gap, str] = field(default_factory=dict)
     """A sentence on each gap of this release and on upstream's fix. A check that fails on the gap quotes it."""
 
@@ -309,6 +313,8 @@ class Scorer:
     """Use 1.0 in place of the export's KV cache scales."""
     control: bool = False
     """Add the noise that another correct implementation could have."""
+    rounds_queries: bool = False
+    """Round attention's queries to FP8, as a kernel that multiplies in FP8 does."""
     near_tie: float = 0.0
     """Route a token the other way when its experts' scores are within this share of their spread."""
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -44,7 +44,7 @@ class Timing:
 def load(
     side: str, entry: str, arguments: tuple[object, ...], folder: Path, job: Job
 ) -> tuple[Profile, RankReport, Loop | None]:
-    engine = _engines[side] = pkgutil.resolve_name(entry)(*arguments).load(folder, job)
+    engine = _engines[side] = pkgutil.resolve_name(entry)(*arguments).load(folder, replace(job, timed=True))
     return engine.profile(), engine.report(), loop_of(engine)
 
 
