@@ -115,3 +115,13 @@ def leftovers(made):
 def _state(pid):
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status()
+
+
+def run_a_program_that_spawns(as_server):
+    """As trtllm-serve and trtllm-bench start their workers. Returns what the spawned worker computed."""
+    from enginegate.launch.mpirun import find_mpirun, without_outer_job
+
+    environment = find_mpirun().environment(os.environ) if as_server else without_outer_job(os.environ)
+    code = "import mpi4py.futures as f\nwith f.MPIPoolExecutor(1) as pool: print(pool.submit(abs, -7).result())"
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=30)
+    return done.stdout.strip() or done.stderr

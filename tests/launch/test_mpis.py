@@ -36,7 +36,7 @@ def test_workers_behave_alike(environment_with, package):
     programs = environment_with(package)
     assert OTHERS[package] in mpirun_at(str(programs / "mpirun")).version
     tests = Path(__file__).with_name("test_worker.py")
-    chosen = "form_one or bad_rank or closing"
+    chosen = "form_one or bad_rank or closing or can_spawn"
     done = subprocess.run([programs / "python", "-m", "pytest", tests, "-k", chosen], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -140,3 +140,18 @@ def test_an_outer_job_does_not_leak_into_ours():
     inherited = {"SLURM_PROCID": "3", "OMPI_COMM_WORLD_RANK": "1", "PMI_RANK": "1", "HF_HOME": "models"}
     assert set(find_mpirun().environment(inherited)) & set(inherited) == {"HF_HOME"}
     assert Mpirun("mpirun", "HYDRA build details:").command(2, ["x"]) == ["mpirun", "-n", "2", "x"]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("as_server", [False, True])
+def test_a_program_that_a_worker_starts_can_spawn_ranks(pool, as_server):
+    worker = pool.get("engine", 1, ENVIRONMENT)
+    assert worker.call("behaviours:run_a_program_that_spawns", as_server, timeout=60) == ["7"]
+
+
+def test_only_our_own_ranks_are_held_to_shared_memory():
+    mpirun = Mpirun("mpirun", "mpirun (Open MPI) 4.1.8")
+    assert "tcp" not in mpirun.rank_environment({})["OMPI_MCA_btl"]
+    assert "tcp" in mpirun.environment({})["OMPI_MCA_btl"]
+    assert mpirun.environment({})["OMPI_MCA_btl_tcp_if_include"] == "lo"
+    assert mpirun.environment({"OMPI_MCA_btl": "self,uct"})["OMPI_MCA_btl"] == "self,uct"

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from enginegate.errors import INSTALL_HINT, SetupError
-from enginegate.launch.messages import ORDERS, SCRATCH, Hello
+from enginegate.launch.messages import ORDERS, Hello, scratch_variables
 from enginegate.launch.mpirun import Mpirun
 from enginegate.launch.postmortem import blamed_by_launcher, excerpt, kills_for_memory
 from enginegate.launch.process import ProcessTree, await_gpu_release, private_folders
@@ -139,9 +139,10 @@ class MpiJob(Job):
         super().__init__(ranks, log_prefix, preload, wrapper)
         self._on_gpu = bool(environment.get("CUDA_VISIBLE_DEVICES"))
         scratch, shared = private_folders(self._name)
-        given = launcher.environment(os.environ) | launcher.folders(scratch, shared) | dict(environment)
+        given = launcher.rank_environment(os.environ) | launcher.folders(scratch, shared) | dict(environment)
         variables = self._variables(given, ranks, address=str(scratch / "socket"), in_mpi=not wrapper)
-        self._start(launcher.command(ranks, self._program), variables | {SCRATCH: str(scratch)}, [*{scratch, shared}])
+        variables |= scratch_variables(scratch)
+        self._start(launcher.command(ranks, self._program), variables, [*{scratch, shared}])
         self._listener = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(FileNotFoundError):  # mpirun has given up already, which `connect` reports
             self._listener.bind(str(scratch / "socket"))

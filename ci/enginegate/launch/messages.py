@@ -1,6 +1,7 @@
 """What the controller and a rank say to each other, pickled over a private or authenticated socket."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from enginegate.errors import GateError
@@ -12,6 +13,15 @@ NODE_ORDERS = "ENGINEGATE_NODE"
 SECRET = "ENGINEGATE_LAUNCH_SECRET"
 """In the environment, because every user of a node can read a command line."""
 SCRATCH = "ENGINEGATE_SCRATCH"
+_LAUNCHER_ADDRESS = "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"
+
+
+def scratch_variables(scratch: Path) -> dict[str, str]:
+    """Names a launch's private folder, and a socket in it for trtllm-llmapi-launch.
+
+    Left alone, 1.2's launcher picks the first free port long before it binds it, so two launches can pick the same.
+    """
+    return {SCRATCH: str(scratch), _LAUNCHER_ADDRESS: f"ipc://{scratch / 'launcher'}"}
 
 
 @dataclass(frozen=True)

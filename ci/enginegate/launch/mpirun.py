@@ -26,10 +26,20 @@ _KEPT = ("PMIX_MCA_", "PMIX_HOSTNAME")
 _OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    # All ranks are on this host: shared memory serves, and they need open no port.
     "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
 }
+_TRANSPORTS = "OMPI_MCA_btl"
+_SHARED_MEMORY = "self,vader"
+"""Enough for our own ranks, which are all on this host and so need open no port."""
+_FOR_SPAWNING = {
+    # A process reaches the workers that it spawns only over TCP.
+    _TRANSPORTS: f"{_SHARED_MEMORY},tcp",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    # To spawn, Open MPI 5 starts a daemon, which has variables of its own for this.
+    "PRTE_ALLOW_RUN_AS_ROOT": "1",
+    "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+"""What trtllm-serve and trtllm-bench need to start their workers."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,14 @@ class Mpirun:
         return [self.path, *flags, "-n", str(ranks), *program]
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        return (_OPEN_MPI_DEFAULTS if self.open_mpi else {}) | without_outer_job(inherited)
+        """For someone else's program, which may spawn ranks."""
+        defaults = _OPEN_MPI_DEFAULTS | _FOR_SPAWNING if self.open_mpi else {}
+        return defaults | without_outer_job(inherited)
+
+    def rank_environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """For our own ranks."""
+        defaults = _OPEN_MPI_DEFAULTS | {_TRANSPORTS: _SHARED_MEMORY} if self.open_mpi else {}
+        return defaults | _outside_any_job(inherited)
 
     def folders(self, scratch: Path, shared_memory: Path) -> dict[str, str]:
         """Variables that keep the job's files where they are removed with it. Open MPI 5 renamed both."""
@@ -57,6 +74,14 @@ class Mpirun:
 
 
 def without_outer_job(inherited: Mapping[str, str]) -> dict[str, str]:
+    """For a program that one of our ranks starts. It must neither join our job nor be held to our transport."""
+    variables = _outside_any_job(inherited)
+    if variables.get(_TRANSPORTS) == _SHARED_MEMORY:
+        return _FOR_SPAWNING | {name: value for name, value in variables.items() if name != _TRANSPORTS}
+    return variables
+
+
+def _outside_any_job(inherited: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value for name, value in inherited.items() if not name.startswith(_OUTER_JOB) or name.startswith(_KEPT)
     }

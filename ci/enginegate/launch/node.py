@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from enginegate.launch.keeper import Keeper, descendants
-from enginegate.launch.messages import NODE_ORDERS, SCRATCH, SECRET, Ended, Keeping
+from enginegate.launch.messages import NODE_ORDERS, SECRET, Ended, Keeping, scratch_variables
 from enginegate.launch.network import dial
 from enginegate.launch.postmortem import kills_for_memory
 from enginegate.launch.process import await_gpu_release, private_folders
@@ -91,7 +91,7 @@ def main(command: list[str], address: tuple[str, int], name: str, log_prefix: st
     except (EOFError, OSError) as error:
         sys.exit(f"{node} cannot reach the controller at {address[0]} ({error}). ENGINEGATE_ADDRESS sets the address.")
     task, folders = Task(controller, Path(f"{log_prefix}.rank{rank}.log")), private_folders(f"{name}-{rank}")
-    own = {SCRATCH: str(folders[0]), "CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])}
+    own = scratch_variables(folders[0]) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])}
     try:
         folders[0].mkdir(0o700)
         return task.run(command, dict(os.environ) | own)
