@@ -41,15 +41,16 @@ features:
     otherwise: this checkout has no unit tests of its test utilities
   bench_data:
     path: tensorrt_llm/bench/dataset/prepare_dataset.py
-    lines: ["1.3"]
+    lines: ["1.3", "1.4"]
     otherwise: this checkout's trtllm-bench cannot prepare a data set
 
 steps:
   - name: wheel
     timeout: 21600
     commands:
+      # The base image of 1.3 has no static NVRTC, which the build would otherwise link.
       - ["{python}", scripts/build_wheel.py, "--cuda_architectures={cuda_architectures}", "--build_dir={build_dir}",
-         "--dist_dir={dist_dir}", "--trt_root={trt_root}", "--job_count={jobs}"]
+         "--dist_dir={dist_dir}", "--trt_root={trt_root}", "--job_count={jobs}", --nvrtc_dynamic_linking]
     makes: {wheel: "{dist_dir}/tensorrt_llm-*.whl"}
   - name: install
     after: wheel

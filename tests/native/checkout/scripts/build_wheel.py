@@ -8,7 +8,10 @@ from pathlib import Path
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("--cuda_architectures", "--build_dir", "--dist_dir", "--trt_root", "--job_count"):
     parser.add_argument(flag)
+parser.add_argument("--nvrtc_dynamic_linking", action="store_true")
 arguments = parser.parse_args()
+if not arguments.nvrtc_dynamic_linking:
+    raise SystemExit("CMake found no static NVRTC, as in the base image of 1.3")
 
 subprocess.run(["cmake", "-S", "cpp", "-B", arguments.build_dir], check=True)
 Path(arguments.dist_dir).mkdir(exist_ok=True)
