@@ -25,6 +25,9 @@ class Scorers:
         )
         """The original model, or the simulation of the engine's checkpoint."""
         self.control = replace(self.exact, dtype=settings.dtype, attention=settings.attention, control=True)
+        if export and run.profile.fp8_attention:
+            # The simulation rounds keys and values as the engine does, so the rounding of queries would stand out.
+            self.control = replace(self.control, rounds_queries=True)
         self.spread = fidelity.sequence_spread(shape, settings, run.weights_only)
         if self.opaque:
             self.control = replace(

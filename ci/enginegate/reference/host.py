@@ -150,7 +150,9 @@ def _recipe(scorer: Scorer) -> tuple[object, ...]:
 
 
 def _model(venue: Venue, scorer: Scorer) -> ReferenceModel:
-    key = replace(scorer, weights_only=False, default_kv_scales=False, control=False, near_tie=0.0)
+    key = replace(
+        scorer, weights_only=False, default_kv_scales=False, control=False, near_tie=0.0, rounds_queries=False
+    )
     if key not in _models:
         # Keep what the next checks of this case, and the next cases of this model, will use again.
         for other in list(_models):

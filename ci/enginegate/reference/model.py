@@ -15,7 +15,7 @@ from enginegate.models.folder import adapter_config, layer_of, stored_values
 from enginegate.plan.settings import DTYPE_BYTES
 from enginegate.reference import offload
 from enginegate.reference.nearest import round_to_nearest
-from enginegate.reference.noise import control_noise, flipped_ties
+from enginegate.reference.noise import control_noise, flipped_ties, rounded_queries
 from enginegate.reference.simulation import Rounding, RoundingCache, simulate
 
 _ROWS_AT_ONCE = 64
@@ -70,6 +70,8 @@ class ReferenceModel:
         with contextlib.ExitStack() as noise:
             if scorer.control:
                 noise.enter_context(control_noise(self.model, scorer.dtype, self.rounding, query.tokens))
+            if scorer.rounds_queries:
+                noise.enter_context(rounded_queries())
             if scorer.near_tie:
                 noise.enter_context(flipped_ties(self.model, scorer.near_tie))
             logits = self.logits(query.tokens, len(query.ids), query.adapter, scorer.default_kv_scales)

@@ -9,11 +9,13 @@ import functools
 import zlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 from enginegate.contract import Tokens
+from enginegate.modeling import formats
 from enginegate.modeling.linears import is_linear, is_router
 from enginegate.models.folder import layer_of
 from enginegate.plan.settings import Dtype
@@ -43,6 +45,19 @@ def control_noise(model: Any, dtype: Dtype, rounding: Rounding, tokens: Tokens) 
                 hooks.enter_context(module.register_forward_hook(lambda _, __, out: jitter(out, FLOAT32_JITTER)))
         rounding.before = lambda _, values, *__: jitter(values, ROUNDING_JITTER)
         hooks.callback(setattr, rounding, "before", None)
+        yield
+
+
+@contextlib.contextmanager
+def rounded_queries() -> Iterator[None]:
+    """Fused attention is the one place where every architecture hands over its queries, after any rotation."""
+    attend = nn.functional.scaled_dot_product_attention
+
+    def attend_in_fp8(query: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:
+        rounded = formats.rounded(query.float(), query.new_ones((), dtype=torch.float32), "fp8")
+        return attend(rounded.to(query.dtype), *others, **options)
+
+    with mock.patch.object(nn.functional, "scaled_dot_product_attention", attend_in_fp8):
         yield
 
 
