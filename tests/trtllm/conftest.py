@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -7,6 +8,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+
+from enginegate.backends.trtllm.spec import TrtllmSpec
+from enginegate.contract import Job
+from enginegate.models.miniatures import miniature_config
+from enginegate.models.sources import shape_of
+from enginegate.plan.schema import Model
+from enginegate.plan.settings import Settings
 
 HERE = Path(__file__).parent
 SUITES = HERE.parents[1] / "suites"
@@ -20,7 +28,7 @@ def install(tmp_path, monkeypatch):
     def install(line):
         site = tmp_path / "site"
         shutil.copytree(
-            HERE / "standin", site, ignore=shutil.ignore_patterns(*ONLY_1_2 if line == "1.3" else ["_torch"])
+            HERE / "standin", site, ignore=shutil.ignore_patterns(*["_torch"] if line == "1.2" else ONLY_1_2)
         )
         for name in ("tensorrt_llm", "tensorrt") if line == "1.2" else ("tensorrt_llm",):
             (site / f"{name}-{line}.dist-info").mkdir()
@@ -30,6 +38,50 @@ def install(tmp_path, monkeypatch):
         return site
 
     return install
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """Makes a family's miniature in this process, stored in bfloat16 as most real models are."""
+
+    @functools.cache
+    def miniature(family="llama"):
+        from enginegate.modeling.loading import load_model
+        from enginegate.modeling.synthetic import make_miniature
+
+        folder = tmp_path_factory.mktemp(family)
+        make_miniature(miniature_config(family), folder)
+        load_model(folder, "bfloat16").save_pretrained(folder)
+        return folder
+
+    return miniature
+
+
+@pytest.fixture
+def load(install, miniature, tmp_path, monkeypatch):
+    """Loads a miniature on the stand-in, in this process. Takes fields of Settings and of Job."""
+    from enginegate.backends.trtllm.backend import TrtllmBackend
+
+    engines = []
+    install_once = functools.cache(install)
+    monkeypatch.setenv("ENGINEGATE_SCRATCH", str(tmp_path))
+    monkeypatch.setenv("tllm_mpi_size", "1")
+
+    def load(line, family="llama", **fields):
+        monkeypatch.syspath_prepend(install_once(line))
+        chosen = {name: fields.pop(name) for name in list(fields) if name in Settings.model_fields}
+        fixed = TrtllmSpec().settled(None, fields.get("options", {}))
+        settings = Settings(**{"dtype": "bfloat16", "runtime": "pytorch"} | chosen | fixed)
+        source, shape = miniature(family), shape_of(Model(miniature=family))
+        job = Job(source=source, name=family, shape=shape, settings=settings, device="cpu", **fields)
+        engines.append(TrtllmBackend().load(source, job))
+        return engines[-1]
+
+    yield load
+    for engine in engines:
+        engine.close()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]:
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -37,6 +37,11 @@ def test_each_line_takes_our_command(run, line, settings):
     assert run(line, **settings) == figures
 
 
+def test_the_pytorch_runtime_is_timed_in_the_cases_dtype(run, capsys):
+    run("1.3")
+    assert "dtype: float16" in capsys.readouterr().out
+
+
 def test_short_answers_are_not_timed(run, monkeypatch):
     monkeypatch.setenv("STANDIN_ENDS_EARLY", "3")
     with pytest.raises(CheckFailed, match="with a mean of 5"):

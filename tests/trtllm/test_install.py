@@ -2,6 +2,9 @@
 
 import pytest
 
+from enginegate.backends.trtllm.spec import LAUNCHER, TrtllmSpec
+from enginegate.launch.worker import Worker
+
 
 @pytest.mark.parametrize("arguments", [("run",), ("check", "org/model")])
 def test_without_tensorrt_llm_there_is_no_verdict_and_a_way_to_install_it(cli, arguments):
@@ -36,3 +39,21 @@ def test_doctor_names_each_keyword_and_flag_that_has_gone(install, on_cpu):
         "tensorrt_llm:SamplingParams takes no return_perf_metrics",
         "trtllm-build has no --tokens_per_block",
     ]
+
+
+@pytest.mark.integration
+def test_launches_side_by_side_do_not_share_the_launchers_address(install, tmp_path):
+    install("1.2")
+    workers = [Worker(1, tmp_path / name, wrapper=[LAUNCHER]) for name in ("one", "other")]
+    try:
+        addresses = {worker.call("os:getenv", "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR", timeout=60)[0] for worker in workers}
+    finally:
+        for worker in workers:
+            worker.close()
+    assert len(addresses) == 2
+
+
+@pytest.mark.parametrize("line", ["1.2", "1.3", "1.4"])
+def test_the_installed_line_is_recognised(install, monkeypatch, line):
+    monkeypatch.syspath_prepend(install(line))
+    assert TrtllmSpec().line == line

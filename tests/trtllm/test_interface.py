@@ -121,6 +121,15 @@ def test_a_described_machine_decides_what_runs(cli, machine, line, case, skip):
     assert "free_gpu_memory_fraction=0.4" in row["commands"][-1]
 
 
+def test_1_4_is_planned_as_1_3_is_and_under_its_own_name(cli):
+    def planned(line):
+        return cli("plan", "lora", "native", "--tier", "pr", "--line", line, "--machine", "8xH100", "--commands").stdout
+
+    assert "(1.4 line)" in planned("1.4")
+    assert "TensorRT-LLM 1.4" in planned("1.4")
+    assert planned("1.4").replace("LLM 1.4", "LLM 1.3").replace("(1.4 line)", "(1.3 line)") == planned("1.3")
+
+
 def test_any_sm_lifts_only_the_suite_files_limit(cli):
     def skips(machine, *flags):
         done = cli("plan", "lora", "--tier", "pr", "--line", "1.2", "--machine", machine, "--json", *flags)

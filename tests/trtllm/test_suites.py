@@ -14,6 +14,8 @@ OUT_OF_REACH = {
 }
 """What docs/trtllm.md says that each line cannot show. Any other skip is lost coverage."""
 only_1_2 = pytest.mark.skipif("1.2" not in LINES, reason="engines are the 1.2 line's")
+only_1_3 = pytest.mark.skipif("1.3" not in LINES, reason="the 1.3 line has this")
+SPECULATION = {"speculative_config": {"decoding_type": "MTP", "max_draft_len": 3}}
 
 
 def findings(done, gate):
@@ -80,13 +82,66 @@ def test_a_users_engine_is_judged_as_built(install, on_cpu, llama, edited, tmp_p
 def test_the_users_options_are_used_and_what_we_override_is_listed(install, on_cpu, llama, tmp_path, line):
     install(line)
     options = tmp_path / "serve options.yaml"
-    options.write_text(json.dumps({"max_batch_size": 4, "max_beam_width": 2, "kv_cache_config": {"max_tokens": 4096}}))
+    given = {"max_batch_size": 4, "max_beam_width": 2, "kv_cache_config": {"max_tokens": 4096}}
+    # 1.2's default sampler has known gaps, which fail the check.
+    options.write_text(json.dumps(given | ({"sampler_type": "TRTLLMSampler"} if line == "1.2" else {})))
     done = on_cpu("check", llama, "--engine-options", options, "--tier", "smoke")
     assert done.returncode == 0, done.said
     overridden = " ".join(finding["summary"] for finding in findings(done, "overridden"))
-    assert all(name in overridden for name in ("max_beam_width=1", "gather_generation_logits", "memory_fraction=0.4"))
+    assert all(name in overridden for name in ("max_beam_width=1", "config.json", "memory_fraction=0.4"))
     assert "max_batch_size" not in overridden
     assert findings(done, "beams")
+
+
+@pytest.fixture
+def check_options(install, on_cpu, llama, tmp_path):
+    def check_options(line, options, *arguments):
+        install(line)
+        (tmp_path / "serve.yaml").write_text(json.dumps(options))
+        return on_cpu("check", llama, "--engine-options", tmp_path / "serve.yaml", "--tier", "smoke", *arguments)
+
+    return check_options
+
+
+@only_1_3
+def test_speculative_decoding_is_qualified_by_its_tokens(check_options):
+    done = check_options("1.3", SPECULATION)
+    assert done.returncode == 0, done.said
+    assert {case["outcome"] for case in done.cases} == {"passed"}
+    assert findings(done, "choices")
+    assert not findings(done, "fidelity")
+    assert "the temperature and seeds" in findings(done, "tokens only")[0]["summary"]
+    unreached = " ".join(finding["summary"] for finding in findings(done, "not reached"))
+    assert all(name in unreached for name in ("prompt scores", "logit bias", "penalties"))
+
+
+@only_1_3
+@pytest.mark.slow
+def test_tokens_alone_catch_a_wrong_model_under_speculation(install, on_cpu, llama, edited, tmp_path):
+    install("1.3")
+    wrong = edited(llama, rope_theta=100.0, rope_parameters={"rope_type": "default", "rope_theta": 100.0})
+    (options := tmp_path / "serve.yaml").write_text(json.dumps(SPECULATION))
+    done = on_cpu("check", wrong, "--reference", llama, "--engine-options", options, "-k", "ragged_batch")
+    assert done.returncode == 1, done.said
+    assert [finding["outcome"] for finding in findings(done, "choices")] == ["failed"]
+
+
+@only_1_2
+@pytest.mark.slow
+def test_a_stock_1_2_fails_on_the_penalties_that_it_ignores(check_options):
+    done = check_options("1.2", {"max_batch_size": 16}, "-k", "sampling or stopping")
+    assert done.returncode == 1, done.said
+    (failed,) = (case for case in done.cases if case["outcome"] != "passed")
+    assert "repetition penalty" in failed["message"]
+
+
+@only_1_3
+@pytest.mark.slow
+def test_attention_in_fp8_is_no_false_alarm(install, on_cpu, llama):
+    install("1.3")
+    formats = ("--dtype", "float16", "--quant", "int4_awq", "--kv-cache", "fp8")
+    done = on_cpu("check", llama, *formats, "--tier", "smoke", "-k", "ragged_batch or long_prompts")
+    assert done.returncode == 0, done.said
 
 
 @pytest.mark.parametrize("line", LINES)

@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from enginegate.backends.base import Backend, Engine
 from enginegate.backends.trtllm import building
 from enginegate.backends.trtllm.built import RANKS_FILE, Built, measure_ranks
+from enginegate.backends.trtllm.folders import scratch_folder, without_code
 from enginegate.backends.trtllm.line import INSTALL, installed_line, runtime_of
 from enginegate.backends.trtllm.llm import LlmEngine
 from enginegate.backends.trtllm.runner import RunnerEngine
@@ -19,7 +19,6 @@ from enginegate.errors import CheckFailed, SetupError
 from enginegate.launch.mpirun import without_outer_job
 from enginegate.launch.process import tail
 from enginegate.modeling.checkpoint import make_checkpoint
-from enginegate.models.folder import read_json
 
 
 class TrtllmBackend(Backend):
@@ -72,24 +71,3 @@ def _compile(checkpoint: Path, job: Job, out: Path) -> None:
         found = "; ".join(problems) if built else "its config.json is not an engine's"
         raise CheckFailed(f"trtllm-build made another engine than was asked for: {found}.\n{tail(log)}")
     (out / RANKS_FILE).write_text(json.dumps(measure_ranks(checkpoint)))
-
-
-def without_code(folder: Path, job: Job) -> Path:
-    """Parts of TensorRT-LLM run a model's own code unasked. Unless it is trusted, they get a folder with none."""
-    configs = {
-        name: read_json(folder / name) for name in ("config.json", "tokenizer_config.json") if (folder / name).is_file()
-    }
-    if job.trusted or not any("auto_map" in config for config in configs.values()):
-        return folder
-    view = scratch_folder()
-    for file in folder.iterdir():
-        if file.name in configs:
-            (view / file.name).write_text(json.dumps({k: v for k, v in configs[file.name].items() if k != "auto_map"}))
-        elif file.suffix != ".py":
-            (view / file.name).symlink_to(file.resolve())
-    return view
-
-
-def scratch_folder() -> Path:
-    """It goes when the worker does."""
-    return Path(tempfile.mkdtemp(dir=os.environ["ENGINEGATE_SCRATCH"]))

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from enginegate.backends.trtllm.backend import scratch_folder, without_code
 from enginegate.backends.trtllm.building import sequence_limit, token_limit
+from enginegate.backends.trtllm.folders import in_dtype, scratch_folder, without_code
 from enginegate.backends.trtllm.line import INSTALL, installed_line, runtime_of
 from enginegate.contract import Job, RankReport, Request
 from enginegate.errors import CheckFailed, SetupError
@@ -56,7 +56,7 @@ def _command(folder: Path, job: Job, clients: int, work: Path) -> list[str]:
     options: dict[str, Any] = {**job.options, "enable_chunked_prefill": bool(settings.prefill_chunk)}
     cache = options["kv_cache_config"] = (options.get("kv_cache_config") or {}) | {"enable_block_reuse": False}
     if runtime_of(installed_line() or "1.2", settings) == "pytorch":
-        model = folder
+        model, _ = in_dtype(folder, job)
         flags |= {"backend": "pytorch", "tp": settings.tp, "pp": settings.pp, "max_seq_len": sequence_limit(job)}
         # Without both, it would choose them itself from the GPU's size.
         flags |= {"max_batch_size": settings.max_batch_size, "max_num_tokens": token_limit(job)}

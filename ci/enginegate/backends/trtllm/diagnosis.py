@@ -71,7 +71,7 @@ def steps_used(line: Line) -> Iterator[Call | list[str]]:
                 lora_targets=("q_proj", "gate_up_proj"),
                 extras=spec.optional() - ({"prompt tuning"} if variant.get("runtime") else set()),
             )
-            yield from itertools.chain(spec.steps(job), request_calls(job, line))
+            yield from itertools.chain(spec.steps(job), request_calls(job, line), [loading.conversion_call({})])
             if runtime_of(line, settings) == "engine":
                 yield loading.llm_call(job.source, job.source, job, line, built=False)[0]
 

@@ -60,7 +60,7 @@ def unsupported(line: Line, shape: Shape, settings: Settings) -> str | None:
 
 
 def _on_pytorch(line: Line, shape: Shape, settings: Settings) -> str | None:
-    where = "TensorRT-LLM 1.3" if line == "1.3" else "TensorRT-LLM's PyTorch runtime"
+    where = "TensorRT-LLM's PyTorch runtime" if line == "1.2" else f"TensorRT-LLM {line}"
     if shape.family in _NO_PYTORCH:
         return f"{where} does not support the {shape.family} family"
     if axes := settings.changed(*ENGINE_AXES, "embedding"):

@@ -1,4 +1,4 @@
-"""Which line of TensorRT-LLM is installed: 1.2 builds TensorRT engines, and 1.3 has only the PyTorch runtime."""
+"""Which line of TensorRT-LLM is installed: 1.2 builds TensorRT engines, and later ones only run PyTorch."""
 
 import functools
 import importlib.util
@@ -8,11 +8,14 @@ import subprocess
 import sys
 from typing import Literal
 
+from packaging.version import Version
+
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import find_mpirun
+from enginegate.plan.machine import installed_version
 from enginegate.plan.settings import Settings
 
-Line = Literal["1.2", "1.3"]
+Line = Literal["1.2", "1.3", "1.4"]
 Runtime = Literal["engine", "runner", "pytorch"]
 """A built engine under the LLM API, one under the older ModelRunner, or no engine."""
 
@@ -29,11 +32,19 @@ def installed_line() -> Line | None:
     if package is None or package.origin is None:
         return None
     modules = {module.name for module in pkgutil.iter_modules(package.submodule_search_locations)}
-    return "1.2" if "_tensorrt_engine" in modules else "1.3"
+    if "_tensorrt_engine" in modules:
+        return "1.2"
+    # No feature that we use tells the later two apart.
+    return "1.4" if Version(installed_release() or "1.3").release >= (1, 4) else "1.3"
+
+
+def installed_release() -> str:
+    """Empty for a checkout that was never installed."""
+    return installed_version("tensorrt_llm") or ""
 
 
 def runtime_of(line: Line, settings: Settings) -> Runtime:
-    if line == "1.3" or settings.runtime == "pytorch":
+    if line != "1.2" or settings.runtime == "pytorch":
         return "pytorch"
     return "engine" if settings.attention_plugin else "runner"
 

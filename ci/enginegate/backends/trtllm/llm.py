@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,16 @@ from typing import Any
 import torch
 
 from enginegate.backends.base import Engine
-from enginegate.backends.trtllm.building import sequence_limit
-from enginegate.backends.trtllm.built import RANKS_FILE, Built, quant_name, rank_evidence
+from enginegate.backends.trtllm import trial
+from enginegate.backends.trtllm.built import Built
 from enginegate.backends.trtllm.calls import resolve
+from enginegate.backends.trtllm.folders import in_dtype
 from enginegate.backends.trtllm.line import Line, runtime_of
-from enginegate.backends.trtllm.loading import llm_call
-from enginegate.backends.trtllm.requests import NO_END, generate_call, sampling_call
+from enginegate.backends.trtllm.loaded import block_tokens, profile_of
+from enginegate.backends.trtllm.loading import llm_call, start_llm, why_no_logits
+from enginegate.backends.trtllm.requests import NO_END, chosen_token_logprobs, generate_call, sampling_call
 from enginegate.backends.trtllm.results import Raw, Reader, rank_report
 from enginegate.contract import (
-    BLOCK_TOKENS,
     Ability,
     Adapter,
     Chat,
@@ -32,31 +34,55 @@ from enginegate.contract import (
     RankReport,
     Request,
 )
-from enginegate.errors import InputError
+from enginegate.errors import EngineDied, GateError, InputError
 from enginegate.modeling.loading import encode
 from enginegate.modeling.memory import tensor_bytes
+
+ANSWER_SECONDS = 120
+"""After an error, an executor that takes longer than this to make one token is dead."""
 
 
 class LlmEngine(Engine):
     def __init__(self, folder: Path, model: Path, job: Job, line: Line) -> None:
-        self._folder, self._job, self._runtime = folder, job, runtime_of(line, job.settings)
+        self._job, self._runtime = job, runtime_of(line, job.settings)
         self._reader, built = Reader(model), Built.read(folder)
-        self._engine = built if built and built.build else None
-        if job.adapters and self._engine and not self._engine.plugins.get("lora_plugin"):
+        engine = built if built and built.build else None
+        if job.adapters and engine and not engine.plugins.get("lora_plugin"):
             raise InputError(f"{folder} was built without --lora_plugin, so it cannot serve adapters.")
-        self._call, self._overridden = llm_call(folder, model, job, line, built=self._engine is not None)
+        folder, retyped = in_dtype(folder, job) if self._runtime == "pytorch" else (folder, [])
+        self._call, overridden = llm_call(folder, model, job, line, built=engine is not None)
         print(self._call)
-        self.llm = self._call.run()
-        self._refusals = (ValueError, InputError, resolve("tensorrt_llm.llmapi:RequestError"))
+        self.llm = start_llm(self._call, job)
+        self._profile = profile_of(self.llm.args, folder, job, self._runtime, engine)
+        self._overridden = (*retyped, *overridden, *self._profile.overridden)
+        self._block_tokens, self._chosen_only = block_tokens(self.llm.args, engine), chosen_token_logprobs()
+        self._request_error = resolve("tensorrt_llm.llmapi:RequestError")
         self._adapter_ids: dict[Adapter, int] = {}
         self._waiter = ThreadPoolExecutor(1)
+        self._submitted: dict[Future[Completion], Request] = {}
+        """Those that have not finished."""
+        self._refused: dict[Ability, str] = {}
+        """What this configuration will not do. A request for any of it is not sent."""
+        if reason := why_no_logits(job):
+            self._give_up_logits(reason)
+        # Our own configurations must serve everything. With beams, the runtime takes no other kind of request.
+        if job.options and self._runtime == "pytorch" and job.settings.beams == 1:
+            self._try_out()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        started = [self._start(request) for request in requests]
-        return [self._finish(request, *pending) for request, pending in zip(requests, started, strict=True)]
+        done: dict[int, Completion] = {}
+        for batch in self._batches(requests):
+            self._make_way(requests[batch[0]])
+            started = {index: self._start(requests[index]) for index in batch}
+            done |= {index: self._finish(requests[index], *pending) for index, pending in started.items()}
+        return [done[index] for index in range(len(requests))]
 
     def submit(self, request: Request) -> Future[Completion]:
-        return self._waiter.submit(self._finish, request, *self._start(request))
+        self._make_way(request)
+        future = self._waiter.submit(self._finish, request, *self._start(request))
+        self._submitted[future] = request
+        future.add_done_callback(self._submitted.pop)
+        return future
 
     def stream(self, request: Request) -> Iterator[Piece]:
         async def gather() -> list[Piece]:
@@ -64,6 +90,7 @@ class LlmEngine(Engine):
             outputs = (partial.outputs[0] async for partial in pending)
             return [Piece(tuple(output.token_ids_diff), output.text_diff) async for output in outputs]
 
+        self._make_way(request)
         return iter(asyncio.run(gather()))
 
     def iterations(self) -> list[Iteration]:
@@ -75,31 +102,12 @@ class LlmEngine(Engine):
         return rank_report(0, self._job.device)
 
     def profile(self) -> Profile:
-        job, engine, overridden = self._job, self._engine, list(self._overridden)
-        lacks: dict[Ability, str] = {}
-        if self._runtime == "engine":
-            lacks["token checks"] = "an engine looks up any token id, without checking its range"
-        if engine and not engine.scores_prompts:
-            lacks["prompt scores"] = lacks["logits"] = "the engine was built without --gather_context_logits"
-        elif self._runtime == "engine" and not engine:
-            lacks["reuse counts"] = "the LLM API built this engine"
-            if not self._call.arguments["build_config"].arguments["gather_context_logits"]:
-                lacks["prompt scores"] = lacks["logits"] = "the engine was built without context logits"
-        if engine and job.settings.block_reuse and not engine.reuses_blocks:
-            why = "it gathers context logits" if engine.scores_prompts else "it has no paged context FMHA"
-            lacks["reuse counts"] = f"this engine reuses no blocks, because {why}"
-        evidence = [self._echo()]
-        if engine:
-            evidence = [engine.against(job, (self._folder / RANKS_FILE).is_file()), *rank_evidence(self._folder, job)]
-        overlaps = self._runtime == "pytorch" and not self._call.arguments.get("disable_overlap_scheduler")
-        return Profile(
-            max_length=sequence_limit(job),
-            max_prompt=engine.longest_prompt(bool(job.settings.prefill_chunk)) if engine else None,
-            lacks=lacks,
-            overridden=tuple(overridden),
-            evidence=tuple(evidence),
-            lookahead=int(overlaps),
-        )
+        evidence = self._profile.evidence or ()
+        if reason := self._refused.get("full scores"):
+            unseen = "the fidelity gate, prompt scores, the temperature and seeds"
+            evidence += (Evidence("tokens only", f"{reason}, so tokens alone are judged. Not reached: {unseen}"),)
+        lacks = {**self._profile.lacks, **self._refused}
+        return replace(self._profile, lacks=lacks, overridden=self._overridden, evidence=evidence)
 
     def memory_bytes(self) -> int:
         """The driver's alone. A result that it kept would hold its logits."""
@@ -112,34 +120,85 @@ class LlmEngine(Engine):
         self._waiter.shutdown(cancel_futures=True)
         self.llm.shutdown()
 
-    def _echo(self) -> Evidence:
-        """The ranks' tensors are out of reach, so this is only what the LLM says that it loaded."""
-        arguments, settings = self.llm.args, self._job.settings
-        formats = getattr(arguments, "quant_config", None)
-        said = {
-            "tp": arguments.tensor_parallel_size,
-            "pp": arguments.pipeline_parallel_size,
-            "quant": quant_name(getattr(formats, "quant_algo", None)),
-        }
-        if settings.ep > 1:
-            said["ep"] = arguments.moe_expert_parallel_size
-        if settings.kv_cache:
-            said["kv_cache"] = (
-                quant_name(getattr(formats, "kv_cache_quant_algo", None)) or arguments.kv_cache_config.dtype
-            )
-        wrong = [
-            f"{name} is {v}, not {getattr(settings, name)}" for name, v in said.items() if v != getattr(settings, name)
-        ]
-        summary = "TensorRT-LLM reports " + ", ".join(f"{name} {value}" for name, value in said.items())
-        return Evidence("loaded settings", summary, tuple(wrong))
+    def _give_up_logits(self, reason: str) -> None:
+        self._reader.tokens_only = True
+        self._refused |= {"full scores": reason, "prompt scores": reason, "logits": reason}
+
+    def _try_out(self) -> None:
+        """Learn which of the things that probes ask for the user's options rule out."""
+
+        def serve(request: Request) -> Completion:
+            return self.generate([request])[0]
+
+        if not self._reader.tokens_only and (reason := trial.refusal(serve, trial.SMALLEST)):
+            self._give_up_logits(reason)
+        if not self._reader.tokens_only and (reason := trial.refusal(serve, trial.SCORED)):
+            self._refused |= {"prompt scores": reason, "logits": reason}
+        self._refused |= trial.refused_settings(serve)
+
+    def _can_share(self, one: Request, other: Request) -> bool:
+        """Whether the executor survives a step that holds both."""
+        if "mixed biases" not in self._profile.lacks or not (one.logit_bias or other.logit_bias):
+            return True
+        # The same samplers lose count of the biased rows when requests have drafts.
+        return bool(one.logit_bias and other.logit_bias) and not self._job.options.get("speculative_config")
+
+    def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
+        """The requests' indices, in as few batches as can safely run."""
+        batches: list[list[int]] = []
+        for index, request in enumerate(requests):
+            fitting = [batch for batch in batches if self._can_share(requests[batch[0]], request)]
+            if fitting:
+                fitting[0].append(index)
+            else:
+                batches.append([index])
+        return batches
+
+    def _make_way(self, request: Request) -> None:
+        wait([future for future, other in self._submitted.copy().items() if not self._can_share(request, other)])
 
     def _start(self, request: Request) -> tuple[Any, int]:
+        if (request.score_prompt or request.return_logits) and (reason := self._refused.get("prompt scores")):
+            return Completion(error=reason), NO_END
         try:
             return self._send(request, stream=False)
-        except self._refusals as error:
+        except (ValueError, InputError) as error:  # it never reached the executor
             return Completion(error=str(error) or repr(error)), NO_END
+        except GateError:
+            raise
+        except Exception as error:
+            return self._failed(request, error), NO_END
 
-    def _send(self, request: Request, stream: bool) -> tuple[Any, int]:
+    def _failed(self, request: Request, error: Exception) -> Completion:
+        """An executor that dies fails its requests just as it refuses a bad one, so see whether it still serves."""
+        said = str(error) or repr(error)
+        if not self._still_serves(beside=request):
+            raise EngineDied(f"TensorRT-LLM's executor stopped, and serves no more requests. Its last error: {said}")
+        if not isinstance(error, ValueError | self._request_error):
+            raise error
+        return Completion(error=said)
+
+    def _still_serves(self, beside: Request) -> bool:
+        """The rest of that request's batch may still be running, so this one must be able to join it."""
+        request = replace(trial.SMALLEST, beams=self._job.settings.beams if self._runtime == "pytorch" else 1)
+        if not self._can_share(request, beside) and self._can_share(beside, beside):
+            request = replace(request, logit_bias=((0, 0.0),))  # the others all have a bias
+        answered: Future[bool] = Future()
+
+        def ask() -> None:
+            try:
+                self._send(request, stream=False, logits=False)[0].result()
+            except Exception:
+                answered.set_result(False)
+            else:
+                answered.set_result(True)
+
+        # A dead executor may never answer, and a thread of this kind does not keep the process alive.
+        threading.Thread(target=ask, daemon=True).start()
+        wait([answered], timeout=ANSWER_SECONDS)
+        return answered.done() and answered.result()
+
+    def _send(self, request: Request, stream: bool, logits: bool = True) -> tuple[Any, int]:
         tokens = encode(self._reader.tokenizer, request.prompt)
         if not tokens:
             raise InputError("the prompt is empty")  # 1.2 raises IndexError
@@ -152,7 +211,8 @@ class LlmEngine(Engine):
             bias[token] += amount
         if request.adapter:
             self._adapter_ids.setdefault(request.adapter, len(self._adapter_ids) + 1)
-        sampling = sampling_call(request, self._runtime, self._reader.end_tokens, len(tokens), bias)
+        ends, logits = self._reader.end_tokens, logits and not self._reader.tokens_only
+        sampling = sampling_call(request, self._runtime, ends, len(tokens), bias, logits, self._chosen_only)
         call = generate_call(request, prompt, sampling, self._runtime, self._adapter_ids, stream)
         parameters = sampling.run()
         if request.stop:
@@ -166,8 +226,8 @@ class LlmEngine(Engine):
             return pending
         try:
             result = pending.result()
-        except self._refusals as error:
-            return Completion(error=str(error) or repr(error))
+        except Exception as error:
+            return self._failed(request, error)
         if odd := [output.finish_reason for output in result.outputs if output.finish_reason not in ("stop", "length")]:
             return Completion(error=getattr(result, "error", None) or f"the request ended as {odd[0]}")
         beams = [
@@ -175,7 +235,7 @@ class LlmEngine(Engine):
             for o in result.outputs
         ]
         metrics = result.outputs[0].request_perf_metrics
-        reused = metrics.kv_cache_metrics.num_reused_blocks * BLOCK_TOKENS if metrics else 0
+        reused = metrics.kv_cache_metrics.num_reused_blocks * self._block_tokens if metrics else 0
         reused = getattr(result, "cached_tokens", 0) or reused
         return self._reader.completion(
             request, tuple(result.prompt_token_ids), beams, result.context_logits, end, reused

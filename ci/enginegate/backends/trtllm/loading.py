@@ -1,20 +1,28 @@
 """The call that loads an engine or a model, and where it departs from the user's own options."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import pydantic
 
 from enginegate.backends.trtllm.building import VIRTUAL_TOKENS, build_config_call, sequence_limit, token_limit
 from enginegate.backends.trtllm.calls import Call
 from enginegate.backends.trtllm.line import Line, runtime_of
 from enginegate.backends.trtllm.lora import lora_of, tunes_prompts
 from enginegate.contract import Job
+from enginegate.errors import InputError
 
 KV_CACHE_SHARE = 0.4
 """Of the free GPU memory. TensorRT-LLM's own 0.9 would leave the reference no room."""
+_LEAVES_ROOM = f"kv_cache_config.free_gpu_memory_fraction={KV_CACHE_SHARE}, to leave the reference room"
 HOST_ADAPTERS = 8
 LLM_CLASSES = {"engine": "tensorrt_llm._tensorrt_engine:LLM", "pytorch": "tensorrt_llm:LLM"}
 _EMBEDDINGS = {"vocab": "SHARDING_ALONG_VOCAB", "hidden": "SHARDING_ALONG_HIDDEN"}
+_SERVER_ONLY = ("allow_request_chat_template", "disagg_cluster", "internal_request_auth_key")
+"""trtllm-serve keeps these options for itself, and `LLM` would refuse them."""
 _NESTED = {
     "kv_cache_config": "tensorrt_llm.llmapi:KvCacheConfig",
     "lora_config": "tensorrt_llm.lora_helper:LoraConfig",
@@ -32,11 +40,15 @@ def llm_call(folder: Path, tokenizer: Path, job: Job, line: Line, built: bool) -
     """Also returns what was overridden. The settings come first, then the user's options, then what probes need."""
     on_engine = runtime_of(line, job.settings) == "engine"
     ours = _common(job, line) | (_for_engine(job, built) if on_engine else _for_pytorch(job))
-    theirs = {name: value for name, value in job.options.items() if name != "backend"}
+    theirs = {name: value for name, value in job.options.items() if name not in ("backend", *_SERVER_ONLY)}
     overridden = _unstated(ours, theirs, built) if job.options else []
+    overridden += [f"{name} left out, since only a server uses it" for name in _SERVER_ONLY if name in job.options]
     arguments = ours | theirs
     for name in _NESTED.keys() & ours.keys():
         arguments[name] = ours[name] | (theirs.get(name) or {})
+    if (arguments["kv_cache_config"]["free_gpu_memory_fraction"] or 1) > KV_CACHE_SHARE:
+        arguments["kv_cache_config"]["free_gpu_memory_fraction"] = KV_CACHE_SHARE
+        overridden.append(_LEAVES_ROOM)
     for name, (value, why) in _required(job, line).items():
         if job.options and (name not in theirs or theirs[name] != value):
             overridden.append(f"{name}={value}, {why}")
@@ -45,6 +57,42 @@ def llm_call(folder: Path, tokenizer: Path, job: Job, line: Line, built: bool) -
         arguments[name] = arguments[name] and Call(_NESTED[name], arguments[name])
     places = {"model": str(folder), "tokenizer": str(tokenizer), "trust_remote_code": job.trusted}
     return Call(LLM_CLASSES["engine" if on_engine else "pytorch"], places | arguments | places), overridden
+
+
+def conversion_call(options: Mapping[str, Any]) -> Call:
+    """The function with which trtllm-serve makes arguments of its options file. It edits what it is given."""
+    arguments = {"llm_args": {}, "llm_args_dict": copy.deepcopy(options)}
+    return Call("tensorrt_llm.llmapi.llm_args:update_llm_args_with_extra_dict", arguments)
+
+
+def start_llm(call: Call, job: Job) -> Any:
+    """Runs `llm_call`'s call, with the user's options read as trtllm-serve reads them."""
+    if not job.options:
+        return call.run()
+    ours = {name: value for name, value in call.arguments.items() if isinstance(value, Call)}
+    plain = {name: value for name, value in call.arguments.items() if name not in ours}
+    try:
+        converted = conversion_call(plain).run()
+    except (TypeError, ValueError) as error:
+        raise _refused(error) from None
+    try:
+        return replace(call, arguments=converted | ours).run()
+    except pydantic.ValidationError as error:
+        raise _refused(error) from None
+
+
+def _refused(error: Exception) -> InputError:
+    return InputError(f"--engine-options: TensorRT-LLM refuses them: {error}")
+
+
+def why_no_logits(job: Job) -> str | None:
+    """Why this engine must never be asked for logits. Whether any other gives them is found by asking."""
+    if job.timed:
+        return "the engine is only timed"
+    if job.options.get("speculative_config"):
+        # Later samplers refuse such a request, but it kills the executor of earlier ones.
+        return "speculative decoding gives no logits"
+    return None
 
 
 def _common(job: Job, line: Line) -> dict[str, Any]:
@@ -70,10 +118,13 @@ def _common(job: Job, line: Line) -> dict[str, Any]:
         arguments["lora_config"] = {
             "max_lora_rank": lora.rank,
             "lora_target_modules": list(lora.modules),
-            "trtllm_modules_to_hf_modules": lora.modules,
+            "trtllm_modules_to_hf_modules": lora.names,
             "max_loras": settings.adapter_slots,
             "max_cpu_loras": max(HOST_ADAPTERS, lora.count, settings.adapter_slots),
         }
+        # The swap suits an engine's fused MLP. A user's own lora_config is judged as their server would read it.
+        if "mlp_gate_up" in lora.modules and not job.options.get("lora_config"):
+            arguments["lora_config"]["swap_gate_up_proj_lora_b_weight"] = runtime_of(line, settings) != "pytorch"
     return arguments
 
 
@@ -103,7 +154,10 @@ def _for_pytorch(job: Job) -> dict[str, Any]:
 
 
 def _required(job: Job, line: Line) -> dict[str, tuple[object, str]]:
-    required: dict[str, tuple[object, str]] = {"gather_generation_logits": (True, "to read the logits")}
+    required: dict[str, tuple[object, str]] = {}
+    # The PyTorch runtime returns logits without this, which on one GPU moves the model into the driver's process.
+    if runtime_of(line, job.settings) == "engine" and not why_no_logits(job):
+        required["gather_generation_logits"] = (True, "to read the logits")
     if job.options.get("skip_tokenizer_init"):
         required["skip_tokenizer_init"] = (False, "to send text")
     if job.options.get("num_postprocess_workers"):
@@ -125,5 +179,5 @@ def _unstated(ours: Mapping[str, Any], theirs: Mapping[str, Any], built: bool) -
     names = () if built else ("max_batch_size", "max_seq_len")
     found = [f"{name}={ours[name]}, which the options do not set" for name in names if name in ours.keys() - theirs]
     if "free_gpu_memory_fraction" not in (theirs.get("kv_cache_config") or {}):
-        found.append(f"kv_cache_config.free_gpu_memory_fraction={KV_CACHE_SHARE}, to leave the reference room")
+        found.append(_LEAVES_ROOM)
     return found

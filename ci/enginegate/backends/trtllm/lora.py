@@ -40,6 +40,11 @@ class Lora:
     count: int
     example: Adapter
 
+    @property
+    def names(self) -> dict[str, str]:
+        """`modules`, and all of Q, K and V. TensorRT-LLM looks up the name of any that an adapter leaves out."""
+        return {"attn_q": "q_proj", "attn_k": "k_proj", "attn_v": "v_proj"} | self.modules
+
 
 def is_prompt_tuning(adapter: Adapter) -> bool:
     return adapter.path.is_dir() and adapter_config(adapter.path)["peft_type"] == "PROMPT_TUNING"

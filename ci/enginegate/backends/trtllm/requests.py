@@ -1,12 +1,13 @@
 """From a request of the contract to the calls that send it."""
 
 import contextlib
+import inspect
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from enginegate.backends.trtllm.calls import Call
+from enginegate.backends.trtllm.calls import Call, resolve
 from enginegate.backends.trtllm.line import Runtime
 from enginegate.backends.trtllm.loading import LLM_CLASSES
 from enginegate.backends.trtllm.lora import is_prompt_tuning
@@ -40,8 +41,24 @@ def is_steered(request: Request) -> bool:
     return bool(request.processor or request.guide or request.logit_bias or request.sampling.repetition_penalty != 1)
 
 
-def sampling_call(request: Request, runtime: Runtime, end_tokens: Tokens, prompt_length: int, bias: Any = None) -> Call:
-    """`bias` is the request's logit bias as a vector."""
+def chosen_token_logprobs() -> int:
+    """The `logprobs` that asks for the chosen token's alone, which is all that beams may have.
+
+    It is 0 where there is a `logprobs_mode`. Before that, 0 meant none.
+    """
+    return 0 if "logprobs_mode" in inspect.signature(resolve("tensorrt_llm:SamplingParams")).parameters else 1
+
+
+def sampling_call(
+    request: Request,
+    runtime: Runtime,
+    end_tokens: Tokens,
+    prompt_length: int,
+    bias: Any = None,
+    logits: bool = True,
+    chosen_only: int = 1,
+) -> Call:
+    """`bias` is the request's logit bias as a vector. `chosen_only` is what `chosen_token_logprobs` returned."""
     stops, sampling = stop_tokens(request, end_tokens), request.sampling
     arguments: dict[str, Any] = {
         "max_tokens": request.max_tokens,
@@ -66,9 +83,9 @@ def sampling_call(request: Request, runtime: Runtime, end_tokens: Tokens, prompt
     if request.beams > 1:
         # A beam's logits are those of its slot, not of its ancestors, so only its total is asked for.
         arguments |= {"use_beam_search": True, "n": request.beams, "best_of": request.beams, "length_penalty": 0.0}
-        arguments |= {"logprobs": 1} if runtime == "pytorch" else {"_return_log_probs": True}
+        arguments |= {"logprobs": chosen_only} if runtime == "pytorch" else {"_return_log_probs": True}
     else:
-        arguments["return_generation_logits"] = not is_steered(request)
+        arguments["return_generation_logits"] = logits and not is_steered(request)
         arguments |= _drawing(request, "seed") if sampling.temperature else {"top_k": 1}
     if sampling.repetition_penalty != 1:
         arguments["repetition_penalty"] = float(sampling.repetition_penalty)

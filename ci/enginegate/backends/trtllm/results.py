@@ -26,8 +26,14 @@ class Raw:
     total: float | None
 
 
+class NoLogits(SetupError):
+    """TensorRT-LLM served a request without the logits that it asked for."""
+
+
 class Reader:
     def __init__(self, model: Path) -> None:
+        self.tokens_only = False
+        """The generated tokens come with no logits."""
         config = loading.load_config(model)
         self.tokenizer, self.end_tokens = loading.load_tokenizer(model), loading.end_tokens(model, config)
         self.vocab: int = config.vocab_size
@@ -59,7 +65,8 @@ class Reader:
         elif raw.stopped and end in stops:
             tokens += (end,)  # an engine leaves the end token out, and its logits too
         scores, logits, total = None, None, raw.total
-        if request.beams == 1 and not is_steered(request) and len(tokens) <= len(raw.tokens):
+        has_logits = request.beams == 1 and not is_steered(request) and not self.tokens_only
+        if has_logits and len(tokens) <= len(raw.tokens):
             rows = self._rows(raw.logits, "generation")[: len(tokens)]
             scores, logits = score(rows, tokens[: len(rows)]), rows.numpy() if request.return_logits else None
             total = float(scores.logprobs[:, 0].sum())
@@ -76,10 +83,7 @@ class Reader:
     def _rows(self, logits: Any, kind: str) -> torch.Tensor:
         """Without leading axes of size 1, and without the columns that pad the vocabulary."""
         if logits is None:
-            raise SetupError(
-                f"TensorRT-LLM returned no {kind} logits, so its output cannot be judged. Speculative decoding and "
-                "some other options turn them off. Drop those, or qualify the server with --backend openai."
-            )
+            raise NoLogits(f"TensorRT-LLM returned no {kind} logits, although it was asked for them")
         rows: torch.Tensor = logits.reshape(-1, logits.shape[-1])[:, : self.vocab].float().cpu()
         return rows
 

@@ -12,7 +12,7 @@ from enginegate.backends.trtllm import building, limits, loading
 from enginegate.backends.trtllm.built import Built
 from enginegate.backends.trtllm.calls import Call
 from enginegate.backends.trtllm.line import Line, installed_line, require_import, runtime_of
-from enginegate.backends.trtllm.options import settings_in
+from enginegate.backends.trtllm.options import dtype_in, require_whole_contexts, settings_in
 from enginegate.contract import Ability, Job
 from enginegate.errors import InputError
 from enginegate.models.folder import read_json
@@ -21,7 +21,11 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 LAUNCHER = "trtllm-llmapi-launch"
-_CODE = ("enginegate.backends.trtllm.building", "enginegate.backends.trtllm.backend")
+_CODE = (
+    "enginegate.backends.trtllm.building",
+    "enginegate.backends.trtllm.backend",
+    "enginegate.backends.trtllm.folders",
+)
 _CHECKPOINT_AXES = ("dtype", "quant", "kv_cache", "tp", "pp", "ep", "embedding")
 
 
@@ -120,15 +124,17 @@ class TrtllmSpec(BackendSpec):
         return [*(TORCH.commands(job)[:1] if exports else ()), *lines]
 
     def defaults(self, model: Path) -> dict[str, Any]:
-        config = read_json(model / "config.json")
-        return {"dtype": "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"}
+        return {"dtype": "bfloat16" if dtype_in(read_json(model / "config.json")) == "bfloat16" else "float16"}
 
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
         settings, built = settings_in(options), Built.read(engine) if engine else None
         wants_engine = built is not None or options.get("backend") in ("tensorrt", "trt")
-        if wants_engine and self.line == "1.3":
-            raise InputError("TensorRT-LLM 1.3 runs no TensorRT engines or checkpoints. See docs/upgrading.md.")
+        if wants_engine and self.line != "1.2":
+            raise InputError(
+                f"TensorRT-LLM {self.line} runs no TensorRT engines or checkpoints. See docs/upgrading.md."
+            )
         if built:
+            require_whole_contexts((built.model.get("mapping") or {}).get("cp_size"), str(engine))
             return settings | built.settings()
         exported = {name: value for name, value in super().settled(engine, {}).items() if value}
         if self.line == "1.2" and not wants_engine and (engine or options):

@@ -17,7 +17,8 @@ def main():
     command.add_argument("throughput", nargs=argparse.PARSER, choices=["throughput"])
     outer = command.parse_args()
     flags = vars(flag_parser("throughput", INTERFACE["trtllm-bench throughput"]).parse_args(outer.throughput[1:]))
-    if "auto_map" in json.loads((Path(outer.model_path) / "config.json").read_text()):
+    config = json.loads((Path(outer.model_path) / "config.json").read_text())
+    if "auto_map" in config:
         raise SystemExit("the model's own code ran")
     on_engine = flags.get("backend") == "tensorrt"
     if on_engine:
@@ -26,6 +27,7 @@ def main():
     options = yaml.safe_load(Path(flags["extra_llm_api_options"]).read_text())
     check("tensorrt_llm._tensorrt_engine.LLM" if on_engine else "tensorrt_llm.LLM", options | {"model": outer.model})
     check("tensorrt_llm.llmapi.KvCacheConfig", options["kv_cache_config"])
+    print("dtype:", config.get("dtype") or config.get("torch_dtype"))
     rows = [json.loads(line) for line in Path(flags["dataset"]).read_text().splitlines()]
     assert len({row["task_id"] for row in rows}) == len(rows)
     assert all(type(token) is int for row in rows for token in row["input_ids"])

@@ -1,6 +1,8 @@
 """Real logits, from enginegate's own model code. So a pass here says nothing of the gates' margins."""
 
+import contextlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -14,12 +16,12 @@ _WEIGHTS = {"FP8": ("fp8", -1), "W8A16": ("int8", 0), "W4A16_AWQ": ("int4", 128)
 
 
 class Model:
-    def __init__(self, folder, dtype, tp, exported=False):
-        self.inner = ReferenceModel(
-            Scorer(folder=folder, dtype=dtype, export=folder if exported else None), Venue("cpu")
-        )
+    def __init__(self, folder, dtype, tp, exported=False, fp8_cache=False):
+        export, kv_cache = folder if exported else None, "fp8" if fp8_cache else None
+        self.inner = ReferenceModel(Scorer(folder=folder, dtype=dtype, export=export, kv_cache=kv_cache), Venue("cpu"))
+        self._attention = _fp8_attention if fp8_cache else contextlib.nullcontext
         self.vocab, self.padding = self.inner.model.config.vocab_size, 2 * tp
-        self.caches, self._cached, self._cache = not exported, None, None
+        self.caches, self._cached, self._cache = not exported and not fp8_cache, None, None
         self._prefilled = (None, None)
 
     def logits(self, tokens, rows, adapter):
@@ -29,7 +31,8 @@ class Model:
             logits = self._next(tuple(tokens))
         else:
             self.caches &= not adapter  # peft has changed the model in place
-            logits = self.inner.logits(tuple(tokens), rows, adapter and Adapter("adapter", Path(adapter)))
+            with self._attention():
+                logits = self.inner.logits(tuple(tokens), rows, adapter and Adapter("adapter", Path(adapter)))
             self._prefilled = ((tuple(tokens), adapter), logits[-1:])
         return torch.nn.functional.pad(logits.float(), (0, self.padding), value=_PADDING_LOGIT)
 
@@ -41,6 +44,16 @@ class Model:
             output = self.inner.model(torch.tensor([ids]), past_key_values=cache, use_cache=True, logits_to_keep=1)
         self._cached, self._cache = tokens, output.past_key_values
         return output.logits[0]
+
+
+def _fp8_attention():
+    """A kernel that reads an FP8 cache multiplies in FP8, so it rounds the queries too."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def rounding(query, *rest, **options):
+        return attend(query.to(torch.float8_e4m3fn).to(query.dtype), *rest, **options)
+
+    return mock.patch("torch.nn.functional.scaled_dot_product_attention", rounding)
 
 
 def engine_model(config):

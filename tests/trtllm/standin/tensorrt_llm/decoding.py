@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from tensorrt_llm.strict import LINE
+
 
 def decode(model, tokenizer, prompt, params, adapter, on_engine):
     end = -1 if params.ignore_eos else params.end_id
@@ -24,7 +26,7 @@ def decode(model, tokenizer, prompt, params, adapter, on_engine):
         text = tokenizer.decode(tokens, skip_special_tokens=True) if tokenizer else ""
         for stop in (stop for stop in params.stop or () if stop in text):
             text, stopped = text[: text.index(stop) + len(stop) * bool(params.include_stop_str_in_output)], True
-        asked = params._return_log_probs if on_engine else params.logprobs
+        asked = params._return_log_probs if on_engine else _asks_for_logprobs(params)
         outputs.append(
             SimpleNamespace(
                 token_ids=tokens,
@@ -35,6 +37,11 @@ def decode(model, tokenizer, prompt, params, adapter, on_engine):
             )
         )
     return outputs
+
+
+def _asks_for_logprobs(params):
+    """0 means none on 1.2, and later the chosen token's alone."""
+    return bool(params.logprobs) if LINE == "1.2" else params.logprobs is not None
 
 
 def _draw(model, tokenizer, prompt, params, adapter, end, words, on_engine):

@@ -56,12 +56,13 @@
         _return_log_probs}
     tensorrt_llm.llmapi.KvCacheConfig: {optional: max_tokens max_attention_window host_cache_size enable_block_reuse
         free_gpu_memory_fraction enable_partial_reuse copy_on_partial_reuse event_buffer_max_size dtype tokens_per_block}
+    tensorrt_llm.llmapi.llm_args.update_llm_args_with_extra_dict: {required: llm_args llm_args_dict}
     tensorrt_llm.llmapi.GuidedDecodingParams: {optional: json regex grammar structural_tag json_object}
     tensorrt_llm.executor.request.LoRARequest: {required: lora_name lora_int_id, optional: lora_path lora_ckpt_source}
     tensorrt_llm.mapping.Mapping: {optional: world_size rank gpus_per_node cp_size cp_config tp_size pp_size moe_cluster_size
         moe_tp_size moe_ep_size attn_tp_size attn_cp_size enable_attention_dp}
     tensorrt_llm.lora_helper.LoraConfig: {optional: lora_dir lora_ckpt_source max_lora_rank lora_target_modules
-        trtllm_modules_to_hf_modules max_loras max_cpu_loras}
+        trtllm_modules_to_hf_modules max_loras max_cpu_loras swap_gate_up_proj_lora_b_weight}
     tensorrt_llm.executor.request.PromptAdapterRequest: {required: prompt_adapter_name prompt_adapter_id, optional: prompt_adapter_local_path}
     tensorrt_llm.llmapi.BuildConfig: {optional: max_seq_len opt_num_tokens kv_cache_type input_timing_cache lora_config
         plugin_config max_input_len max_batch_size opt_batch_size max_beam_width max_num_tokens max_prompt_embedding_table_size
@@ -148,9 +149,10 @@
         logprobs_simple_format prompt_logprobs_simple_format return_routed_experts thinking_token_budget}
     tensorrt_llm.llmapi.KvCacheConfig: {optional: max_tokens max_attention_window host_cache_size enable_block_reuse
         free_gpu_memory_fraction enable_partial_reuse copy_on_partial_reuse event_buffer_max_size dtype tokens_per_block}
+    tensorrt_llm.llmapi.llm_args.update_llm_args_with_extra_dict: {required: llm_args llm_args_dict}
     tensorrt_llm.llmapi.GuidedDecodingParams: {optional: json regex grammar structural_tag json_object}
     tensorrt_llm.executor.request.LoRARequest: {required: lora_name lora_int_id, optional: lora_path lora_ckpt_source}
     tensorrt_llm.mapping.Mapping: {optional: world_size rank gpus_per_node cp_size cp_config tp_size pp_size moe_cluster_size
         moe_tp_size moe_ep_size attn_tp_size attn_cp_size enable_attention_dp}
     tensorrt_llm._torch.peft.lora.config.LoraConfig: {optional: lora_dir lora_ckpt_source max_lora_rank lora_target_modules
-        trtllm_modules_to_hf_modules max_loras max_cpu_loras}
+        trtllm_modules_to_hf_modules max_loras max_cpu_loras swap_gate_up_proj_lora_b_weight}

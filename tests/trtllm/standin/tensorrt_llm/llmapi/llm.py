@@ -1,31 +1,24 @@
 """The LLM API. This class is the PyTorch runtime; the engine's overrides a few parts."""
 
+import functools
 import json
 import os
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-from tensorrt_llm.llmapi.llm_args import KvCacheConfig, TorchLlmArgs
+from tensorrt_llm import sampler
+from tensorrt_llm.executor.loop import Loop, RequestError
+from tensorrt_llm.llmapi.llm_args import KvCacheConfig, TorchLlmArgs, speculation_of
 from tensorrt_llm.strict import recorded
-
-BLOCK = 32
-
-
-class RequestError(RuntimeError):
-    pass
 
 
 class RequestOutput:
-    def __init__(self, prompt, future, tokenizer):
-        self.prompt_token_ids, self._future, self._tokenizer = prompt, future, tokenizer
+    def __init__(self, prompt, wait, tokenizer):
+        self.prompt_token_ids, self._wait, self._tokenizer = prompt, wait, tokenizer
 
     def result(self):
-        try:
-            self.outputs, self.context_logits = self._future.result()
-        except Exception as error:
-            raise RequestError(str(error)) from None
+        self.outputs, self.context_logits = self._wait()
         return self
 
     async def __aiter__(self):
@@ -45,23 +38,30 @@ class LLM:
 
         self.args = args = self.arguments(**given)
         args.kv_cache_config = args.kv_cache_config or KvCacheConfig()
+        args.speculative_config = speculation_of(args)
+        self.block = args.kv_cache_config.tokens_per_block
         self.reuses = args.kv_cache_config.enable_block_reuse
         self.model = self.load(Path(args.model))
-        ranks = args.tensor_parallel_size * args.pipeline_parallel_size
+        ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.context_parallel_size
         if os.environ.get("tllm_mpi_size") != str(ranks) or "OMPI_COMM_WORLD_RANK" in os.environ:  # noqa: SIM112
             raise RuntimeError(f"start {ranks} ranks through trtllm-llmapi-launch; the stand-in spawns none")
         self.tokenizer = AutoTokenizer.from_pretrained(args.tokenizer or args.model)
-        self._executor, self._blocks, self._stats, self._iteration = ThreadPoolExecutor(1), set(), [], 0
+        self._executor = Loop(in_driver=ranks == 1 and bool(args.gather_generation_logits))
+        self._blocks, self._stats, self._iteration, self._adapters = set(), [], 0, {}
 
     def load(self, folder):
         from tensorrt_llm.compute import Model
 
         args, export = self.args, folder / "hf_quant_config.json"
-        if json.loads((folder / "config.json").read_text())["model_type"] not in ("llama", "mixtral", "phi3"):
+        config = json.loads((folder / "config.json").read_text()) | (getattr(args, "model_kwargs", None) or {})
+        if config["model_type"] not in ("llama", "mixtral", "phi3"):
             raise NotImplementedError("unknown architecture")
         formats = json.loads(export.read_text())["quantization"] if export.exists() else {}
         args.quant_config = SimpleNamespace(**formats)
-        return Model(folder, args.dtype, args.tensor_parallel_size, exported=export.exists())
+        # The `dtype` argument is accepted and never read.
+        dtype = config.get("dtype") or config["torch_dtype"]
+        fp8_cache = args.kv_cache_config.dtype == "fp8" or bool(formats.get("kv_cache_quant_algo"))
+        return Model(folder, dtype, args.tensor_parallel_size, exported=export.exists(), fp8_cache=fp8_cache)
 
     def admit(self, prompt, params, lora_request):
         if (params.best_of or params.n) != self.args.max_beam_width:
@@ -89,20 +89,31 @@ class LLM:
             raise ValueError("a prompt adapter needs enable_prompt_adapter, and block reuse off")
         params.end_id = self.tokenizer.eos_token_id if params.end_id is None else params.end_id
         params.logits_processor = pickle.loads(pickle.dumps(params.logits_processor))
-        future = self._executor.submit(self._serve, prompt, params, adapter, more.get("cache_salt"))
-        return RequestOutput(prompt, future, self.tokenizer)
+        loop = self._executor
+        future = loop.submit(params, functools.partial(self._serve, prompt, params, adapter, more.get("cache_salt")))
+        if not self.on_engine and loop.cause_of_death is None:
+            loop.cause_of_death = sampler.cause_of_death(list(loop.active.values()), self.args)
+        return RequestOutput(prompt, functools.partial(loop.result, future), self.tokenizer)
 
     def _serve(self, prompt, params, adapter, salt):
         from tensorrt_llm.decoding import decode
 
         if self.on_engine:
             prompt = [token % self.model.vocab for token in prompt]
+        else:
+            sampler.validate(params, self.args)
+        if not self.on_engine and sampler.ignores_penalties_and_seeds(self.args):
+            params.repetition_penalty, params.seed = None, self._iteration
+        if params.embedding_bias is not None and len(params.embedding_bias) != self.model.vocab:
+            raise ValueError("the bias must be as wide as the model's vocabulary")
+        if os.environ.get("STANDIN_DROPS_LOGITS"):
+            params.return_generation_logits = params.return_context_logits = False
         if params.max_tokens < 1 or max(prompt) >= self.model.vocab:
             raise ValueError("the prompt is too long, or out of range")
         path = adapter and (getattr(adapter, "lora_path", None) or adapter.prompt_adapter_local_path)
         if hasattr(adapter, "lora_path"):
-            self._check_adapter(Path(path))
-        keys = [(salt, path, tuple(prompt[:end])) for end in range(BLOCK, len(prompt), BLOCK)]
+            path = self._load_adapter(Path(path))
+        keys = [(salt, path, tuple(prompt[:end])) for end in range(self.block, len(prompt), self.block)]
         reused = sum(key in self._blocks for key in keys) if self.reuses else 0
         self._blocks.update(keys)
         context = self.model.logits(prompt, len(prompt), path) if params.return_context_logits else None
@@ -110,19 +121,23 @@ class LLM:
         for output in outputs:
             blocks = SimpleNamespace(num_reused_blocks=reused)
             output.request_perf_metrics = params.return_perf_metrics and SimpleNamespace(kv_cache_metrics=blocks)
-        self._count(len(prompt) - reused * BLOCK, len(outputs[0].token_ids) - 1)
+        self._count(len(prompt) - reused * self.block, len(outputs[0].token_ids) - 1)
         if context is None:
             return outputs, None
-        context = context[reused * BLOCK :]
+        context = context[reused * self.block :]
         if hasattr(adapter, "prompt_adapter_id"):
             context = context[[0] * 8 + list(range(len(context)))]
         return outputs, context[None]
 
-    def _check_adapter(self, path):
-        config, lora = json.loads((path / "adapter_config.json").read_text()), self.args.lora_config
-        served = {lora.trtllm_modules_to_hf_modules[role] for role in lora.lora_target_modules}
-        if config["r"] > lora.max_lora_rank or set(config["target_modules"]) - served:
-            raise ValueError("the adapter does not fit the lora_config")
+    def _load_adapter(self, path):
+        from tensorrt_llm.adapters import check_adapter, with_halves_swapped
+
+        check_adapter(path, self.args.lora_config)
+        if self.on_engine or not self.args.lora_config.swap_gate_up_proj_lora_b_weight:
+            return path
+        if path not in self._adapters:
+            self._adapters[path] = with_halves_swapped(path, os.environ["ENGINEGATE_SCRATCH"])
+        return self._adapters[path]
 
     def _count(self, prefilled, decoded):
         overlaps = not self.on_engine and not self.args.disable_overlap_scheduler

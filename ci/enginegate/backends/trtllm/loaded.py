@@ -1,0 +1,85 @@
+"""What a loaded LLM says of itself, set against what was asked for."""
+
+from pathlib import Path
+from typing import Any
+
+from enginegate.backends.trtllm.building import gathers_context_logits, sequence_limit
+from enginegate.backends.trtllm.built import RANKS_FILE, Built, quant_name, rank_evidence
+from enginegate.backends.trtllm.gaps import known_gaps, survives_mixed_biases
+from enginegate.backends.trtllm.line import Runtime, installed_release
+from enginegate.contract import BLOCK_TOKENS, Ability, Evidence, Job, Profile
+
+_SHARED_PREFIX = 2 * BLOCK_TOKENS
+"""The most that the probe of prefix reuse is sure to repeat."""
+
+
+def profile_of(arguments: Any, folder: Path, job: Job, runtime: Runtime, engine: Built | None) -> Profile:
+    """`arguments` are the LLM's own. `engine` is None unless `folder` holds one that was built beforehand."""
+    lacks = _engine_lacks(job, engine) if runtime == "engine" else {}
+    if (block := block_tokens(arguments, engine)) > _SHARED_PREFIX:
+        lacks["reuse counts"] = f"a block of {block} tokens is longer than the prefix that the probe repeats"
+    on_pytorch, release = runtime == "pytorch", installed_release()
+    if on_pytorch and not survives_mixed_biases(release):
+        lacks["mixed biases"] = "a batch in which only some requests have a bias can kill this release's executor"
+    # The other sampler is the engines' own, which has neither gap.
+    has_gaps = on_pytorch and job.options.get("sampler_type") != "TRTLLMSampler"
+    evidence = [_echo(arguments, job)]
+    if engine:
+        evidence = [engine.against(job, (folder / RANKS_FILE).is_file()), *rank_evidence(folder, job)]
+    in_driver = job.settings.ranks == 1 and arguments.gather_generation_logits
+    moved = "the model runs in the driver's own process, as TensorRT-LLM does when it gathers logits on one GPU"
+    return Profile(
+        max_length=sequence_limit(job),
+        max_prompt=engine.longest_prompt(bool(job.settings.prefill_chunk)) if engine else None,
+        lacks=lacks,
+        overridden=(moved,) if in_driver and not job.options.get("gather_generation_logits") else (),
+        evidence=tuple(evidence),
+        lookahead=int(on_pytorch and not arguments.disable_overlap_scheduler),
+        fp8_attention=on_pytorch and job.settings.kv_cache == "fp8",
+        known_gaps=known_gaps(release) if has_gaps else {},
+    )
+
+
+def block_tokens(arguments: Any, engine: Built | None) -> int:
+    """The size of a KV cache block, which an engine fixes when it is built."""
+    if engine:
+        return int(engine.plugins.get("tokens_per_block") or BLOCK_TOKENS)
+    return int(arguments.kv_cache_config.tokens_per_block or BLOCK_TOKENS)
+
+
+def _engine_lacks(job: Job, engine: Built | None) -> dict[Ability, str]:
+    lacks: dict[Ability, str] = {"token checks": "an engine looks up any token id, without checking its range"}
+    if engine is None:
+        lacks["reuse counts"] = "the LLM API built this engine"
+        if not gathers_context_logits(job):
+            lacks["prompt scores"] = lacks["logits"] = "the engine was built without context logits"
+        return lacks
+    if not engine.scores_prompts:
+        lacks["prompt scores"] = lacks["logits"] = "the engine was built without --gather_context_logits"
+    if job.settings.block_reuse and not engine.reuses_blocks:
+        why = "it gathers context logits" if engine.scores_prompts else "it has no paged context FMHA"
+        lacks["reuse counts"] = f"this engine reuses no blocks, because {why}"
+    return lacks
+
+
+def _echo(arguments: Any, job: Job) -> Evidence:
+    """The ranks' tensors are out of reach, so this is only what the LLM says that it loaded."""
+    settings, formats = job.settings, getattr(arguments, "quant_config", None)
+    said = {
+        "tp": arguments.tensor_parallel_size,
+        "pp": arguments.pipeline_parallel_size,
+        "quant": quant_name(getattr(formats, "quant_algo", None)),
+    }
+    if settings.ep > 1:
+        said["ep"] = arguments.moe_expert_parallel_size
+    if settings.kv_cache:
+        said["kv_cache"] = quant_name(getattr(formats, "kv_cache_quant_algo", None)) or arguments.kv_cache_config.dtype
+    wrong = [
+        f"{name} is {v}, not {getattr(settings, name)}" for name, v in said.items() if v != getattr(settings, name)
+    ]
+    if job.options.get("speculative_config"):
+        said["speculation"] = "on" if arguments.speculative_config else "off"
+        if not arguments.speculative_config:
+            wrong.append("speculation is off, although the options ask for it")
+    summary = "TensorRT-LLM reports " + ", ".join(f"{name} {value}" for name, value in said.items())
+    return Evidence("loaded settings", summary, tuple(wrong))
