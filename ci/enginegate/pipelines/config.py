@@ -17,7 +17,7 @@ from enginegate.plan.yamlfile import YamlFile
 FILE_NAME = "ci.yaml"
 CPU = "cpu"
 _NGC_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
-_NGC_RELEASES = {"1.2": "1.2.1", "1.3": "1.3.0"}
+_NGC_RELEASES = {"1.2": "1.2.1", "1.3": "1.3.0", "1.4": "1.4.0rc1"}
 
 
 def _backend(name: str) -> str:
@@ -77,7 +77,7 @@ class GpuRunner(Runner):
     machine: Annotated[str, AfterValidator(_gpus)]
     name: Annotated[Keyword, AfterValidator(_job_name)] | None = None
     backend: _Backend = "trtllm"
-    line: Annotated[Literal["1.2", "1.3"], BeforeValidator(lambda value: str(value).strip())] = "1.2"
+    line: Annotated[Literal["1.2", "1.3", "1.4"], BeforeValidator(lambda value: str(value).strip())] = "1.2"
     host_folder: _Folder = "/var/lib/enginegate"
 
     @property
