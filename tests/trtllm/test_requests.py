@@ -52,6 +52,8 @@ def test_a_dead_executor_is_not_taken_for_refused_requests(load, monkeypatch, li
     monkeypatch.setenv("STANDIN_DIES_AT_LENGTH", "5")
     with pytest.raises(EngineDied, match=r"executor stopped.*illegal memory access"):
         engine.generate([PLAIN, replace(PLAIN, max_tokens=5), PLAIN])
+    with pytest.raises(EngineDied, match="executor stopped"):
+        engine.generate([PLAIN])
 
 
 @pytest.mark.parametrize("request_", [PLAIN, forcing(7)], ids=["plain", "biased"])

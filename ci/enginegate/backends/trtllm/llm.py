@@ -62,7 +62,9 @@ class LlmEngine(Engine):
         self._submitted: dict[Future[Completion], Request] = {}
         """Those that have not finished."""
         self._refused: dict[Ability, str] = {}
-        """What this configuration will not do. A request for any of it is not sent."""
+        """What this configuration will not do, and why."""
+        self._death: str | None = None
+        """What to say of the executor, once it has died."""
         if reason := why_no_logits(job):
             self._give_up_logits(reason)
         # Our own configurations must serve everything. With beams, the runtime takes no other kind of request.
@@ -173,7 +175,8 @@ class LlmEngine(Engine):
         """An executor that dies fails its requests just as it refuses a bad one, so see whether it still serves."""
         said = str(error) or repr(error)
         if not self._still_serves(beside=request):
-            raise EngineDied(f"TensorRT-LLM's executor stopped, and serves no more requests. Its last error: {said}")
+            self._death = f"TensorRT-LLM's executor stopped, and serves no more requests. Its last error: {said}"
+            raise EngineDied(self._death)
         if not isinstance(error, ValueError | self._request_error):
             raise error
         return Completion(error=said)
@@ -224,12 +227,15 @@ class LlmEngine(Engine):
     def _finish(self, request: Request, pending: Any, end: int) -> Completion:
         if isinstance(pending, Completion):
             return pending
+        if self._death:  # the answer may never come
+            raise EngineDied(self._death)
         try:
             result = pending.result()
         except Exception as error:
             return self._failed(request, error)
         if odd := [output.finish_reason for output in result.outputs if output.finish_reason not in ("stop", "length")]:
-            return Completion(error=getattr(result, "error", None) or f"the request ended as {odd[0]}")
+            said = getattr(result, "error", None) or f"the request ended as {odd[0]}"
+            return self._failed(request, self._request_error(said))
         beams = [
             Raw(tuple(o.token_ids), o.finish_reason == "stop", o.text, o.generation_logits, o.cumulative_logprob)
             for o in result.outputs
