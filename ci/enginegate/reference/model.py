@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from enginegate.contract import Adapter, Answer, Query, Scorer, Tokens, Venue
+from enginegate.modeling.adapters import activate_adapter
 from enginegate.modeling.export import Export
 from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.loading import load_model, require_device
@@ -143,7 +144,7 @@ class ReferenceModel:
         # One active adapter is peft's plain path, which shares nothing with the mixed batches under test.
         self._load(adapter)
         if adapter in self._adapters:
-            self._peft.set_adapter(self._adapters[adapter], inference_mode=True)
+            activate_adapter(self._peft, self._adapters[adapter])
         idle = self._peft and adapter not in self._adapters
         with self._peft.disable_adapter() if idle else contextlib.nullcontext():
             yield self._tuned.get(adapter, self.model) if adapter else self.model

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from enginegate.contract import Adapter
+from enginegate.modeling.adapters import activate_adapter
 from enginegate.models.folder import adapter_config
 
 
@@ -28,7 +29,7 @@ class AdapterSlots:
                 self.held[adapter] = self._load(adapter)
             self.held.move_to_end(adapter)
         while len(self.held) > self._slots:
-            self._peft.set_adapter(next(reversed(self.held.values())), inference_mode=True)
+            activate_adapter(self._peft, next(reversed(self.held.values())))
             self._peft.delete_adapter(self.held.popitem(last=False)[1])
 
     def virtual_prompt(self, adapter: Adapter) -> torch.Tensor | None:
