@@ -6,6 +6,7 @@ import importlib.metadata
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from enginegate import data
 from enginegate.contract import Adapter, Query, Request, Scorer, Venue
@@ -13,7 +14,7 @@ from enginegate.errors import Unsupported
 from enginegate.gates.quantization import judge_scales
 from enginegate.gates.traces import distance
 from enginegate.modeling import checkpoint, loading, synthetic
-from enginegate.modeling.export import QuantizedMatrix
+from enginegate.modeling.export import Export, QuantizedMatrix
 from enginegate.models.folder import exported_formats
 from enginegate.models.miniatures import CONFIGS, miniature_config
 from enginegate.plan.settings import Settings
@@ -22,6 +23,8 @@ from enginegate.reference.model import ReferenceModel
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
 CPU = Venue("cpu")
+# Its checkpoints name the experts' matrices otherwise than Mixtral's, and ModelOpt has no code of its own for it.
+OTHER_FAMILIES = {"olmoe": miniature_config("mixtral") | {"model_type": "olmoe", "num_experts": 4}}
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +32,8 @@ def miniature(tmp_path_factory):
     @functools.cache
     def miniature(family):
         folder = tmp_path_factory.mktemp(family)
-        synthetic.make_miniature(
-            miniature_config(family) | {"n_layer" if "gpt" in family else "num_hidden_layers": 2}, folder
-        )
+        config = OTHER_FAMILIES.get(family) or miniature_config(family)
+        synthetic.make_miniature(config | {"n_layer" if "gpt" in family else "num_hidden_layers": 2}, folder)
         return folder
 
     return miniature
@@ -86,6 +88,19 @@ def test_adapters_load_whole_and_only_while_they_are_asked_for(miniature, tmp_pa
     assert errors(Scorer(folder=scorer.folder, weights_only=True)).max() < 1e-5
 
 
+@pytest.fixture
+def saturating_fp8(monkeypatch):
+    """On a CPU with torch 2.9, ModelOpt turns a value beyond FP8's range into NaN. A GPU's kernel clamps it."""
+    from modelopt.torch.quantization import tensor_quant
+
+    rounded = tensor_quant.fp8_eager
+
+    def saturated(values, amax):
+        return rounded(values if amax is None else values.clamp(-amax, amax), amax)
+
+    monkeypatch.setattr(tensor_quant, "fp8_eager", saturated)
+
+
 # These come last, because ModelOpt patches the classes that it quantizes.
 @pytest.mark.parametrize(
     ("family", "settings"),
@@ -97,32 +112,41 @@ def test_adapters_load_whole_and_only_while_they_are_asked_for(miniature, tmp_pa
         ("phi", Settings(quant="int8_sq")),
         ("phi3", Settings(kv_cache="fp8")),
         ("mixtral", Settings(quant="fp8")),
+        ("mixtral", Settings(quant="int4_awq")),
+        ("phimoe", Settings(quant="fp8")),
+        ("olmoe", Settings(quant="fp8")),
     ],
     ids=lambda value: value.label() if isinstance(value, Settings) else value,
 )
+@pytest.mark.usefixtures("saturating_fp8")
 def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, monkeypatch, family, settings):
     from modelopt.torch.export import unified_export_hf as exporter
 
     folder, fuse, logits = miniature(family), exporter.requantize_resmooth_fused_llm_layers, []
     tokens, calibration = text(folder, 8), data.calibration_text()[:1]
-    old = importlib.metadata.version("nvidia-modelopt").startswith("0.37.")
+    release = importlib.metadata.version("nvidia-modelopt").rpartition(".")[0]
 
     def watched(model):
         """The export's first step changes the scales, so ModelOpt's answer is taken after it."""
         fuse(model)
-        caches = [module for name, module in model.named_modules() if name.endswith("_bmm_quantizer") and old]
+        caches = [module for name, module in model.named_modules() if name.endswith("_bmm_quantizer")]
         for quantizer in caches:
-            if quantizer.is_enabled:
-                quantizer.amax = quantizer.amax.clamp_min(448)  # 0.37 exports no KV scale below 1
+            if quantizer.is_enabled and release in ("0.37", "0.42"):
+                quantizer.amax = quantizer.amax.clamp_min(448)  # these export no KV scale below 1
         logits.append(model(torch.tensor([tokens])).logits[0])
 
     monkeypatch.setattr(exporter, "requantize_resmooth_fused_llm_layers", watched)
-    if settings.quant == "int8_wo" and old:
+    if settings.quant == "int8_wo" and release == "0.37":
         with pytest.raises(Unsupported, match="no int8_wo recipe"):
             checkpoint.make_checkpoint(folder, settings, "cpu", (), tmp_path)
         return
     checkpoint.make_checkpoint(folder, settings, "cpu", calibration, tmp_path)
     assert exported_formats(tmp_path) == (settings.quant, settings.kv_cache)
+    if settings.quant:
+        stored = load_file(folder / "model.safetensors")
+        matrices = {key for key, weight in stored.items() if ".layers." in key and weight.ndim == 2}
+        routers = {key for key in matrices if key.endswith(".gate.weight")}
+        assert {f"{name}.weight" for name in Export(tmp_path).matrices} == matrices - routers
     assert loading.encode(loading.load_tokenizer(tmp_path), "A word") == host.encode(folder, ["A word"])[0]
 
     scorer, (theirs,) = Scorer(folder=folder, export=tmp_path, kv_cache=settings.kv_cache), logits
@@ -131,6 +155,12 @@ def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, mon
     assert ((ours - theirs).abs().mean(dim=1) / (original - theirs).abs().mean(dim=1)).min() < 0.02
     finding = judge_scales(*host.audit_export(CPU, scorer, folder, host.encode(folder, calibration)), from_source=True)
     assert finding.outcome == "passed", finding
+
+
+def test_an_export_that_modelopt_lacks_is_refused_in_plain_words(miniature, tmp_path):
+    calibration = data.calibration_text()[:1]
+    with pytest.raises(Unsupported, match=r"ModelOpt cannot export a phimoe model as .*int4_awq"):
+        checkpoint.make_checkpoint(miniature("phimoe"), Settings(quant="int4_awq"), "cpu", calibration, tmp_path)
 
 
 def test_nvfp4_is_read_and_rounded_as_modelopt_packs_it(monkeypatch):

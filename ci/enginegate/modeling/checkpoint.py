@@ -1,14 +1,17 @@
 """Converts a checkpoint to the case's precision, or quantizes it with ModelOpt."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils import deprecation
 
 from enginegate.errors import SetupError, Unsupported
 from enginegate.modeling import INT4_GROUPS
+from enginegate.modeling.experts import unfuse_experts
 from enginegate.modeling.formats import int4_group
 from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.linears import is_linear, matrix_of
@@ -28,11 +31,8 @@ _RECIPES = {
 def make_checkpoint(source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
     tokenizer, model = load_tokenizer(source), load_model(source, settings.dtype)
     if settings.quantized:
-        from modelopt.torch.export import export_hf_checkpoint
-
         quantize(model.to(require_device(device)), tokenizer, settings, calibration)
-        with torch.inference_mode():
-            export_hf_checkpoint(model, export_dir=out)
+        _export(model, settings, out)
     else:
         model.save_pretrained(out)
     tokenizer.save_pretrained(out)
@@ -46,12 +46,15 @@ def quantize(model: Any, tokenizer: Any, settings: Settings, calibration: Sequen
 
     try:
         # ModelOpt only warns when this fails, and then leaves attention and experts unquantized.
-        import modelopt.torch.quantization.plugins.huggingface  # noqa: F401
+        import modelopt.torch.quantization.plugins.huggingface as plugin
     except ImportError as error:
         raise SetupError(
             f"ModelOpt's support for transformers does not load ({error}). Install {error.name}; transformers 5.5 "
             "needs triton even on a CPU."
         ) from None
+    if not hasattr(plugin, "register_fused_experts_on_the_fly"):
+        unfuse_experts(model)
+    _undecorate_attention(model)
     recipe = _recipe(mtq, model, settings)
 
     def calibrate(model: Any) -> None:
@@ -62,8 +65,30 @@ def quantize(model: Any, tokenizer: Any, settings: Settings, calibration: Sequen
         mtq.quantize(model, recipe, calibrate)
 
 
+def _undecorate_attention(model: Any) -> None:
+    """ModelOpt 0.37 rebuilds an older attention class from its source, and fails on some whose `forward` is decorated.
+
+    The decorator that transformers 4.57 puts there only accepts an argument's former name, which we never use.
+    """
+    classes = {type(module) for module in model.modules() if type(module).__name__.endswith("Attention")}
+    for attention in classes:
+        if inspect.getfile(attention.forward) == deprecation.__file__:
+            attention.forward = attention.forward.__wrapped__
+
+
+def _export(model: Any, settings: Settings, out: Path) -> None:
+    from modelopt.torch.export import export_hf_checkpoint
+
+    try:
+        with torch.inference_mode():
+            export_hf_checkpoint(model, export_dir=out)
+    except NotImplementedError as error:
+        case = f"a {model.config.model_type} model as {settings.label()}"
+        raise Unsupported(f"this version of ModelOpt cannot export {case} ({str(error).strip()}).") from None
+
+
 def _recipe(mtq: Any, model: Any, settings: Settings) -> dict[str, Any]:
-    """Up to 0.37 at least, ModelOpt maps patterns to rules. By 0.49 it lists rules that each name their pattern."""
+    """Up to 0.42 at least, ModelOpt maps patterns to rules. By 0.49 it lists rules that each name their pattern."""
     listed = isinstance(mtq.FP8_KV_CFG["quant_cfg"], list)
     recipe: dict[str, Any] = {"quant_cfg": [] if listed else {}, "algorithm": "max"}
 

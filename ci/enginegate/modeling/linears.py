@@ -10,8 +10,8 @@ from torch import nn
 from enginegate.models.folder import layer_of
 
 # transformers 5 fuses all of a layer's experts into two tensors, but checkpoints still name each matrix.
-_EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)")
-_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
+EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)")
+EXPERT_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 
 MakeLinear = Callable[[str, torch.Tensor, torch.Tensor | None], nn.Module]
 """Takes the checkpoint's name, the weight as (outputs, inputs), and the bias."""
@@ -66,11 +66,11 @@ def find_linears(model: Any, names: Iterable[str]) -> Iterator[tuple[str, torch.
     for name in names:
         if name in modules:
             yield name, matrix_of(modules[name]), modules[name].bias
-        elif (expert := _EXPERT.fullmatch(name)) and (path := f"{expert['layer']}.mlp.experts") in modules:
+        elif (expert := EXPERT.fullmatch(name)) and (path := f"{expert['layer']}.mlp.experts") in modules:
             index = int(expert["index"])
             gate, up = modules[path].gate_up_proj[index].chunk(2)
             matrices = {"gate": gate, "up": up, "down": modules[path].down_proj[index]}
-            yield name, matrices[_ROLES[expert["matrix"]]], None
+            yield name, matrices[EXPERT_ROLES[expert["matrix"]]], None
 
 
 def replace_linears(model: Any, names: Iterable[str], make: MakeLinear) -> None:
@@ -80,10 +80,10 @@ def replace_linears(model: Any, names: Iterable[str], make: MakeLinear) -> None:
         linear = make(name, weight, bias)
         if name in modules:
             model.set_submodule(name, linear)
-        elif expert := _EXPERT.fullmatch(name):
+        elif expert := EXPERT.fullmatch(name):
             path = f"{expert['layer']}.mlp.experts"
             if path not in separate:
                 separate[path] = SeparateExperts(modules[path])
                 model.set_submodule(path, separate[path])
-            separate[path].matrices[f"{_ROLES[expert['matrix']]}{expert['index']}"] = linear
+            separate[path].matrices[f"{EXPERT_ROLES[expert['matrix']]}{expert['index']}"] = linear
     model.eval()
