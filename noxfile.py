@@ -1,5 +1,7 @@
 """One session for each folder in suites/, each in its own environment; then the report and our own checks."""
 
+import os
+import re
 import sys
 from pathlib import Path
 
@@ -7,11 +9,15 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).with_name("ci")))
 
-from enginegate.sessions import RUN_ENVIRONMENT, Pipeline
+from enginegate.sessions import PINS, RUN_ENVIRONMENT, TRTLLM_LIMITS, Pipeline, scratch_file
 
 nox.needs_version = ">=2025.2.9"
 
 LINES = ("1.2", "1.3")
+# 1.4 needs no session while it gets the libraries of 1.3, which tests/lines checks.
+PINNED_LINES = (*LINES, "1.4")
+# torch, and the packages whose versions a build of torch dictates.
+TORCH_PIN = re.compile(r"torch==|triton==|cuda-|nvidia-(cu|nccl|nv)")
 pipeline = Pipeline("--editable=.", "docker/Dockerfile")
 install = pipeline.install
 
@@ -42,10 +48,21 @@ def integration(session: nox.Session) -> None:
 @nox.session(default=False)
 @nox.parametrize("line", LINES, ids=LINES)
 def lines(session: nox.Session, line: str) -> None:
-    """Test the workers and the trtllm backend with the libraries that a line of TensorRT-LLM pins."""
-    install(session, "any-line", pins=Path(f"ci/constraints-{line}.txt"))
+    """Test the workers and the trtllm backend with the libraries that resolve beside a line of TensorRT-LLM."""
+    pins = Path(f"ci/constraints-{line}.txt")
+    if os.environ.get("ENGINEGATE_LINE_TORCH"):
+        install(session, "any-line", "line-torch", pins=pins)
+    else:
+        install(session, "any-line", pins=with_our_torch(session, pins))
     chosen = ("-m", "not slow", "tests/lines", "tests/trtllm/test_suites.py")
     session.run("python", "-m", "pytest", *chosen, *session.posargs, env=RUN_ENVIRONMENT | {"STANDIN_LINES": line})
+
+
+def with_our_torch(session: nox.Session, line_pins: Path) -> Path:
+    """A line's pins with the torch of every other session, which saves several GB of download for each line."""
+    theirs = [pin for pin in line_pins.read_text().splitlines() if not TORCH_PIN.match(pin)]
+    ours = [pin for pin in PINS.read_text().splitlines() if TORCH_PIN.match(pin)]
+    return scratch_file(session, "constraints.txt", theirs + ours)
 
 
 @nox.session(default=False)
@@ -61,6 +78,11 @@ def lint(session: nox.Session) -> None:
 @nox.session(default=False)
 def pins(session: nox.Session) -> None:
     """Rewrite ci/constraints*.txt. Add `-- --upgrade` to move to newer releases."""
-    pipeline.pin(session, [group for group in pipeline.groups if not group.startswith("line-")])
-    for line in LINES:
-        pipeline.pin(session, [f"line-{line.replace('.', '-')}"], pins=Path(f"ci/constraints-{line}.txt"))
+    pipeline.pin(session, [group for group in pipeline.groups if "line" not in group.split("-")])
+    limits = scratch_file(session, "limits.txt", TRTLLM_LIMITS)
+    # To read tensorrt's requirements, uv would download its libraries from NVIDIA. None of ours depends on it.
+    excluded = scratch_file(session, "excluded.txt", ["tensorrt"])
+    for line in PINNED_LINES:
+        group = f"line-{line.replace('.', '-')}"
+        options = f"--constraint={limits}", f"--excludes={excluded}"
+        pipeline.pin(session, [group], *options, pins=Path(f"ci/constraints-{line}.txt"))

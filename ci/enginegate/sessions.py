@@ -19,6 +19,11 @@ import nox
 PINS = Path("ci/constraints.txt")
 # uv writes no bytecode, and torch takes nearly three times as long to import without it.
 RUN_ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": ""}
+# Releases that TensorRT-LLM's requirements allow, but that cannot work beside it.
+TRTLLM_LIMITS = (
+    "peft<1",  # peft has announced that 1.0 needs transformers 5.6, which no line has
+    "pyarrow<26",  # later ones do not declare that they need numpy 2, and fail to import beside 1.2's numpy 1
+)
 _SUITE_REPORTS = Path("reports/suites")
 _ONLY_WHEN_NAMED = rb"""(?mi)^(kind: *native|only[-_]when[-_]named *: *["']?(true|yes|on|1)\b)"""
 
@@ -111,7 +116,7 @@ class Pipeline:
             _run_module(session, "enginegate.starter.image", self._dockerfile, *session.posargs)
 
     def _install_trtllm(self, session: nox.Session) -> None:
-        """TensorRT-LLM pins torch, transformers and ModelOpt itself, and links to the system's MPI."""
+        """TensorRT-LLM decides the versions of torch, transformers and ModelOpt, and links to the system's MPI."""
         wanted, is_wheel = self._trtllm, self._trtllm.endswith(".whl")
         if not (Path(wanted).is_file() if is_wheel else re.fullmatch(r"\d[\w.+]*", wanted)):
             session.error(f"ENGINEGATE_TRTLLM={wanted} is neither a version, such as 1.2.1, nor a wheel that exists.")
@@ -119,12 +124,21 @@ class Pipeline:
             # The default build of torch is for another CUDA than 1.2's.
             cuda = os.environ.get("UV_TORCH_BACKEND") or ("cu130" if re.search(r"(^|llm-)1\.2\.", wanted) else "auto")
             trtllm = wanted if is_wheel else f"tensorrt-llm=={wanted}"
-            session.install("--exact", f"--torch-backend={cuda}", self._package, "--group=beside-trtllm", trtllm)
+            limits = scratch_file(session, "limits.txt", TRTLLM_LIMITS)
+            options = "--exact", f"--torch-backend={cuda}", f"--constraint={limits}"
+            session.install(*options, self._package, "--group=beside-trtllm", trtllm)
 
     def _trtllm_python(self) -> str | None:
         """TensorRT-LLM has no wheels for 3.11."""
         tag = re.search(r"-(?:cp3(\d+)|py3)-[^/]*\.whl$", self._trtllm)
         return None if not self._trtllm or (tag and not tag[1]) else f"3.{tag[1] if tag else 12}"
+
+
+def scratch_file(session: nox.Session, name: str, rows: Sequence[str]) -> Path:
+    """Write some requirements for an option of uv that takes them only from a file."""
+    path = session.cache_dir / f"{session.name}-{name}"
+    path.write_text("\n".join(rows))
+    return path
 
 
 def _follow_make(pid: str) -> None:
