@@ -103,7 +103,7 @@ def test_reuse_is_counted_in_the_engines_own_blocks(load, block, reused):
     engine = load("1.3", options={"kv_cache_config": {"tokens_per_block": block}})
     _, again = engine.generate([Request(REQUEST.prompt, 1)] * 2)
     assert again.reused_tokens == reused
-    assert ("reuse counts" in engine.profile().lacks) == (not reused)
+    assert engine.profile().block_tokens == block
 
 
 def test_context_parallelism_is_refused_by_name(load):

@@ -17,7 +17,7 @@ from enginegate.backends.trtllm.built import Built
 from enginegate.backends.trtllm.calls import resolve
 from enginegate.backends.trtllm.folders import in_dtype
 from enginegate.backends.trtllm.line import Line, runtime_of
-from enginegate.backends.trtllm.loaded import block_tokens, profile_of
+from enginegate.backends.trtllm.loaded import profile_of
 from enginegate.backends.trtllm.loading import llm_call, start_llm, why_no_logits
 from enginegate.backends.trtllm.requests import NO_END, chosen_token_logprobs, generate_call, sampling_call
 from enginegate.backends.trtllm.results import Raw, Reader, rank_report
@@ -55,7 +55,7 @@ class LlmEngine(Engine):
         self.llm = start_llm(self._call, job)
         self._profile = profile_of(self.llm.args, folder, job, self._runtime, engine)
         self._overridden = (*retyped, *overridden, *self._profile.overridden)
-        self._block_tokens, self._chosen_only = block_tokens(self.llm.args, engine), chosen_token_logprobs()
+        self._chosen_only = chosen_token_logprobs()
         self._request_error = resolve("tensorrt_llm.llmapi:RequestError")
         self._adapter_ids: dict[Adapter, int] = {}
         self._waiter = ThreadPoolExecutor(1)
@@ -241,7 +241,7 @@ class LlmEngine(Engine):
             for o in result.outputs
         ]
         metrics = result.outputs[0].request_perf_metrics
-        reused = metrics.kv_cache_metrics.num_reused_blocks * self._block_tokens if metrics else 0
+        reused = metrics.kv_cache_metrics.num_reused_blocks * self._profile.block_tokens if metrics else 0
         reused = getattr(result, "cached_tokens", 0) or reused
         return self._reader.completion(
             request, tuple(result.prompt_token_ids), beams, result.context_logits, end, reused

@@ -9,15 +9,10 @@ from enginegate.backends.trtllm.gaps import known_gaps, survives_mixed_biases
 from enginegate.backends.trtllm.line import Runtime, installed_release
 from enginegate.contract import BLOCK_TOKENS, Ability, Evidence, Job, Profile
 
-_SHARED_PREFIX = 2 * BLOCK_TOKENS
-"""The most that the probe of prefix reuse is sure to repeat."""
-
 
 def profile_of(arguments: Any, folder: Path, job: Job, runtime: Runtime, engine: Built | None) -> Profile:
     """`arguments` are the LLM's own. `engine` is None unless `folder` holds one that was built beforehand."""
     lacks = _engine_lacks(job, engine) if runtime == "engine" else {}
-    if (block := block_tokens(arguments, engine)) > _SHARED_PREFIX:
-        lacks["reuse counts"] = f"a block of {block} tokens is longer than the prefix that the probe repeats"
     on_pytorch, release = runtime == "pytorch", installed_release()
     if on_pytorch and not survives_mixed_biases(release):
         lacks["mixed biases"] = "a batch in which only some requests have a bias can kill this release's executor"
@@ -35,12 +30,13 @@ def profile_of(arguments: Any, folder: Path, job: Job, runtime: Runtime, engine:
         overridden=(moved,) if in_driver and not job.options.get("gather_generation_logits") else (),
         evidence=tuple(evidence),
         lookahead=int(on_pytorch and not arguments.disable_overlap_scheduler),
+        block_tokens=_block_tokens(arguments, engine),
         fp8_attention=on_pytorch and job.settings.kv_cache == "fp8",
         known_gaps=known_gaps(release) if has_gaps else {},
     )
 
 
-def block_tokens(arguments: Any, engine: Built | None) -> int:
+def _block_tokens(arguments: Any, engine: Built | None) -> int:
     """The size of a KV cache block, which an engine fixes when it is built."""
     if engine:
         return int(engine.plugins.get("tokens_per_block") or BLOCK_TOKENS)
