@@ -13,12 +13,20 @@ class Vocabulary:
         self._tokenizer = loading.load_tokenizer(model)
         self.end_tokens = loading.end_tokens(model, loading.load_config(model))
         self.end_token: int | None = self._tokenizer.eos_token_id
+        self.last_token = len(self._tokenizer) - 1
 
     def encode(self, prompt: Prompt) -> Tokens:
         return loading.encode(self._tokenizer, prompt)
 
     def decode(self, tokens: Tokens) -> str:
         return loading.decode(self._tokenizer, tokens)
+
+    def spell(self, prompt: Tokens) -> str:
+        """A prompt as text, special tokens included, less what the tokenizer itself puts before any text."""
+        start = self.encode("")
+        if prompt[: len(start)] == start:
+            prompt = prompt[len(start) :]
+        return str(self._tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False))
 
     @functools.cached_property
     def spelled_alone(self) -> dict[str, int]:

@@ -1,14 +1,19 @@
 """SGLang. Only its own /generate names tokens by id."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from enginegate.backends.openai.dialects.base import Dialect, extended_settings, is_steered, token_ids
 from enginegate.backends.openai.turn import Step, Turn
-from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Request, Tokens
+from enginegate.contract import Ability, Chat, Profile, Request, Tokens
 
 _RESERVED = 8
 """Positions at the end of the context that SGLang keeps for itself."""
+_SEEDS_IGNORED = (
+    "Known gap: with speculative decoding, SGLang ignores a request's seed unless it was started with "
+    "--enable-deterministic-inference."
+)
 
 
 class Sglang(Dialect):
@@ -29,12 +34,17 @@ class Sglang(Dialect):
             "input_ids": list(prompt),
             "sampling_params": settings,
             "return_logprob": True,
-            "top_logprobs_num": TOP_LOGPROBS,
+            "top_logprobs_num": self.most_scores,
             "logprob_start_len": 0 if request.score_prompt else -1,
         }
         answer = self.client.post("/generate", body)
         meta = answer["meta_info"]
         steps, finish = _steps(meta, "output", 0), meta["finish_reason"]
+        prompt_steps = []
+        if request.score_prompt:
+            scored = _steps(meta, "input", 1)
+            named = self._with_last_token([step.token for step in scored], prompt[1:])
+            prompt_steps = [replace(step, token=token) for step, token in zip(scored, named, strict=True)]
         raw = request.sampling.temperature in (0, 1) and not is_steered(request)
         return Turn(
             tokens=token_ids(step.token for step in steps),
@@ -42,7 +52,7 @@ class Sglang(Dialect):
             stopped=finish["type"] == "stop",
             at_end_token=isinstance(finish.get("matched"), int) and finish["matched"] not in request.stop_tokens,
             steps=steps if raw else (),
-            prompt_steps=_steps(meta, "input", 1) if request.score_prompt else (),
+            prompt_steps=prompt_steps,
             reused=meta.get("cached_tokens"),
         )
 
@@ -55,11 +65,27 @@ class Sglang(Dialect):
             return super().tokenize(prompt)
         settings = {"max_new_tokens": 1, "temperature": 0.0}
         body = {"text": prompt, "sampling_params": settings, "return_logprob": True, "logprob_start_len": 0}
-        return token_ids(row[1] for row in self.client.post("/generate", body)["meta_info"]["input_token_logprobs"])
+        rows = self.client.post("/generate", body)["meta_info"]["input_token_logprobs"]
+        return self._with_last_token([row[1] for row in rows], self.vocabulary.encode(prompt))
 
     def max_length(self) -> int | None:
-        length = super().max_length()
-        return length and length - _RESERVED
+        """The context, or the whole KV cache if that is smaller."""
+        limits = [limit for limit in (super().max_length(), self.about.get("max_total_num_tokens")) if limit]
+        return int(min(limits)) - _RESERVED if limits else None
+
+    def profile(self) -> Profile:
+        profile = super().profile()
+        if self.about.get("speculative_algorithm") and not self.about.get("enable_deterministic_inference"):
+            return replace(profile, known_gaps={"seeds": _SEEDS_IGNORED})
+        return profile
+
+    def _with_last_token(self, listed: Sequence[int], expected: Tokens) -> Tokens:
+        """In a prompt, SGLang lists the vocabulary's last token as 0, though it reads and scores the right one."""
+        tokens = list(token_ids(listed))
+        for position, token in enumerate(expected[: len(tokens)]):
+            if token == self.vocabulary.last_token and tokens[position] == 0:
+                tokens[position] = token
+        return tuple(tokens)
 
 
 def _steps(meta: Mapping[str, Any], side: str, first: int) -> list[Step]:
