@@ -28,6 +28,7 @@ Ability = Literal[
     "full scores",
     "prompt scores",
     "logits",
+    "token ids",
     "text prompts",
     "chat prompts",
     "sampling",
@@ -52,7 +53,7 @@ Ability = Literal[
 """What some engines cannot do.
 
 Without `full scores`, an output may have no scores, or fewer columns of them. Without `mixed biases`, requests with a
-logit bias are sent in a batch of their own.
+logit bias are sent in a batch of their own. Without `token ids`, a completion may answer only part of its request.
 """
 Count = Literal["reused tokens", "drafted tokens", "accepted tokens"]
 """What an engine may count over all its requests: prompt tokens from the cache, and speculation's drafts."""
@@ -170,6 +171,10 @@ class Completion:
     """Why the engine refused this request alone."""
     at_once: int | None = None
     """How many requests of its batch were let through at a time, if that was not all of them."""
+    served: Request | None = None
+    """What to judge this against, if an engine that lacks `token ids` read another prompt or told only some tokens."""
+    unreached: tuple[str, ...] = ()
+    """What that left out. If it was everything, there are no outputs."""
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,9 @@ def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine-options", type=Path, metavar="YAML", help="the file that you give trtllm-serve")
     parser.add_argument("--url", metavar="URL", help="the running server, for --backend openai")
     parser.add_argument("--served-model", metavar="NAME", help="the server's name for MODEL, if it serves several")
-    parser.add_argument("--dialect", metavar="D", help="llama.cpp, vllm, sglang, trtllm or generic (default: detected)")
+    parser.add_argument(
+        "--dialect", metavar="D", help="llama.cpp, vllm, sglang, trtllm, ollama or generic (default: detected)"
+    )
     parser.add_argument("--concurrency", type=int, metavar="N", help="the most requests that the server gets at once")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python code run")
     parser.add_argument("--tier", choices=TIERS, default="pr", help="how long the probes are (default: pr)")

@@ -137,7 +137,12 @@ class Bench:
         missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
         for request, completion in zip(fitted, [*completions, *missing], strict=False):
             self._sent += 1
-            self._run.samples.append(Sample(self._probe, self._sent, request, completion, len(fitted), shares_prefix))
+            for part in completion.unreached:
+                self.unreached(part)
+            if completion.unreached and not completion.outputs:
+                continue
+            served = completion.served or request
+            self._run.samples.append(Sample(self._probe, self._sent, served, completion, len(fitted), shares_prefix))
         return [*completions, *missing]
 
     @property

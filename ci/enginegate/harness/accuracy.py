@@ -26,6 +26,7 @@ class TaskRun:
 
 
 def run_task(context: CaseContext, engine: EngineHandle, task: Task, adapter: Adapter | None = None) -> TaskRun:
+    engine = engine.able_to("token ids")
     examples, facts = examples_of(task), context.facts
     steps = task.max_tokens or (8 if task.kind == "exact_match" else 32 if task.data == "bundled" else 100)
     max_length, max_prompt = length_limits(facts, engine.settings, engine.profile())

@@ -12,7 +12,7 @@ from enginegate.errors import unknown
 from enginegate.plan.records import Record, one_of
 from enginegate.plan.settings import Settings
 
-DialectName = Literal["auto", "llama.cpp", "vllm", "sglang", "trtllm", "generic"]
+DialectName = Literal["auto", "llama.cpp", "vllm", "sglang", "trtllm", "ollama", "generic"]
 _DIALECT_ALIASES = {"llamacpp": "llama.cpp", "llama_server": "llama.cpp", "trtllm_serve": "trtllm"}
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _SHORTEST_SECRET = 12

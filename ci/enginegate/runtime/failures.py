@@ -30,6 +30,7 @@ class Raise:
 
 def bad_request(engine: EngineHandle) -> Verdict:
     """Each fails alone: its neighbours, and the requests after it, are served."""
+    engine = engine.able_to("token ids")
     facts, good = engine.context.facts, short_requests(engine, 2)
     bad = {
         "an empty prompt": replace(good[0], prompt=()),

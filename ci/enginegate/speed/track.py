@@ -9,7 +9,7 @@ from typing import Any
 from enginegate.backends import BackendSpec
 from enginegate.backends.timing import Burst, Loop, Timing
 from enginegate.contract import Job
-from enginegate.errors import CheckFailed, InputError, SetupError
+from enginegate.errors import CheckFailed, InputError, SetupError, Unsupported
 from enginegate.harness.context import CaseContext
 from enginegate.launch.worker import Worker, WorkerLost
 from enginegate.plan.settings import Settings
@@ -77,6 +77,8 @@ class Track:
         profile, _, loop = answers[0]
         if name == ENGINE:
             self._context.ranks = [report for _, report, _ in answers]
+        if reason := profile.lacks.get("token ids"):
+            raise Unsupported(f"the {name} cannot be given a workload of fixed lengths: {reason}")
         require_room(workload, side.job.settings, side.job.shape, profile.max_length, profile.max_prompt)
         no_async = {**side.backend.lacks(side.job), **profile.lacks}.get("async")
         self._loops[name] = None if no_async and loop == "submit" else loop

@@ -154,6 +154,8 @@ class ServerEngine(Engine):
             rest = replace(request, max_tokens=request.max_tokens - len(made), sampling=sampling, score_prompt=False)
             turns.append(dialect.generate(prompt + made, rest))
         done = complete(request, prompt, turns, dialect.vocabulary, dialect.most_scores)
+        if not done.outputs:  # none of it was reached
+            return done
         (output,) = done.outputs
         if not dialect.vocabulary.decode(output.tokens).startswith(output.text):  # then the server made it up
             done = replace(done, outputs=(replace(output, text=self._hide(output.text)),))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from enginegate.backends.openai.client import Client, Refused
-from enginegate.backends.openai.dialects import DIALECTS
+from enginegate.backends.openai.dialects import DIALECTS, recognise
 from enginegate.backends.openai.dialects.base import MALFORMED, OWN_TOKENIZER_UNTESTED, Dialect
 from enginegate.backends.openai.turn import Turn
 from enginegate.backends.openai.vocabulary import Vocabulary
@@ -24,8 +24,7 @@ def identify(client: Client, server: Server, name: str, vocabulary: Vocabulary) 
             + "Wait until the server is ready, and check that the URL is its root, such as http://localhost:8000."
         ) from None
     card = _served(client, cards, server.served_model, name)
-    by_owner = (dialect for dialect in DIALECTS.values() if dialect.owner == card.get("owned_by"))
-    kind = DIALECTS.get(server.dialect) or next(by_owner, DIALECTS["generic"])
+    kind = DIALECTS.get(server.dialect) or recognise(client, card)
     return kind(client, card, vocabulary)
 
 

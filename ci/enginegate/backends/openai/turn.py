@@ -29,6 +29,9 @@ class Turn:
     """They count only if every token has one."""
     prompt_steps: Sequence[Step] = ()
     reused: int | None = None
+    served: Request | None = None
+    unreached: tuple[str, ...] = ()
+    """These two are as in `Completion`."""
 
 
 def complete(
@@ -36,6 +39,11 @@ def complete(
 ) -> Completion:
     """Each turn after the first went on where the one before had stopped."""
     tokens = tuple(token for turn in turns for token in turn.tokens)
+    served, unreached = turns[0].served, turns[0].unreached
+    if unreached and not tokens:
+        return Completion(unreached=unreached)
+    if served and isinstance(served.prompt, tuple):
+        prompt = served.prompt
     steps = [step for turn in turns for step in turn.steps]
     scores = _scores(steps, most_scores) if len(steps) == len(tokens) else None
     stops = request.stop_tokens + (() if request.ignore_eos else vocabulary.end_tokens)
@@ -52,7 +60,8 @@ def complete(
     total = float(scores.logprobs[:, 0].sum()) if scores else None
     output = Output(tokens, text, "stop" if stopped else "length", scores, total)
     prompt_scores = _scores(turns[0].prompt_steps, most_scores)
-    return Completion(prompt, (output,), prompt_scores, reused_tokens=turns[0].reused or 0)
+    reused = turns[0].reused or 0
+    return Completion(prompt, (output,), prompt_scores, reused_tokens=reused, served=served, unreached=unreached)
 
 
 def _legible(text: str) -> str:
