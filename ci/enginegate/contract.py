@@ -57,8 +57,8 @@ logit bias are sent in a batch of their own. Without `token ids`, a completion m
 """
 Count = Literal["reused tokens", "drafted tokens", "accepted tokens"]
 """What an engine may count over all its requests: prompt tokens from the cache, and speculation's drafts."""
-Gap = Literal["penalties", "seeds"]
-"""A setting that some stock release is known to accept and then ignore."""
+Gap = Literal["penalties", "seeds", "repeated prompts"]
+"""What some stock release is known to get wrong, such as a setting that it accepts and then ignores."""
 
 
 @dataclass(frozen=True)
@@ -297,6 +297,8 @@ class ModelFacts:
     start: Tokens
     """What the tokenizer puts before any text."""
     passages: tuple[Tokens, ...] = field(repr=False)
+    fragments: frozenset[int] = field(default=frozenset(), repr=False)
+    """Tokens that may leave a text in the middle of a character: parts of one, and those that spell nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,14 @@
 """What a probe's requests become on an engine that lacks something."""
 
+from dataclasses import replace
+
 import pytest
 
 from enginegate.contract import Completion, ModelFacts, Output, Profile, Request
 from enginegate.gates import probes
 from enginegate.gates.evidence import judge_reuse
+from enginegate.gates.gaps import with_known_gaps
 from enginegate.gates.run import BUDGETS, Bench, Run, Sample
-from enginegate.gates.sampling import with_known_gaps
 from enginegate.gates.verdict import Finding
 from enginegate.plan.settings import Settings
 
@@ -24,7 +26,7 @@ FACTS = ModelFacts(
 )
 
 
-def sent(probe, profile):
+def sent(probe, profile, facts=FACTS):
     """The batches that an engine gets which always writes the same, and the run."""
     batches, run = [], Run(Settings(), profile=profile)
 
@@ -32,7 +34,7 @@ def sent(probe, profile):
         batches.append(requests)
         return [Completion(r.prompt, (Output((3, 4, 5, 6), "some text", "length", None, None),)) for r in requests]
 
-    probe.script(Bench(probe.name, run, FACTS, BUDGETS["smoke"], 0, generate, list))
+    probe.script(Bench(probe.name, run, facts, BUDGETS["smoke"], 0, generate, list))
     return batches, run
 
 
@@ -42,6 +44,17 @@ def test_biased_requests_go_alone_only_where_they_must(lacks):
     kinds = [{bool(request.logit_bias) for request in batch} for batch in batches]
     assert ({True, False} in kinds) == (not lacks) and any(True in kind for kind in kinds)
     assert ("mixed biases (it would die)" in run.unreached) == bool(lacks)
+
+
+@pytest.mark.parametrize("probe", [probes.ragged_batch, probes.rare_tokens, probes.long_prompts, probes.large_batch])
+def test_no_prompt_ends_in_part_of_a_character_and_none_is_shorter_for_it(probe):
+    fragments = frozenset(range(2, 500)) - {10}
+    limited = Profile(max_prompt=200)
+    before = [request.prompt for batch in sent(probe(), limited)[0] for request in batch]
+    after = [r.prompt for batch in sent(probe(), limited, replace(FACTS, fragments=fragments))[0] for r in batch]
+    assert any(prompt[-1] in fragments for prompt in before)
+    assert not any(prompt[-1] in fragments for prompt in after)
+    assert all(len(new) >= len(old) for old, new in zip(before, after, strict=True))
 
 
 def test_prompts_follow_a_large_cache_block():

@@ -46,6 +46,16 @@ def test_it_passes_behind_a_proxy_that_sheds_load(real_vllm, serve, command):
     assert "17 requests at once (held to " in done.stdout
 
 
+def test_a_prompt_that_it_repeats_fails_and_the_known_gap_is_named(real_vllm, command, tmp_path):
+    (tmp_path / "prompts.txt").write_text("A file with a bad last byte \ufffd\n", encoding="utf-8")
+    server = ("--backend", "openai", "--url", real_vllm, "--dtype", "float32", "--tier", "smoke")
+    done = command("check", PYTHIA, *server, "--prompts", tmp_path / "prompts.txt", "-k", "prompts and not long")
+    (case,) = done.summary["cases"]
+    assert done.returncode == 1, done.stdout
+    assert "the text has 'A file with a bad last byte \ufffd' before what its tokens spell" in case["message"]
+    assert "vllm-project/vllm#48853" in case["message"]
+
+
 def test_a_healthy_server_passes_in_bfloat16(program, start_server, command):
     program("vllm")
     with start_server(*vllm_command(SMOLLM2, "--dtype", "bfloat16")) as url:

@@ -95,9 +95,12 @@ def _wrong_ending(request: Request, output: Output, end_tokens: Tokens, texts: M
         return f"cut short at {len(tokens)} of {request.max_tokens} tokens"
     if output.finish_reason != (reason := "stop" if stopped else "length"):
         return f"the finish reason is '{output.finish_reason}', not '{reason}'"
-    if output.text != (text := text[: min(cuts, default=len(text))]):
-        return f"the text is {output.text[:60]!r}, but its tokens spell {text[:60]!r}"
-    return None
+    text = text[: min(cuts, default=len(text))]
+    if output.text == text:
+        return None
+    if text and output.text.endswith(text):
+        return f"the text has {output.text.removesuffix(text)[:60]!r} before what its tokens spell"
+    return f"the text is {output.text[:60]!r}, but its tokens spell {text[:60]!r}"
 
 
 def judge_beams(samples: Sequence[Sample]) -> Finding:

@@ -226,7 +226,12 @@ def rare_tokens() -> Probe:
         vocab = bench.facts.spelled
         tokens = [bench.random.randrange(vocab * n // 120, vocab * (n + 1) // 120 + 1) % vocab for n in range(120)]
         tokens = bench.random.sample([*tokens, vocab - 1], k=len(tokens) + 1)
-        requests = [Request(bench.prompt(4) + tuple(tokens[n::3]), 2, score_prompt=True) for n in range(3)]
+        requests = []
+        for n in range(3):
+            prompt = bench.prompt(4) + tuple(tokens[n::3])
+            if prompt[-1] in bench.facts.fragments:
+                prompt += (bench.plain_token,)
+            requests.append(Request(prompt, 2, score_prompt=True))
         bench.send(*requests)
         bench.again_greedily(16, *requests)
 
@@ -242,7 +247,7 @@ def user_prompts(prompts: Sequence[Prompt]) -> Probe:
             if len(tokens) >= bench.max_length or len(tokens) > bench.max_prompt:
                 kept = min(bench.max_prompt, bench.max_length - 16)
                 bench.unreached(f"prompt {number} past its first {kept} of {len(tokens)} tokens")
-                prompt = tokens = tokens[:kept]
+                prompt = tokens = bench.cut(tokens, kept)
             steps = bench.room(len(tokens), bench.budget.decode)
             requests.append(
                 Request(prompt, steps, ignore_eos=False, score_prompt=len(tokens) <= _LONGEST_SCORED_PROMPT)

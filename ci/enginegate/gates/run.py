@@ -114,10 +114,25 @@ class Bench:
         while len(tokens) < length:
             for passage in self.random.sample(self.facts.passages, len(self.facts.passages)):
                 tokens += passage
-        return tuple(tokens[:length])
+        return self.cut(tuple(tokens), length)
 
     def prompt(self, length: int) -> Tokens:
-        return (self.facts.start + self.text(length))[:length]
+        return self.cut(self.facts.start + self.text(length), length)
+
+    def cut(self, tokens: Tokens, length: int) -> Tokens:
+        """The first tokens, of which the last is exchanged if it would leave a character unfinished."""
+        kept = tokens[:length]
+        if kept and kept[-1] in self.facts.fragments:
+            return (*kept[:-1], self.plain_token)
+        return kept
+
+    @property
+    def plain_token(self) -> int:
+        """What ends a prompt in place of part of a character.
+
+        An output that completes the prompt's last character has no one right text, so no probe leaves that to chance.
+        """
+        return next(token for token in self.facts.passages[0] if token not in self.facts.fragments)
 
     def request(self, length: int, max_tokens: int, **options: Any) -> Request:
         return Request(
@@ -185,8 +200,11 @@ class Bench:
         request = replace(request, sampling=self._fit_sampling(request.sampling))
         if not isinstance(request.prompt, tuple):
             return request
-        prompt = request.prompt[: self.max_prompt]
-        prompt = prompt if len(prompt) < self.max_length else prompt[: self.max_length - 4]
+        prompt = request.prompt
+        if len(prompt) > self.max_prompt:
+            prompt = self.cut(prompt, self.max_prompt)
+        if len(prompt) >= self.max_length:
+            prompt = self.cut(prompt, self.max_length - 4)
         return replace(request, prompt=prompt, max_tokens=self.room(len(prompt), request.max_tokens))
 
     def _fit_sampling(self, sampling: Sampling) -> Sampling:

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from enginegate.contract import Floats, Gap, Output, Request, Sampling, Scores
+from enginegate.contract import Floats, Output, Request, Sampling, Scores
 from enginegate.gates.probes import FORCED
 from enginegate.gates.run import Sample
 from enginegate.gates.verdict import ALPHA, Finding
@@ -24,8 +24,6 @@ _WRONG_TEMPERATURES: dict[str, Callable[[float], float]] = {
     "doubled": lambda temperature: temperature * 2,
     "close to greedy": lambda _: 0.05,
 }
-_SIGNS: dict[Gap, str] = {"penalties": "a repetition penalty", "seeds": " seed"}
-"""The words by which a problem of this module shows that it is one of the known gaps."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +56,6 @@ def judge_sampling(sequences: Sequence[Draws], level_error: float = 0.0) -> Find
     ]
     problems = problems or [*_wrong_temperature(free), *_wrong_seeds(free)]
     return Finding.of("sampling", problems, f"{len(free)} sequences chose their tokens as their settings say")
-
-
-def with_known_gaps(finding: Finding, gaps: Mapping[Gap, str]) -> Finding:
-    """A known gap is still a wrong answer, but its reader should not have to find the cause again."""
-    notes = [note for gap, note in gaps.items() if _SIGNS[gap] in finding.summary]
-    if finding.outcome != "failed" or not notes:
-        return finding
-    return replace(finding, summary="\n".join([finding.summary, *notes]))
 
 
 def forbidden(

@@ -8,6 +8,7 @@ import numpy as np
 from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Query, Scorer
 from enginegate.errors import Inconclusive, Unsupported
 from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, sampling
+from enginegate.gates.gaps import with_known_gaps
 from enginegate.gates.run import Run
 from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict
@@ -93,12 +94,13 @@ class ReferenceHandle:
             note_divergence(context, finding, scored, traces, answers, scorers.spread)
         if unscored:
             finding = scorers.qualified(self._choices(scorers, unscored, alone=not scored))
-            yield sampling.with_known_gaps(finding, run.profile.known_gaps)
+            yield with_known_gaps(finding, run.profile.known_gaps)
         steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]
         if draws := [sampling.Draws(sample, own, a.normaliser[-len(own.ids) :]) for sample, own, a in steps]:
             finding = sampling.judge_sampling(draws, self._level_error(scorers, scored, answers))
-            yield sampling.with_known_gaps(finding, run.profile.known_gaps)
-        yield outputs.judge_stopping(samples, context.facts.end_tokens, texts)
+            yield with_known_gaps(finding, run.profile.known_gaps)
+        finding = outputs.judge_stopping(samples, context.facts.end_tokens, texts)
+        yield with_known_gaps(finding, run.profile.known_gaps)
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
         yield from self._adapter_effects(scorers, scored, traces, answers)

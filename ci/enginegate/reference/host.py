@@ -45,6 +45,7 @@ def facts(folder: Path) -> ModelFacts:
     config, tokenizer = loading.load_config(folder), _tokenizer(folder)
     plain, marked = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     windowed = getattr(config, "use_sliding_window", True)
+    start = tuple(marked[: marked.index(plain[0])])
     return ModelFacts(
         vocab=config.vocab_size,
         spelled=min(config.vocab_size, len(tokenizer)),
@@ -54,9 +55,17 @@ def facts(folder: Path) -> ModelFacts:
         end_tokens=loading.end_tokens(folder, config),
         added_tokens=tuple(token for token, index in tokenizer.get_added_vocab().items() if index < config.vocab_size),
         has_chat_template=bool(tokenizer.chat_template),
-        start=tuple(marked[: marked.index(plain[0])]),
+        start=start,
         passages=tuple(tuple(tokenizer.encode(f"{text}\n\n", add_special_tokens=False)) for text in data.passages()),
+        fragments=_fragments(folder) - set(start),
     )
+
+
+@functools.cache
+def _fragments(folder: Path) -> frozenset[int]:
+    tokenizer = _tokenizer(folder)
+    texts = (loading.decode(tokenizer, (token,)) for token in range(len(tokenizer)))
+    return frozenset(token for token, text in enumerate(texts) if not text or text.endswith("\ufffd"))
 
 
 def encode(folder: Path, prompts: Sequence[Prompt]) -> list[Tokens]:

@@ -21,6 +21,10 @@ _FRAGILE_RELEASE = "0.32."
 """Its CPU build has the two faults that `spare` avoids. A server does not say whether it runs on a CPU."""
 _NEARLY_ALL = 0.999999
 """A top-p that leaves the draws as they were, and takes top-k through other code."""
+_REPEATED_PROMPT = (
+    "Known gap: vLLM repeats a prompt in its answer if the prompt ends in part of a character or in U+FFFD "
+    "(vllm-project/vllm#48853; a fix is proposed in #48854)."
+)
 
 
 class Vllm(Dialect):
@@ -76,7 +80,7 @@ class Vllm(Dialect):
             self.withheld = {"prompt scores": reason}
 
     def profile(self) -> Profile:
-        profile = super().profile()
+        profile = replace(super().profile(), known_gaps={"repeated prompts": _REPEATED_PROMPT})
         if self._adds_top_p:
             note = (
                 f"top-k goes with a top-p of {_NEARLY_ALL}, since alone it kills a vLLM 0.32 that speculates on a CPU"
