@@ -2,6 +2,7 @@ import socket
 import sys
 
 import psutil
+import pynvml
 import pytest
 
 from enginegate.backends.openai import port
@@ -46,6 +47,21 @@ def test_a_start_that_fails_says_why_and_leaves_no_process(file, patience, compl
     with pytest.raises(SetupError, match=complaint):
         load(command=command, start_timeout=patience)
     assert not any(running(int(pid)) for pid in (tmp_path / "pids").read_text().split())
+
+
+@pytest.mark.parametrize(
+    ("leased", "seen"), [("GPU-c,GPU-a", "'2,0' PCI_BUS_ID"), ("MIG-a", "'MIG-a' None"), ("", "'' None")]
+)
+def test_a_server_gets_its_gpus_by_number(leased, seen, load, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: uuid)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetIndex", ["GPU-a", "GPU-b", "GPU-c"].index)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", leased)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    code = "import os; print('given', repr(os.getenv('CUDA_VISIBLE_DEVICES')), os.getenv('CUDA_DEVICE_ORDER'))"
+    with pytest.raises(SetupError, match=f"given {seen}"):
+        load(command=[sys.executable, "-c", code, "{port}"])
 
 
 def test_a_missing_program_is_named(load):

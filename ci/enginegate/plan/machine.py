@@ -69,6 +69,23 @@ def used_memory_gb(uuid: str) -> float:
         pynvml.nvmlShutdown()
 
 
+def gpus_by_number(selection: str) -> dict[str, str]:
+    """The variables that give a program these GPUs by their numbers. Empty if one has none, as a MIG slice has not."""
+    uuids = selection.split(",")
+    if not all(uuid.startswith("GPU-") for uuid in uuids):
+        return {}
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return {}
+    try:
+        numbers = [pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)) for uuid in uuids]
+    finally:
+        pynvml.nvmlShutdown()
+    # NVML counts in the order of the bus. CUDA would put the fastest first.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, numbers)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
 def _visible(selection: str | None) -> list[Any]:
     """Follow CUDA's rule: indices, UUID prefixes or MIG names, up to the first entry that matches nothing."""
     handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]

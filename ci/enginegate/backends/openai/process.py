@@ -16,6 +16,7 @@ from enginegate.backends.openai.client import QUICK_SECONDS, Client, NoAnswer
 from enginegate.backends.openai.key import ApiKey
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import find_mpirun
+from enginegate.plan.machine import gpus_by_number
 
 STOP_SECONDS = 10.0
 _TAIL_LINES = 25
@@ -39,11 +40,14 @@ class ServerProcess:
         self.first_error: str | None = None
         """The first that it has printed lately. A dying server prints many more, which only follow from this one."""
         print(key.hide(f"starting {list(command)}"), flush=True)
+        # The launch's marker stays, so clean-up finds orphans. A server that uses MPI must not join our job.
+        environment = _NO_TELEMETRY | find_mpirun().environment(os.environ) | {_MARKER: self._marker}
+        # SGLang cannot read the UUIDs by which we lease GPUs, and would quietly do without its own all-reduce.
+        environment |= gpus_by_number(environment.get("CUDA_VISIBLE_DEVICES", ""))
         try:
             self._child = subprocess.Popen(
                 command,
-                # The launch's marker stays, so clean-up finds orphans. A server that uses MPI must not join our job.
-                env=_NO_TELEMETRY | find_mpirun().environment(os.environ) | {_MARKER: self._marker},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
