@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from enginegate.drill.catalogue import behind_vllm
-from enginegate.drill.healthy import runs_on_servers, served_runs
+from enginegate.drill.healthy import WRONG_ON_VLLM, runs_on_servers, served_runs
 
 
 def test_served_runs_need_both_programs(monkeypatch):
@@ -21,7 +21,8 @@ def test_each_defect_behind_vllm_has_a_healthy_twin_among_the_runs_on_servers():
     assert runs[:7] == list(runs_on_servers(7, seed=2)) and len({run.seed for run in runs}) == 30
     assert not any(run.edit or run.defect for run in runs)
     healthy = {(run.model_name, run.feature, run.settings) for run in runs if run.vllm}
-    assert {(trial.model_name, trial.feature, trial.settings) for trial in behind_vllm()} <= healthy
+    planted = {(trial.model_name, trial.feature, trial.settings) for trial in behind_vllm()}
+    assert [feature for _, feature, _ in planted - healthy] == [WRONG_ON_VLLM]
 
 
 def test_a_drill_on_servers_names_the_program_that_is_missing(cli, monkeypatch):

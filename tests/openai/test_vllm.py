@@ -63,6 +63,18 @@ def test_a_healthy_server_passes_in_bfloat16(program, start_server, command):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("length", "code"), [(192, 0), (512, 1)])
+def test_longrope_is_right_only_within_its_first_limit(length, code, program, suites, command):
+    program("vllm")
+    start = vllm_command("{model}", "--dtype", "{dtype}", "--max-model-len", str(length))
+    suite = {"server": {"command": start}, "smoke": [{"model": "tiny", "dtype": "float32"}]}
+    folder = suites(json.dumps(suite), TESTS, "models: {tiny: {miniature: phi3}}")
+    done = command("run", "--backend", "openai", "--suites", folder, "-k", "ragged")
+    assert done.returncode == code, done.stdout
+    assert ("Known gap: with a --max-model-len above 192" in done.stdout) == bool(code)
+
+
+@pytest.mark.slow
 def test_a_server_that_is_not_ours_is_spared_what_would_kill_it(program, start_server, command):
     program("vllm")
     with start_server(*vllm_command(SMOLLM2, "--dtype", "bfloat16", "--enable-lora", *SPECULATION)) as url:

@@ -40,6 +40,8 @@ _ON_VLLM = (
     ("mini-gpt2", "float16"),
     ("mini-llama", "float32"),
 )
+WRONG_ON_VLLM = "with_long_rope"
+"""With this feature vLLM is not healthy: it takes the long factors for short sequences too, and the gate fails it."""
 # conda-forge's llama.cpp is slow in half precision, so the larger model is mostly served from an F32 file.
 _ON_LLAMA_SERVER = (
     (SMOLLM2, "F32"),
@@ -87,7 +89,7 @@ def runs_on_servers(count: int, seed: int) -> Iterator[Trial]:
     """Two runs on vLLM for each on llama-server. Run n is the same whatever the count."""
     # vLLM first serves each model as it does under a planted defect, so a catch there is not the setting's doing.
     planted = {(trial.model_name, trial.feature, trial.settings): trial for trial in behind_vllm()}
-    twins = [replace(trial, defect=None, edit=None) for trial in planted.values()]
+    twins = [replace(trial, defect=None, edit=None) for trial in planted.values() if trial.feature != WRONG_ON_VLLM]
     others = itertools.cycle(_ON_VLLM)
     files = itertools.cycle(_ON_LLAMA_SERVER)
     for number in range(count):

@@ -10,6 +10,7 @@ _SIGNS: dict[Gap, str] = {
     "penalties": "a repetition penalty",
     "seeds": " seed",
     "repeated prompts": "before what its tokens spell",
+    "LongRoPE": "over their limits",
 }
 """The words by which a gate's problem shows that it may be that gap."""
 

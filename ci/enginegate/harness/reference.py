@@ -89,7 +89,7 @@ class ReferenceHandle:
         if scored:
             earlier = context.passed.setdefault((run.settings, run.weights_only), [])
             finding = fidelity.judge_fidelity(traces, scorers.blind, scorers.spread, earlier)
-            yield scorers.qualified(finding)
+            yield with_known_gaps(scorers.qualified(finding), run.profile.known_gaps)
             earlier += traces if finding.outcome == "passed" else []
             note_divergence(context, finding, scored, traces, answers, scorers.spread)
         if unscored:

@@ -122,12 +122,20 @@ def end_tokens(folder: Path, config: Any) -> Tokens:
 
 def rope_limit(config: Any) -> int | None:
     """The length past which a scaled rotary embedding leaves the range that it was trained on."""
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
+    if rope_kind(config) == "default":
         return None
-    limit: int | None = rope.get("original_max_position_embeddings")
+    limit: int | None = _rope(config).get("original_max_position_embeddings")
     return limit or getattr(config, "original_max_position_embeddings", None)
+
+
+def rope_kind(config: Any) -> str:
+    """How the rotary embedding is scaled, by transformers' name for it."""
+    rope = _rope(config)
+    return str(rope.get("rope_type", rope.get("type", "default")))
+
+
+def _rope(config: Any) -> Any:
+    return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
 
 
 def _trusted() -> bool:

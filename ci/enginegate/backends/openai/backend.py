@@ -39,7 +39,7 @@ class OpenaiBackend(Backend):
                     dialect.spare()
                 require_model(dialect, job)
                 require_cache_known(dialect, job)
-                profile = survey(dialect, started_here=process is not None)
+                profile = survey(dialect, job, started_here=process is not None)
             except NoAnswer as error:
                 ended = process and process.ending(patience=1)
                 raise SetupError(ended or f"{error}. Start the server, or check the URL's host and port.") from None

@@ -60,7 +60,7 @@ def require_cache_known(dialect: Dialect, job: Job) -> None:
         )
 
 
-def survey(dialect: Dialect, started_here: bool) -> Profile:
+def survey(dialect: Dialect, job: Job, started_here: bool) -> Profile:
     """Send one prompt twice. What a server reports depends on its release and its flags."""
     try:
         profile = dialect.profile()
@@ -85,7 +85,8 @@ def survey(dialect: Dialect, started_here: bool) -> Profile:
         profile = replace(profile, overridden=(*profile.overridden, OWN_TOKENIZER_UNTESTED))
     if (dtype := dialect.cache_dtype()).startswith("fp8"):
         profile = replace(profile, evidence=(Evidence("KV cache", f"the server says that it is held in {dtype}"),))
-    return replace(profile, lacks=lacks, most_scores=dialect.most_scores)
+    gaps = {**profile.known_gaps, **dialect.gaps_with(job.source)}
+    return replace(profile, lacks=lacks, most_scores=dialect.most_scores, known_gaps=gaps)
 
 
 def _trial_request(dialect: Dialect, profile: Profile) -> Request:

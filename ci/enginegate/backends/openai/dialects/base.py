@@ -3,12 +3,13 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from enginegate.backends.openai.client import Client
 from enginegate.backends.openai.turn import Step, Turn
 from enginegate.backends.openai.vocabulary import Vocabulary
-from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Count, Profile, Request, Tokens
+from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Count, Gap, Profile, Request, Tokens
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 """What reading an answer of another shape raises."""
@@ -68,6 +69,10 @@ class Dialect(ABC):
     def profile(self) -> Profile:
         """What the server's release and its own statements say of it, before any request is tried."""
         return Profile(max_length=self.max_length(), lacks=self.lacks, overridden=self.overridden, evidence=())
+
+    def gaps_with(self, model: Path) -> Mapping[Gap, str]:
+        """The known gaps that this server has only with a model like this one."""
+        return {}
 
     def counts(self) -> Mapping[Count, int]:
         return {}

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from enginegate.backends.openai.dialects.base import Dialect, cached_tokens, extended_settings, messages, token_ids
 from enginegate.backends.openai.metrics import Metrics
 from enginegate.backends.openai.turn import Step, Turn
-from enginegate.contract import BLOCK_TOKENS, Chat, Count, Profile, Request, Tokens
+from enginegate.contract import BLOCK_TOKENS, Chat, Count, Gap, Profile, Request, Tokens
 from enginegate.errors import SetupError
+from enginegate.modeling import loading
 
 _COUNTERS: Mapping[Count, str] = {
     "reused tokens": "vllm:prefix_cache_hits_total",
@@ -94,6 +96,17 @@ class Vllm(Dialect):
             block_tokens=int(block) if block.isdecimal() else BLOCK_TOKENS,
             counted=frozenset(count for count, name in _COUNTERS.items() if self._metrics.declares(name)),
         )
+
+    def gaps_with(self, model: Path) -> Mapping[Gap, str]:
+        config = loading.load_config(model)
+        limit = loading.rope_limit(config)
+        if loading.rope_kind(config) != "longrope" or not limit or (self.max_length() or 0) <= limit:
+            return {}
+        note = (
+            f"Known gap: with a --max-model-len above {limit}, vLLM uses LongRoPE's long factors for short sequences "
+            f"too, where the model has other ones. With --max-model-len {limit} it computes them as the model does."
+        )
+        return {"LongRoPE": note}
 
     def cache_dtype(self) -> str:
         return self._metrics.labels(_CACHE).get("cache_dtype", "") if self._metrics else ""
