@@ -242,6 +242,8 @@ class Profile:
     lookahead: int = 0
     """Steps that the scheduler may run past a request's end."""
     max_temperature: float | None = None
+    longest_seeded_prompt: int | None = None
+    """A request with a longer prompt goes without its seed."""
     most_scores: int = TOP_LOGPROBS
     """How many likeliest tokens it can be asked for."""
     block_tokens: int = BLOCK_TOKENS

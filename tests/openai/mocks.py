@@ -71,7 +71,11 @@ class Mock(ThreadingHTTPServer):
 
     @torch.no_grad()
     def decode(self, prompt, count, seed, asked):
-        done, draws, ends = Decoded(), torch.Generator().manual_seed(seed or 0), asked.get("stop_token_ids", [])
+        done, draws, ends = (
+            Decoded(),
+            torch.Generator().manual_seed(len(self.bodies) if seed is None else seed),
+            asked.get("stop_token_ids", []),
+        )
         output = self.model(torch.tensor([prompt]))
         done.prompt_rows = output.logits[0, :-1].log_softmax(-1)
         while True:

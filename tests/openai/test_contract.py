@@ -67,7 +67,7 @@ def test_the_survey_finds_its_limits(engine):
     assert engine.report().device == "vLLM 0.32.0 serving served"
     assert (profile.max_length, profile.max_temperature, profile.most_scores) == (2048, 2, 20)
     assert (profile.block_tokens, profile.counted) == (128, {"reused tokens"})
-    assert (profile.lacks, profile.overridden, profile.doubt) == ({}, (), None)
+    assert (profile.lacks, profile.longest_seeded_prompt, profile.doubt) == ({}, 1, None)
 
 
 def test_scores_are_the_models_own_whatever_steers_the_draw(engine, pythia, tokenizer):
@@ -105,7 +105,7 @@ def test_an_output_ends_where_the_context_does(engine):
 
 
 def test_a_seed_repeats_its_draws(engine):
-    first, again, other = (output_of(engine, TEXT, 12, Sampling(temperature=2, seed=n)).tokens for n in (1, 1, 2))
+    first, again, other = (output_of(engine, (510,), 12, Sampling(temperature=2, seed=n)).tokens for n in (1, 1, 2))
     assert first == again != other
 
 

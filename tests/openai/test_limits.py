@@ -9,8 +9,8 @@ from enginegate.gates import probes
 from .mocks import Refusal, StockTrtllm12, Trtllm13, Vllm
 from .proxy import Proxy
 
-UNUSED = {"repetition_penalty": 1, "top_k": -1, "top_p": 1, "temperature": 0, "prompt_logprobs": None}
-UNUSED |= {"stop": [], "stop_token_ids": [], "logit_bias": None}
+UNUSED = {"repetition_penalty": 1.0, "top_k": -1, "top_p": 1, "temperature": 0, "prompt_logprobs": None}
+UNUSED |= {"stop": [], "stop_token_ids": [], "logit_bias": None, "seed": None}
 
 
 def variant(kind, **attributes):
@@ -77,9 +77,9 @@ def test_a_gateway_that_passes_only_v1_is_taken_for_the_worst(serve, load, llama
 @pytest.mark.parametrize(
     ("attributes", "spared"),
     [
-        ({}, set()),
-        ({"speculates": True}, {"top-k alone"}),
-        ({"has_lora": True}, {"prompt scores"}),
+        ({}, {"a seeded prefill"}),
+        ({"speculates": True}, {"a seeded prefill", "top-k alone"}),
+        ({"has_lora": True}, {"a seeded prefill", "prompt scores"}),
         ({"speculates": True, "has_lora": True, "release": "0.33.0"}, set()),
     ],
 )
@@ -90,7 +90,9 @@ def test_a_running_vllm_is_never_sent_what_kills_its_release(attributes, spared,
     engine.generate([Request((1, 9), 1, score_prompt=True), Request((1, 9), 1, Sampling(temperature=1.0, top_k=4))])
     sent = {"prompt scores" for body in mock.bodies if body.get("prompt_logprobs")}
     sent |= {"top-k alone" for body in mock.bodies if body.get("top_k", 0) > 0 and body["top_p"] == 1}
-    assert sent == {"prompt scores", "top-k alone"} - spared
+    sampled = [body for body in mock.bodies if body.get("temperature")]
+    sent |= {"a seeded prefill" for body in sampled if body["seed"] is not None and len(body["prompt"]) > 1}
+    assert sent == {"prompt scores", "top-k alone", "a seeded prefill"} - spared
 
 
 @pytest.mark.parametrize("release", ["1.2.1", "1.3.0rc24", "unknown"])
@@ -118,7 +120,7 @@ class TestVerdicts:
         for words in ("penalties (the server refuses it", "top-k (the server", "the effect of a temperature"):
             assert words in found["not reached"].summary
 
-    @pytest.mark.parametrize("field", ["repetition_penalty", "top_k", "top_p"])
+    @pytest.mark.parametrize("field", ["repetition_penalty", "top_k", "top_p", "seed"])
     def test_an_ignored_setting_fails(self, field, llama, serve, judged):
         _, found = judged(llama, serve(ignoring(field), llama), probes.sampling_settings)
         assert found["sampling"].outcome == "failed"

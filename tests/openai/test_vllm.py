@@ -11,14 +11,15 @@ from .proxy import Proxy
 pytestmark = pytest.mark.integration
 PYTHIA, SMOLLM2 = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECULATION = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}')
+SMALL_CHUNKS = ("--max-num-batched-tokens", "64", "--max-num-seqs", "8")
 TESTS = """
     from enginegate.gates import probes
 
-    def test_ragged(engine, reference):
-        reference.judge(engine.run(probes.ragged_batch())).require()
+    def test_first(engine, reference):
+        reference.judge(engine.run(probes.{probe}())).require()
 
-    def test_stopping(engine, reference):
-        reference.judge(engine.run(probes.stopping())).require()
+    def test_later(engine, reference):
+        reference.judge(engine.run(probes.text_inputs())).require()
 """
 
 
@@ -47,12 +48,12 @@ def test_it_passes_behind_a_proxy_that_sheds_load(real_vllm, serve, command):
 
 
 def test_a_prompt_that_it_repeats_fails_and_the_known_gap_is_named(real_vllm, command, tmp_path):
-    (tmp_path / "prompts.txt").write_text("A file with a bad last byte \ufffd\n", encoding="utf-8")
+    (tmp_path / "prompts.txt").write_text("It was a long day, and he didn\ufffd\n", encoding="utf-8")
     server = ("--backend", "openai", "--url", real_vllm, "--dtype", "float32", "--tier", "smoke")
     done = command("check", PYTHIA, *server, "--prompts", tmp_path / "prompts.txt", "-k", "prompts and not long")
     (case,) = done.summary["cases"]
     assert done.returncode == 1, done.stdout
-    assert "the text has 'A file with a bad last byte \ufffd' before what its tokens spell" in case["message"]
+    assert "the text has 'It was a long day, and he didn\ufffd' before what its tokens spell" in case["message"]
     assert "vllm-project/vllm#48853" in case["message"]
 
 
@@ -68,8 +69,8 @@ def test_longrope_is_right_only_within_its_first_limit(length, code, program, su
     program("vllm")
     start = vllm_command("{model}", "--dtype", "{dtype}", "--max-model-len", str(length))
     suite = {"server": {"command": start}, "smoke": [{"model": "tiny", "dtype": "float32"}]}
-    folder = suites(json.dumps(suite), TESTS, "models: {tiny: {miniature: phi3}}")
-    done = command("run", "--backend", "openai", "--suites", folder, "-k", "ragged")
+    folder = suites(json.dumps(suite), TESTS.format(probe="ragged_batch"), "models: {tiny: {miniature: phi3}}")
+    done = command("run", "--backend", "openai", "--suites", folder, "-k", "first")
     assert done.returncode == code, done.stdout
     assert ("Known gap: with a --max-model-len above 192" in done.stdout) == bool(code)
 
@@ -77,26 +78,35 @@ def test_longrope_is_right_only_within_its_first_limit(length, code, program, su
 @pytest.mark.slow
 def test_a_server_that_is_not_ours_is_spared_what_would_kill_it(program, start_server, command):
     program("vllm")
-    with start_server(*vllm_command(SMOLLM2, "--dtype", "bfloat16", "--enable-lora", *SPECULATION)) as url:
+    fragile = ("--enable-lora", *SPECULATION, *SMALL_CHUNKS)
+    with start_server(*vllm_command(SMOLLM2, "--dtype", "bfloat16", *fragile)) as url:
         done = check(command, SMOLLM2, url, "--tier", "smoke")
     assert "prompt scores (on a CPU with --enable-lora, vLLM 0.32 dies" in done.stdout
     assert "logit bias (the server refuses it: HTTP 400" in done.stdout
     assert "top-k goes with a top-p" in done.found["overridden"]
+    assert "only one-token prompts go with a seed" in done.found["overridden"]
     assert "drafted tokens were accepted" in done.found["speculation"]
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause", "in_flight"),
+    ("flags", "probe", "cause", "in_flight"),
     [
-        pytest.param(SPECULATION, "RuntimeError: max()", 1, id="top-k under speculation"),
-        pytest.param(("--enable-lora",), "RuntimeError: einsum()", 6, id="prompt scores", marks=pytest.mark.slow),
+        pytest.param(SPECULATION, "stopping", "RuntimeError: max()", 1, id="top-k under speculation"),
+        pytest.param(
+            ("--enable-lora",), "ragged_batch", "RuntimeError: einsum()", 6, id="prompt scores", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            SMALL_CHUNKS, "long_decode", "RuntimeError: CPU Generator", 2, id="a seed", marks=pytest.mark.slow
+        ),
     ],
 )
-def test_a_death_is_one_failure_whose_requests_kill_again(flags, cause, in_flight, program, suites, command, tmp_path):
+def test_a_death_is_one_failure_whose_requests_kill_again(
+    flags, probe, cause, in_flight, program, suites, command, tmp_path
+):
     program("vllm")
     start = vllm_command("{model}", "--dtype", "{dtype}", *flags)
     suite = {"server": {"command": start}, "smoke": [{"model": "tiny", "dtype": "bfloat16"}]}
-    done = command("run", "--backend", "openai", "--suites", suites(json.dumps(suite), TESTS))
+    done = command("run", "--backend", "openai", "--suites", suites(json.dumps(suite), TESTS.format(probe=probe)))
     died, later = done.summary["cases"]
     assert (done.returncode, died["outcome"], later["outcome"]) == (1, "failed", "errored"), done.stdout
     assert died["message"].startswith(f"the server died of {cause}") and "Traceback" not in died["message"]

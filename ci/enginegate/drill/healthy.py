@@ -40,6 +40,8 @@ _ON_VLLM = (
     ("mini-gpt2", "float16"),
     ("mini-llama", "float32"),
 )
+_VLLM_CHUNK = 256
+"""The long prompts cross it and the sampled ones do not. On a CPU, vLLM 0.32 dies when it splits a seeded prompt."""
 WRONG_ON_VLLM = "with_long_rope"
 """With this feature vLLM is not healthy: it takes the long factors for short sequences too, and the gate fails it."""
 # conda-forge's llama.cpp is slow in half precision, so the larger model is mostly served from an F32 file.
@@ -105,6 +107,8 @@ def runs_on_servers(count: int, seed: int) -> Iterator[Trial]:
             trial = replace(twins.pop(0), name="vllm")
         else:
             name, dtype = next(others)
+            if features["prefill_chunk"]:
+                features["prefill_chunk"] = _VLLM_CHUNK
             settings = Settings.model_validate(features | {"dtype": dtype})
             trial = Trial(
                 name="vllm", model_name=name, model=MODELS[name], settings=settings, vllm=True, arithmetic="vLLM"

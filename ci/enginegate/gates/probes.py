@@ -137,7 +137,7 @@ def sampling_settings() -> Probe:
             Sampling(),
         ]
         bench.send(*(bench.request(24 if s.repetition_penalty != 1 else 5, 24, sampling=seeded(s)) for s in mixed))
-        prompt = bench.prompt(5)
+        prompt = bench.prompt(min(5, bench.longest_seeded_prompt))
         twins = [Request(prompt, 10, seeded(hot)) for _ in range(2)]
         bench.send(*twins)
         bench.send(*twins)

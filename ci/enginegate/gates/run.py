@@ -104,6 +104,7 @@ class Bench:
         self.max_length, self.max_prompt = length_limits(facts, run.settings, run.profile)
         self.block_tokens = max(BLOCK_TOKENS, run.profile.block_tokens)
         """A prefix of this length fills at least one of the engine's cache blocks."""
+        self.longest_seeded_prompt = run.profile.longest_seeded_prompt or self.max_prompt
         self.random = random.Random(f"{probe} {seed}")
         self._probe, self._run, self._generate = probe, run, generate
         self._sent = 0

@@ -44,7 +44,9 @@ class Draws:
         return self.sample.completion.outputs[0]
 
 
-def judge_sampling(sequences: Sequence[Draws], level_error: float = 0.0) -> Finding:
+def judge_sampling(
+    sequences: Sequence[Draws], level_error: float = 0.0, longest_seeded_prompt: int | None = None
+) -> Finding:
     """`level_error` is the furthest that the control's normaliser lies from the reference's."""
     free = [s for s in sequences if s.request.beams == 1 and not s.request.processor and not s.request.guide]
     problems = [
@@ -54,7 +56,8 @@ def judge_sampling(sequences: Sequence[Draws], level_error: float = 0.0) -> Find
             forbidden(s.sample, s.scores, s.normaliser, np.zeros_like(s.normaliser), level_error), 1
         )
     ]
-    problems = problems or [*_wrong_temperature(free), *_wrong_seeds(free)]
+    seeded = [s for s in free if len(s.sample.completion.prompt_tokens) <= (longest_seeded_prompt or math.inf)]
+    problems = problems or [*_wrong_temperature(free), *_wrong_seeds(seeded)]
     return Finding.of("sampling", problems, f"{len(free)} sequences chose their tokens as their settings say")
 
 

@@ -97,7 +97,8 @@ class ReferenceHandle:
             yield with_known_gaps(finding, run.profile.known_gaps)
         steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]
         if draws := [sampling.Draws(sample, own, a.normaliser[-len(own.ids) :]) for sample, own, a in steps]:
-            finding = sampling.judge_sampling(draws, self._level_error(scorers, scored, answers))
+            level_error = self._level_error(scorers, scored, answers)
+            finding = sampling.judge_sampling(draws, level_error, run.profile.longest_seeded_prompt)
             yield with_known_gaps(finding, run.profile.known_gaps)
         finding = outputs.judge_stopping(samples, context.facts.end_tokens, texts)
         yield with_known_gaps(finding, run.profile.known_gaps)

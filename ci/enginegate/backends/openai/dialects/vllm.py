@@ -20,9 +20,11 @@ _COUNTERS: Mapping[Count, str] = {
 _CACHE = "vllm:cache_config_info"
 _LORA = "vllm:lora_requests_info"
 _FRAGILE_RELEASE = "0.32."
-"""Its CPU build has the two faults that `spare` avoids. A server does not say whether it runs on a CPU."""
+"""Its CPU build has the three faults that `spare` avoids. A server does not say whether it runs on a CPU."""
 _NEARLY_ALL = 0.999999
 """A top-p that leaves the draws as they were, and takes top-k through other code."""
+_NEVER_SPLIT = 1
+"""Any longer prompt may be prefilled in two steps, whatever the server's budget, if others fill the first."""
 _REPEATED_PROMPT = (
     "Known gap: vLLM repeats a prompt in its answer if the prompt ends in part of a character or in U+FFFD "
     "(vllm-project/vllm#48853; a fix is proposed in #48854)."
@@ -33,6 +35,7 @@ class Vllm(Dialect):
     name, owner, version_path = "vLLM", "vllm", "/version"
     overridden = ()
     _adds_top_p = False
+    _holds_back_seeds = False
 
     def generate(self, prompt: Tokens, request: Request) -> Turn:
         body = extended_settings(request, no_top_k=-1) | {
@@ -48,6 +51,8 @@ class Vllm(Dialect):
         }
         if self._adds_top_p and request.sampling.top_k:
             body["top_p"] = min(request.sampling.top_p, _NEARLY_ALL)
+        if self._holds_back_seeds and len(prompt) > _NEVER_SPLIT:
+            body["seed"] = None
         answer = self.client.post("/v1/completions", body)
         (choice,) = answer["choices"]
         steps, prompt_steps = [], []
@@ -76,6 +81,7 @@ class Vllm(Dialect):
         """What the server does not rule out may be so: a gateway can hide both its release and its metrics."""
         if not str(self.about.get("version", _FRAGILE_RELEASE)).startswith(_FRAGILE_RELEASE):
             return
+        self._holds_back_seeds = True
         self._adds_top_p = self._may_have(_COUNTERS["drafted tokens"])
         if self._may_have(_LORA):
             reason = "on a CPU with --enable-lora, vLLM 0.32 dies when it scores a prompt beside another request"
@@ -88,6 +94,9 @@ class Vllm(Dialect):
                 f"top-k goes with a top-p of {_NEARLY_ALL}, since alone it kills a vLLM 0.32 that speculates on a CPU"
             )
             profile = replace(profile, overridden=(*profile.overridden, note))
+        if self._holds_back_seeds:
+            note = "only one-token prompts go with a seed, since a seeded prefill in two steps kills vLLM 0.32 on a CPU"
+            profile = replace(profile, overridden=(*profile.overridden, note), longest_seeded_prompt=_NEVER_SPLIT)
         if self._metrics is None:
             return profile
         block = self._metrics.labels(_CACHE).get("block_size", "")
