@@ -57,7 +57,7 @@ logit bias are sent in a batch of their own. Without `token ids`, a completion m
 """
 Count = Literal["reused tokens", "drafted tokens", "accepted tokens"]
 """What an engine may count over all its requests: prompt tokens from the cache, and speculation's drafts."""
-Gap = Literal["penalties", "seeds", "repeated prompts", "LongRoPE"]
+Gap = Literal["penalties", "seeds", "repeated prompts", "LongRoPE", "sampled drafts"]
 """What some stock release is known to get wrong, such as a setting that it accepts and then ignores."""
 
 

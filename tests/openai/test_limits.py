@@ -78,7 +78,7 @@ def test_a_gateway_that_passes_only_v1_is_taken_for_the_worst(serve, load, llama
     ("attributes", "spared"),
     [
         ({}, {"a seeded prefill"}),
-        ({"speculates": True}, {"a seeded prefill", "top-k alone"}),
+        ({"speculates": True}, {"a seeded prefill", "top-k"}),
         ({"has_lora": True}, {"a seeded prefill", "prompt scores"}),
         ({"speculates": True, "has_lora": True, "release": "0.33.0"}, set()),
     ],
@@ -89,10 +89,19 @@ def test_a_running_vllm_is_never_sent_what_kills_its_release(attributes, spared,
     engine.profile()
     engine.generate([Request((1, 9), 1, score_prompt=True), Request((1, 9), 1, Sampling(temperature=1.0, top_k=4))])
     sent = {"prompt scores" for body in mock.bodies if body.get("prompt_logprobs")}
-    sent |= {"top-k alone" for body in mock.bodies if body.get("top_k", 0) > 0 and body["top_p"] == 1}
+    sent |= {"top-k" for body in mock.bodies if body.get("top_k", 0) > 0}
     sampled = [body for body in mock.bodies if body.get("temperature")]
     sent |= {"a seeded prefill" for body in sampled if body["seed"] is not None and len(body["prompt"]) > 1}
-    assert sent == {"prompt scores", "top-k alone", "a seeded prefill"} - spared
+    assert sent == {"prompt scores", "top-k", "a seeded prefill"} - spared
+
+
+@pytest.mark.parametrize(
+    ("attributes", "named"),
+    [({}, False), ({"speculates": True}, True), ({"speculates": True, "release": "0.33.0"}, False)],
+)
+def test_sampled_drafts_are_a_known_gap_only_where_vllm_0_32_speculates(attributes, named, serve, load, llama):
+    profile = load(url=serve(variant(Vllm, **attributes), llama).url).profile()
+    assert ("sampled drafts" in profile.known_gaps) == named
 
 
 @pytest.mark.parametrize("release", ["1.2.1", "1.3.0rc24", "unknown"])

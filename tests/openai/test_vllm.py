@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import pytest
 
 from enginegate.drill.servers import vllm_command
@@ -80,12 +81,16 @@ def test_a_server_that_is_not_ours_is_spared_what_would_kill_it(program, start_s
     program("vllm")
     fragile = ("--enable-lora", *SPECULATION, *SMALL_CHUNKS)
     with start_server(*vllm_command(SMOLLM2, "--dtype", "bfloat16", *fragile)) as url:
-        done = check(command, SMOLLM2, url, "--tier", "smoke")
+        done = command("check", SMOLLM2, "--backend", "openai", "--url", url, "--tier", "smoke")
+        assert httpx.get(f"{url}/health", trust_env=False).status_code == 200
+    # Whether the wrong sampling of drafts shows depends on what its memory happens to hold.
+    red = [case for case in done.summary["cases"] if case["outcome"] != "passed"]
+    assert all("sampling" in case["name"] and "Known gap: on a CPU" in case["message"] for case in red), done.stdout
     assert "prompt scores (on a CPU with --enable-lora, vLLM 0.32 dies" in done.stdout
     assert "logit bias (the server refuses it: HTTP 400" in done.stdout
-    assert "top-k goes with a top-p" in done.found["overridden"]
-    assert "only one-token prompts go with a seed" in done.found["overridden"]
-    assert "drafted tokens were accepted" in done.found["speculation"]
+    assert "top-k (on a CPU with speculative decoding, vLLM 0.32 dies of it)" in done.stdout
+    assert "only one-token prompts go with a seed" in done.stdout
+    assert "drafted tokens were accepted" in done.stdout
 
 
 @pytest.mark.parametrize(

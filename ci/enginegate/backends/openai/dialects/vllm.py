@@ -8,7 +8,7 @@ from pathlib import Path
 from enginegate.backends.openai.dialects.base import Dialect, cached_tokens, extended_settings, messages, token_ids
 from enginegate.backends.openai.metrics import Metrics
 from enginegate.backends.openai.turn import Step, Turn
-from enginegate.contract import BLOCK_TOKENS, Chat, Count, Gap, Profile, Request, Tokens
+from enginegate.contract import BLOCK_TOKENS, Ability, Chat, Count, Gap, Profile, Request, Tokens
 from enginegate.errors import SetupError
 from enginegate.modeling import loading
 
@@ -20,11 +20,13 @@ _COUNTERS: Mapping[Count, str] = {
 _CACHE = "vllm:cache_config_info"
 _LORA = "vllm:lora_requests_info"
 _FRAGILE_RELEASE = "0.32."
-"""Its CPU build has the three faults that `spare` avoids. A server does not say whether it runs on a CPU."""
-_NEARLY_ALL = 0.999999
-"""A top-p that leaves the draws as they were, and takes top-k through other code."""
+"""Its CPU build has the faults that `spare` avoids. A server does not say whether it runs on a CPU."""
 _NEVER_SPLIT = 1
 """Any longer prompt may be prefilled in two steps, whatever the server's budget, if others fill the first."""
+_SAMPLED_DRAFTS = (
+    "Known gap: on a CPU, vLLM 0.32 checks drafted tokens against a temperature, top-k and top-p that were never "
+    "filled in, if any request of the step samples. Serve it there without speculative decoding."
+)
 _REPEATED_PROMPT = (
     "Known gap: vLLM repeats a prompt in its answer if the prompt ends in part of a character or in U+FFFD "
     "(vllm-project/vllm#48853; a fix is proposed in #48854)."
@@ -34,7 +36,6 @@ _REPEATED_PROMPT = (
 class Vllm(Dialect):
     name, owner, version_path = "vLLM", "vllm", "/version"
     overridden = ()
-    _adds_top_p = False
     _holds_back_seeds = False
 
     def generate(self, prompt: Tokens, request: Request) -> Turn:
@@ -49,8 +50,6 @@ class Vllm(Dialect):
             "logprobs": self.most_scores if self.asks_scores else None,
             "prompt_logprobs": self.most_scores if request.score_prompt else None,
         }
-        if self._adds_top_p and request.sampling.top_k:
-            body["top_p"] = min(request.sampling.top_p, _NEARLY_ALL)
         if self._holds_back_seeds and len(prompt) > _NEVER_SPLIT:
             body["seed"] = None
         answer = self.client.post("/v1/completions", body)
@@ -79,21 +78,23 @@ class Vllm(Dialect):
 
     def spare(self) -> None:
         """What the server does not rule out may be so: a gateway can hide both its release and its metrics."""
-        if not str(self.about.get("version", _FRAGILE_RELEASE)).startswith(_FRAGILE_RELEASE):
+        if not self._may_be_fragile:
             return
         self._holds_back_seeds = True
-        self._adds_top_p = self._may_have(_COUNTERS["drafted tokens"])
+        withheld: dict[Ability, str] = {}
+        if self._may_have(_COUNTERS["drafted tokens"]):
+            withheld["top-k"] = "on a CPU with speculative decoding, vLLM 0.32 dies of it"
         if self._may_have(_LORA):
-            reason = "on a CPU with --enable-lora, vLLM 0.32 dies when it scores a prompt beside another request"
-            self.withheld = {"prompt scores": reason}
+            withheld["prompt scores"] = (
+                "on a CPU with --enable-lora, vLLM 0.32 dies when it scores a prompt beside another request"
+            )
+        self.withheld = withheld
 
     def profile(self) -> Profile:
-        profile = replace(super().profile(), known_gaps={"repeated prompts": _REPEATED_PROMPT})
-        if self._adds_top_p:
-            note = (
-                f"top-k goes with a top-p of {_NEARLY_ALL}, since alone it kills a vLLM 0.32 that speculates on a CPU"
-            )
-            profile = replace(profile, overridden=(*profile.overridden, note))
+        gaps: dict[Gap, str] = {"repeated prompts": _REPEATED_PROMPT}
+        if self._may_be_fragile and self._metrics and self._metrics.declares(_COUNTERS["drafted tokens"]):
+            gaps["sampled drafts"] = _SAMPLED_DRAFTS
+        profile = replace(super().profile(), known_gaps=gaps)
         if self._holds_back_seeds:
             note = "only one-token prompts go with a seed, since a seeded prefill in two steps kills vLLM 0.32 on a CPU"
             profile = replace(profile, overridden=(*profile.overridden, note), longest_seeded_prompt=_NEVER_SPLIT)
@@ -130,6 +131,10 @@ class Vllm(Dialect):
         """As they were when we came. With --disable-log-stats the route answers, but has nothing of the engine's."""
         metrics = Metrics.read(self.client, "/metrics")
         return metrics if metrics and metrics.declares(_CACHE) else None
+
+    @property
+    def _may_be_fragile(self) -> bool:
+        return str(self.about.get("version", _FRAGILE_RELEASE)).startswith(_FRAGILE_RELEASE)
 
     def _may_have(self, metric: str) -> bool:
         return self._metrics is None or self._metrics.declares(metric)
