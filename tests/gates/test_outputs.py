@@ -54,12 +54,20 @@ def test_malformed_results_fail(broken, message):
         (sample(output((0, 1, 2)), stop=("ab",)), "after the stop string"),
         (sample(output((0, 1, 2), "stop")), "finish reason"),
         (sample(output((0, 1, 2), text="abd")), "its tokens spell 'abc'"),
+        (sample(output((0, 1, 2), text="the prompt abc")), "has 'the prompt ' before what its tokens spell"),
     ],
 )
 def test_endings(result, message):
     finding = judge_stopping([result], (END,), {tokens: spell(tokens) for tokens in texts_needed([result])})
     assert finding.outcome == ("failed" if message else "passed")
     assert (message or "") in finding.summary
+
+
+def test_a_long_text_is_shown_where_it_differs():
+    result = sample(output((0, 1, 2), text="x" * 100 + "wrong"))
+    texts = dict.fromkeys(texts_needed([result]), "x" * 100 + "right")
+    summary = judge_stopping([result], (END,), texts).summary
+    assert "from character 70" in summary and "xwrong'" in summary and "xright'" in summary
 
 
 def test_a_prompt_read_differently_fails():

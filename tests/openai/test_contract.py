@@ -104,6 +104,12 @@ def test_an_output_ends_where_the_context_does(engine):
     assert (len(cut.tokens), cut.finish_reason) == (2, "length")
 
 
+def test_an_output_may_end_in_a_space_and_half_a_character(engine, tokenizer):
+    half = next(token for token in range(len(tokenizer)) if tokenizer.decode(token) == " \ufffd")
+    output = output_of(engine, TEXT, 3, logit_bias=((half, 100.0),))
+    assert output.text == tokenizer.decode([half] * 3)
+
+
 def test_a_seed_repeats_its_draws(engine):
     first, again, other = (output_of(engine, (510,), 12, Sampling(temperature=2, seed=n)).tokens for n in (1, 1, 2))
     assert first == again != other

@@ -2,6 +2,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from enginegate.backends.openai.turn import Turn, complete
+from enginegate.backends.openai.vocabulary import Vocabulary
+from enginegate.contract import Request
 from enginegate.gates import probes
 
 from .mocks import Generic, Sglang, Trtllm12, Trtllm13, Vllm
@@ -57,3 +60,16 @@ def test_a_server_that_adds_no_first_token_fails_the_tokenizer_gate(llama, serve
 
     _, found = judged(llama, serve(NoFirstToken, llama), probes.text_inputs)
     assert found["tokenizer"].outcome == "failed"
+
+
+@pytest.mark.parametrize(
+    ("said", "taken"),
+    [("il faut \ufffd", True), ("il faut ", True), ("il faut", True), ("il fau", False), ("il", False)],
+)
+def test_only_a_last_token_with_an_unfinished_character_may_be_missing_from_the_text(said, taken, pythia):
+    vocabulary = Vocabulary(pythia)
+    half = next(token for token in range(vocabulary.last_token) if vocabulary.decode((token,)) == " \ufffd")
+    tokens = (*vocabulary.encode("il faut"), half)
+    turn = Turn(tokens=tokens, text=said, stopped=False)
+    (output,) = complete(Request((5,), len(tokens)), (5,), [turn], vocabulary).outputs
+    assert output.text == ("il faut \ufffd" if taken else said)

@@ -100,7 +100,13 @@ def _wrong_ending(request: Request, output: Output, end_tokens: Tokens, texts: M
         return None
     if text and output.text.endswith(text):
         return f"the text has {output.text.removesuffix(text)[:60]!r} before what its tokens spell"
-    return f"the text is {output.text[:60]!r}, but its tokens spell {text[:60]!r}"
+    alike = 0
+    while output.text[alike : alike + 1] == text[alike : alike + 1]:
+        alike += 1
+    start = max(0, alike - 30)
+    shown = slice(start, start + 60)
+    where = f"from character {start}, " if start else ""
+    return f"{where}the text is {output.text[shown]!r}, but its tokens spell {text[shown]!r}"
 
 
 def judge_beams(samples: Sequence[Sample]) -> Finding:

@@ -52,16 +52,30 @@ def complete(
     # Servers differ on what to call an end token that is also the last one allowed.
     stopped = stopped or (ended and len(tokens) == request.max_tokens)
 
-    text = vocabulary.decode(tokens[:-1] if ended else tokens)
-    text = text[: min((text.index(stop) for stop in request.stop if stop in text), default=len(text))]
+    written = tokens[:-1] if ended else tokens
+    text = _until_stop(vocabulary.decode(written), request.stop)
+    held_back = _until_stop(_without_unfinished_end(written, vocabulary), request.stop)
     said = "".join(turn.text or "" for turn in turns)
-    if turns[0].text is not None and _legible(said) != _legible(text):
+    if turns[0].text is not None and _legible(said) not in (_legible(text), _legible(held_back)):
         text = said
     total = float(scores.logprobs[:, 0].sum()) if scores else None
     output = Output(tokens, text, "stop" if stopped else "length", scores, total)
     prompt_scores = _scores(turns[0].prompt_steps, most_scores)
     reused = turns[0].reused or 0
     return Completion(prompt, (output,), prompt_scores, reused_tokens=reused, served=served, unreached=unreached)
+
+
+def _without_unfinished_end(tokens: Tokens, vocabulary: Vocabulary) -> str:
+    """vLLM holds back a token until its last character is whole, so an output that ends there lacks all its text."""
+    text = vocabulary.decode(tokens)
+    while text.endswith("\ufffd"):
+        tokens = tokens[:-1]
+        text = vocabulary.decode(tokens)
+    return text
+
+
+def _until_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
 
 
 def _legible(text: str) -> str:
