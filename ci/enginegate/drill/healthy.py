@@ -43,7 +43,7 @@ _ON_VLLM = (
 _VLLM_CHUNK = 256
 """The long prompts cross it and the sampled ones do not. On a CPU, vLLM 0.32 dies when it splits a seeded prompt."""
 WRONG_ON_VLLM = "with_long_rope"
-"""With this feature vLLM is not healthy: it takes the long factors for short sequences too, and the gate fails it."""
+"""With this feature vLLM is not healthy: it takes the long factors everywhere, and ignores `attention_factor`."""
 # conda-forge's llama.cpp is slow in half precision, so the larger model is mostly served from an F32 file.
 _ON_LLAMA_SERVER = (
     (SMOLLM2, "F32"),
