@@ -69,7 +69,7 @@ def test_a_gateway_that_passes_only_v1_is_taken_for_the_worst(serve, load, llama
     mock = serve(Vllm, llama)
     hidden = {"/version": 403, "/metrics": 401, "/tokenize": 404, "/health": 404}
     engine = load(url=serve(Proxy, mock.url, lambda path, number: hidden.get(path)).url)
-    assert set(engine.profile().lacks) == {"prompt scores", "reuse counts"}
+    assert set(engine.profile().lacks) == {"prompt scores", "top-k", "reuse counts"}
     assert "own tokenizer and chat template go untested" in " ".join(engine.profile().overridden)
     assert engine.generate([Request("A word", 2)])[0].outputs
 

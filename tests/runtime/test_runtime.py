@@ -50,10 +50,10 @@ def test_shutdown_fails_an_engine_that_outlives_its_block(open_case, monkeypatch
 def test_layout_checks_fail_ranks_that_hold_everything(open_case, monkeypatch):
     load = EngineHandle._call
 
-    def unsplit(self, worker, function, *arguments):
+    def unsplit(self, worker, function, *arguments, **options):
         if function == "load":
             arguments = (*arguments[:3], replace(arguments[3], settings=arguments[3].settings.replace(tp=1)))
-        return load(self, worker, function, *arguments)
+        return load(self, worker, function, *arguments, **options)
 
     monkeypatch.setattr(EngineHandle, "_call", unsplit)
     engine = EngineHandle(open_case("llama", tp=2))

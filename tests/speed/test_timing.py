@@ -18,6 +18,9 @@ class Gathering:
         self.barrier, self.threads, self.answer = threading.Barrier(clients, timeout=60), ThreadPoolExecutor(9), answer
         self.futures, self.most = [], 0
 
+    def take_retries(self):
+        return []
+
     def generate(self, requests):
         self.barrier.wait()
         return [Completion(outputs=(Output((1,) * self.answer(r), "", "length", None, None),)) for r in requests]
