@@ -5,6 +5,7 @@ import pytest
 
 from enginegate.backends.timing import Burst, Timing, time_burst
 from enginegate.contract import Completion, Output
+from enginegate.errors import SetupError
 from enginegate.speed import Workload
 
 WORKLOAD = Workload(output_tokens=5, batch=2, clients=3, requests=6)
@@ -41,6 +42,14 @@ def test_a_closed_loop_keeps_as_many_in_flight_as_it_has_clients(loop, most):
 @pytest.mark.parametrize("clients", [0, 1])
 def test_a_short_answer_is_a_problem_and_not_a_speed(clients):
     assert time_burst(Gathering(1, lambda _: 2), Burst(REQUESTS, clients)).problem == "a request for 5 tokens got 2"
+
+
+def test_a_burst_with_a_request_that_was_sent_again_is_not_timed():
+    engine = Gathering(1)
+    engine.take_retries = iter([["before it"], [], [], ["shed load"]]).__next__
+    assert time_burst(engine, Burst(REQUESTS, 0)).problem is None
+    with pytest.raises(SetupError, match="sent again: shed load"):
+        time_burst(engine, Burst(REQUESTS, 0))
 
 
 def test_an_error_in_the_background_is_a_problem():
