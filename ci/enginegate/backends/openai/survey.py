@@ -102,7 +102,7 @@ def _fit_scores(dialect: Dialect, request: Request) -> None:
     """Leave the dialect asking for as many log-probabilities as the server allows. Servers word their limits freely."""
 
     def refusal(count: int) -> Refused | None:
-        dialect.most_scores, dialect.asks_scores = count, count > 0
+        dialect.most_scores = count
         try:
             _send(dialect, request)
         except Refused as error:
@@ -121,7 +121,7 @@ def _fit_scores(dialect: Dialect, request: Request) -> None:
             refused = middle
         else:
             allowed = middle
-    dialect.most_scores, dialect.asks_scores = allowed, allowed > 0
+    dialect.most_scores = allowed
     print(f"going on with {allowed} log-probabilities: {first}", flush=True)
 
 

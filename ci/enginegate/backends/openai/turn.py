@@ -54,10 +54,11 @@ def complete(
 
     written = tokens[:-1] if ended else tokens
     text = _until_stop(vocabulary.decode(written), request.stop)
-    held_back = _until_stop(_without_unfinished_end(written, vocabulary), request.stop)
     said = "".join(turn.text or "" for turn in turns)
-    if turns[0].text is not None and _legible(said) not in (_legible(text), _legible(held_back)):
-        text = said
+    if turns[0].text is not None and _legible(said) != _legible(text):
+        held_back = _until_stop(_without_unfinished_end(written, vocabulary), request.stop)
+        if _legible(said) != _legible(held_back):
+            text = said
     total = float(scores.logprobs[:, 0].sum()) if scores else None
     output = Output(tokens, text, "stop" if stopped else "length", scores, total)
     prompt_scores = _scores(turns[0].prompt_steps, most_scores)

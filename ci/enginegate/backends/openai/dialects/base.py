@@ -31,7 +31,6 @@ class Dialect(ABC):
     def __init__(self, client: Client, card: Mapping[str, Any], vocabulary: Vocabulary) -> None:
         self.client, self.vocabulary, self.card = client, vocabulary, card
         self.model = str(card["id"])
-        self.asks_scores = True
         self.most_scores = TOP_LOGPROBS
         """How many likeliest tokens to ask for. The survey lowers it to what the server allows."""
         self.tokenizes = True
@@ -44,6 +43,10 @@ class Dialect(ABC):
         if self.version_path and (answer := client.fetch(self.version_path)).is_success:
             with contextlib.suppress(*MALFORMED):
                 self.about = dict(answer.json())
+
+    @property
+    def asks_scores(self) -> bool:
+        return self.most_scores > 0
 
     @abstractmethod
     def generate(self, prompt: Tokens, request: Request) -> Turn:
