@@ -1,0 +1,64 @@
+import pytest
+
+from enginegate.contract import Request
+from enginegate.gates import probes
+
+
+def test_exported_scales_are_sound(reference):
+    reference.judge_scales().require()
+
+
+def test_engine_computes_what_the_checkpoint_says(engine, reference):
+    reference.judge(engine.run(probes.ragged_batch())).require()
+
+
+def test_recipe_is_no_worse_than_plain_rounding(engine, reference):
+    reference.judge_quality(engine.run(probes.ragged_batch())).require()
+
+
+@pytest.fixture
+def live_tensors(engine):
+    engine.able_to("live tensors")
+
+
+@pytest.mark.in_worker
+@pytest.mark.usefixtures("live_tensors")
+@pytest.mark.cases(where=lambda case: case.settings.quant == "fp8")
+def test_fp8_kernels_run_or_are_labelled_emulated(engine):
+    """The profiler is a witness that does not depend on the engine's own count."""
+    from torch.profiler import ProfilerActivity, profile
+
+    request = Request(tuple(range(10, 50)), max_tokens=2)
+    if engine.report().device == "CPU":
+        engine.generate([request])
+        assert "FP8 arithmetic" in engine.report().emulated
+        return
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        engine.generate([request])
+    # cuBLAS and CUTLASS name a kernel after its operands: e4m3, or q in the nvjet family.
+    kernels = {event.name for event in trace.events()}
+    products = {name for name in kernels if "nvjet" in name or "gemm" in name}
+    fp8 = sorted(name for name in products if "e4m3" in name or "_qq" in name)
+    print("FP8 kernels:", *fp8, sep="\n  ")
+    assert fp8, f"no FP8 kernel among {sorted(products)}"
+    assert not engine.report().emulated
+
+
+@pytest.mark.cases(where=lambda case: case.tier != "smoke")
+@pytest.mark.parametrize("probe", probes.TRIGGERS, ids=lambda probe: probe.__name__)
+def test_trigger(engine, reference, probe):
+    reference.judge(engine.run(probe())).require()
+
+
+@pytest.mark.cases(where=lambda case: case.tasks)
+def test_task_accuracy(engine, reference):
+    reference.judge_accuracy(engine).require()
+
+
+@pytest.mark.cases(where=lambda case: case.prompts)
+def test_own_prompts(engine, reference, prompts):
+    reference.judge(engine.run(probes.user_prompts(prompts))).require()
+
+
+def test_weights_only_twin_matches_closely(engine, reference):
+    reference.judge(engine.weights_only().run(probes.ragged_batch(), probes.long_prompts())).require()

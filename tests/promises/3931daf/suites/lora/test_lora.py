@@ -1,0 +1,21 @@
+import pytest
+
+from enginegate.gates import probes
+
+
+def test_adapters_match_reference(engine, reference, adapters):
+    reference.judge(engine.run(probes.mixed_adapters(adapters))).require()
+
+
+def test_evicted_adapters_come_back_right(engine, reference, adapters):
+    reference.judge(engine.run(probes.evicted_adapters(adapters))).require()
+
+
+def test_base_model_is_unchanged_beside_loaded_adapters(engine, reference, adapters):
+    engine.run(probes.mixed_adapters(adapters))
+    reference.judge(engine.run(probes.ragged_batch())).require()
+
+
+@pytest.mark.cases(where=lambda case: case.settings.rounds_activations)
+def test_weights_only_twin_matches_closely(engine, reference, adapters):
+    reference.judge(engine.weights_only().run(probes.mixed_adapters(adapters))).require()

@@ -1,0 +1,3 @@
+version: 1
+models:
+  small: {source: ../model}

@@ -1,0 +1,4 @@
+version: 1
+only_when_named: true
+smoke:
+  - {model: small}
