@@ -33,7 +33,9 @@ def drill(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Test enginegate itself."""
     install(session, "tests")
-    session.run("python", "-m", "pytest", "-m", "not integration", *session.posargs, env=RUN_ENVIRONMENT)
+    # Two processes share the tests. Each keeps its own workers warm, so it takes a whole file at a time.
+    chosen = ("-m", "not integration", "--numprocesses=2", "--dist=loadfile")
+    session.run("python", "-m", "pytest", *chosen, *session.posargs, env=RUN_ENVIRONMENT)
 
 
 @nox.session(default=False)

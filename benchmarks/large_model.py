@@ -17,7 +17,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from enginegate.models.miniatures import miniature_config
+from enginegate.artifacts.miniatures import miniature_config
 
 LLAMA_8B = {
     "vocab_size": 128256,

@@ -18,7 +18,7 @@ from pathlib import Path
 from enginegate.gates.verdict import Finding
 from enginegate.plan.machine import Machine
 from enginegate.report.junit_writer import junit_text
-from enginegate.report.model import Result
+from enginegate.report.results import Result
 from enginegate.report.runs import start_run
 
 CASES_IN_FILE = 200

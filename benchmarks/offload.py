@@ -5,6 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from enginegate.artifacts.miniatures import miniature_config
+from enginegate.artifacts.sources import shape_of
+from enginegate.artifacts.store import Store
 from enginegate.backends.torch.spec import TORCH
 from enginegate.gates import probes
 from enginegate.harness.context import CaseContext
@@ -12,12 +15,9 @@ from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.harness.session import Session
 from enginegate.modeling.synthetic import make_miniature
-from enginegate.models.miniatures import miniature_config
-from enginegate.models.sources import shape_of
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
-from enginegate.store import Store
 
 SIZE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16, "num_attention_heads": 32}
 FILL = "import torch; torch.filler = torch.empty(torch.cuda.mem_get_info()[0] - 2**26, dtype=torch.uint8, device=0)"

@@ -22,10 +22,10 @@ from pathlib import Path
 
 import yaml
 
+from enginegate.artifacts.miniatures import miniature_config
+from enginegate.artifacts.sources import locate
 from enginegate.modeling.synthetic import make_miniature
-from enginegate.models.miniatures import miniature_config
-from enginegate.models.sources import locate
-from enginegate.plan.pairwise import cover_pairs
+from enginegate.plan.planner import cover_pairs
 from enginegate.plan.suite import read_catalogue
 
 HERE = Path(__file__).resolve().parent
@@ -36,7 +36,7 @@ PRETRAINED = "pythia-14m"
 KERNELS = ("fused", "eager")
 WORK = ("build", "load", "generate", "reference", "control")
 # Python's bytecode and ModelOpt's CUDA kernels are compiled once on a machine, which no step should pay for.
-WARM_UP = """import torch, enginegate.cli.run, enginegate.backends.torch.backend, enginegate.reference.host
+WARM_UP = """import torch, enginegate.cli.run, enginegate.backends.torch.backend, enginegate.modeling.reference.worker
 import modelopt.torch.export, modelopt.torch.quantization.extensions as e
 torch.cuda.is_available() and e.get_cuda_ext()"""
 # Each adds one saving to the step before. The words are what pipeline_baseline.py takes away.

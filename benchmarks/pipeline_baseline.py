@@ -8,10 +8,10 @@ import shutil
 
 import pytest
 
-from enginegate.plugin import GatePlugin, case_of
+from enginegate.run.plugin import GatePlugin, case_of
 
 WITHOUT = os.environ.get("BENCHMARK_WITHOUT", "").split()
-FORGET = "from enginegate.reference import host; host.release(); host._answers.clear(); host._tokenizer.cache_clear()"
+FORGET = "from enginegate.modeling.reference import host; host.release(); host._answers.clear(); host._tokenizer.cache_clear()"
 
 
 def gates_of(config):

@@ -15,22 +15,22 @@ from pathlib import Path
 
 from large_model import make_model
 
+from enginegate.artifacts.miniatures import miniature_config
+from enginegate.artifacts.sources import shape_of
+from enginegate.artifacts.store import Store
 from enginegate.backends.torch.spec import TORCH
-from enginegate.drill.trial import altered
 from enginegate.harness.context import CaseContext
 from enginegate.harness.session import Session
-from enginegate.models.miniatures import miniature_config
-from enginegate.models.sources import shape_of
+from enginegate.harness.speed.baselines import Baselines
+from enginegate.harness.speed.gate import Speed
+from enginegate.harness.speed.workload import WORKLOADS
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
-from enginegate.speed.baselines import Baselines
-from enginegate.speed.gate import Speed
-from enginegate.speed.workload import WORKLOADS
-from enginegate.store import Store
+from enginegate.tools.drill.trial import altered
 
 MODES = ("interleaved", "stored")
-ENGINES = {"planted": altered(TORCH, "enginegate.drill.faults.speed:five_percent_slower"), "unchanged": TORCH}
+ENGINES = {"planted": altered(TORCH, "enginegate.tools.drill.faults.speed:five_percent_slower"), "unchanged": TORCH}
 WORDS = ("slower", "same", "faster", "cannot tell")
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from enginegate.artifacts.miniatures import CONFIGS
+from enginegate.artifacts.sources import shape_of
 from enginegate.backends.torch.spec import TORCH
 from enginegate.cli import main
 from enginegate.harness.context import CaseContext
 from enginegate.harness.session import Session
-from enginegate.models.miniatures import CONFIGS
-from enginegate.models.sources import shape_of
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings

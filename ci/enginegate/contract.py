@@ -373,7 +373,7 @@ class RangeAudit:
 
 
 @dataclass(frozen=True)
-class Venue:
+class ReferenceDevice:
     """Where the reference computes."""
 
     device: str
@@ -389,3 +389,7 @@ class Generated:
     text: str
     likeliest: tuple[Tokens, ...]
     """The five likeliest tokens at each step."""
+
+
+Venue = ReferenceDevice
+"""Its name in release 3931daf."""

@@ -113,7 +113,7 @@ class Pipeline:
             """Build the image with docker or podman, and run the smoke tier in it."""
             _remove_reports(_SUITE_REPORTS.parent)
             self.install(session, *["docker-smoke"] * ("docker-smoke" in self.groups))
-            _run_module(session, "enginegate.starter.image", self._dockerfile, *session.posargs)
+            _run_module(session, "enginegate.tools.container", self._dockerfile, *session.posargs)
 
     def _install_trtllm(self, session: nox.Session) -> None:
         """TensorRT-LLM decides the versions of torch, transformers and ModelOpt, and links to the system's MPI."""

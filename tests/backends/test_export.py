@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from enginegate import data
-from enginegate.contract import Scorer, Venue
+from enginegate.artifacts import bundled
+from enginegate.contract import ReferenceDevice, Scorer
 from enginegate.modeling.checkpoint import quantize
 from enginegate.modeling.loading import load_model, load_tokenizer
+from enginegate.modeling.reference.model import ReferenceModel
 from enginegate.plan.settings import Settings
-from enginegate.reference.model import ReferenceModel
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -31,14 +31,14 @@ def test_our_reading_of_an_export_is_modelopts_own_simulation(open_case, tmp_pat
     model, tokenizer = load_model(source, "float32"), load_tokenizer(source)
     # One value on the other side of a rounding boundary changes all that follows it, and which values those are
     # depends on the processor. So the sequences are short and many.
-    tokens = torch.tensor([tokenizer.encode(passage)[:4] for passage in data.passages()])
+    tokens = torch.tensor([tokenizer.encode(passage)[:4] for passage in bundled.passages()])
     original = model(tokens).logits
-    quantize(model, tokenizer, settings, data.calibration_text()[:2])
+    quantize(model, tokenizer, settings, bundled.calibration_text()[:2])
     requantize_resmooth_fused_llm_layers(model)
     simulated = model(tokens).logits
     with torch.inference_mode():
         export_hf_checkpoint(model, export_dir=tmp_path)
 
-    reference = ReferenceModel(Scorer(folder=source, export=tmp_path), Venue("cpu"))
+    reference = ReferenceModel(Scorer(folder=source, export=tmp_path), ReferenceDevice("cpu"))
     ours = torch.stack([reference.logits(tuple(sequence), 4) for sequence in tokens.tolist()])
     assert (ours - simulated).abs().median() < 0.02 * (original - simulated).abs().median()

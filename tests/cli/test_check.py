@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from enginegate.models.sources import locate
+from enginegate.artifacts.sources import locate
 from enginegate.plan.schema import Model
 
 PYTHIA = "EleutherAI/pythia-14m"

@@ -123,7 +123,7 @@ def test_the_journal_gives_the_report_when_every_process_was_killed(stalled, com
     run, _ = stalled(RUN)
     assert "another run is writing to" in command("run").stderr
     for child in psutil.Process(run.pid).children():
-        if "enginegate.undertaker" in child.cmdline() or child.name() == "sleep":
+        if "enginegate.run.watchdog" in child.cmdline() or child.name() == "sleep":
             child.kill()
     run.kill()
     run.wait()
@@ -172,7 +172,7 @@ def test_a_launch_that_was_never_closed_is_ended_and_no_test_is_blamed(command, 
     """As when an interrupt lands between a launch's start and its place in the pool."""
     tests = """
         import os, pathlib
-        from enginegate.launch.process import ProcessTree
+        from enginegate.launch.process.tree import ProcessTree
         trees = []
         def test_it(case):
             trees.append(ProcessTree(["sleep", "60"], os.environ, pathlib.Path("log"), [pathlib.Path(case.id)]))

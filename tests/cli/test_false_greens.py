@@ -99,7 +99,7 @@ def test_a_run_that_cannot_start_leaves_no_green(run, cli):
 def test_gpu_memory_is_waited_for_and_a_leak_is_blamed(run, monkeypatch, polls, code):
     """The fake driver goes on listing the rank for that many questions."""
     left = iter(range(polls))
-    monkeypatch.setattr("enginegate.launch.process._RELEASE_SECONDS", 1)
+    monkeypatch.setattr("enginegate.launch.process.tree._RELEASE_SECONDS", 1)
     monkeypatch.setattr(
         "enginegate.plan.machine.gpu_processes",
         lambda: set() if next(left, None) is None else {int(Path("pid").read_text())},

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from enginegate.plan.settings import Settings
-from enginegate.repro.minimize import minimize
+from enginegate.tools.repro.minimize import minimize
 
 SUITE = """
     smoke:

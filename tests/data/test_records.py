@@ -2,9 +2,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from enginegate.artifacts.datasets import Example, examples_of, read_examples, read_prompts
 from enginegate.contract import Chat
-from enginegate.data.records import Example, read_examples, read_prompts
-from enginegate.data.tasks import examples_of
 from enginegate.errors import InputError
 from enginegate.plan.schema import Task
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from enginegate.drill import catalogue, table
-from enginegate.drill.healthy import healthy_runs
-from enginegate.drill.trial import Trial, TrialResult, run_trial
 from enginegate.plan.settings import Settings
+from enginegate.tools.drill import catalogue, table
+from enginegate.tools.drill.healthy import healthy_runs
+from enginegate.tools.drill.trial import Trial, TrialResult, run_trial
 
 PLANTED = {trial.name: trial for trial in catalogue.on_miniatures()}
 LLAMA = Trial(name="healthy", model_name="mini-llama", model=catalogue.MODELS["mini-llama"], settings=Settings())
@@ -51,7 +51,7 @@ def test_a_planted_defect_is_caught_and_named(session, name, gate, words):
         {"edit": "resharded"},
         {"edit": "permuted", "settings": Settings(dtype="bfloat16", quant="int8_wo")},
         {"edit": "widened", "settings": Settings(dtype="float16", beams=2)},
-        {"alteration": "enginegate.drill.arithmetic:onnx_runtime"},
+        {"alteration": "enginegate.tools.drill.arithmetic:onnx_runtime"},
     ],
     ids=["resharded", "permuted", "widened", "onnx"],
 )

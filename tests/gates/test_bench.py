@@ -7,9 +7,8 @@ import pytest
 from enginegate.contract import Completion, ModelFacts, Output, Profile, Request
 from enginegate.gates import probes
 from enginegate.gates.evidence import judge_reuse
-from enginegate.gates.gaps import with_known_gaps
-from enginegate.gates.run import BUDGETS, Bench, Run, Sample
-from enginegate.gates.verdict import Finding
+from enginegate.gates.probing import BUDGETS, ProbeContext, Run, Sample
+from enginegate.gates.verdict import Finding, with_known_gaps
 from enginegate.plan.settings import Settings
 
 FACTS = ModelFacts(
@@ -34,7 +33,7 @@ def sent(probe, profile, facts=FACTS):
         batches.append(requests)
         return [Completion(r.prompt, (Output((3, 4, 5, 6), "some text", "length", None, None),)) for r in requests]
 
-    probe.script(Bench(probe.name, run, facts, BUDGETS["smoke"], 0, generate, list))
+    probe.script(ProbeContext(probe.name, run, facts, BUDGETS["smoke"], 0, generate, list))
     return batches, run
 
 

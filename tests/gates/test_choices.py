@@ -3,7 +3,7 @@ import pytest
 
 from enginegate.contract import Completion, Output, Request, Sampling, Scores
 from enginegate.gates.choices import Chosen, judge_choices
-from enginegate.gates.run import Sample
+from enginegate.gates.probing import Sample
 from enginegate.gates.traces import Trace
 
 

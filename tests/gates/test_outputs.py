@@ -5,7 +5,7 @@ import pytest
 
 from enginegate.contract import Completion, Output, Request, Scores
 from enginegate.gates.outputs import judge_beams, judge_form, judge_prompts, judge_stopping, texts_needed
-from enginegate.gates.run import Sample
+from enginegate.gates.probing import Sample
 
 END = 25
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from enginegate.contract import Completion, Output, Request, Sampling, Scores
-from enginegate.gates.run import Sample
+from enginegate.gates.probing import Sample
 from enginegate.gates.sampling import Draws, judge_sampling
 
 

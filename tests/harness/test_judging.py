@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from enginegate.artifacts.miniatures import CONFIGS
 from enginegate.contract import Chat
 from enginegate.gates import probes
 from enginegate.harness.checks import run_checks
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
-from enginegate.models.miniatures import CONFIGS
 from enginegate.plan.schema import Task
 
 DOWN = "model.layers.1.mlp.down_proj"

@@ -2,11 +2,11 @@
 
 import pytest
 
+from enginegate.artifacts.model_files import EXPORT_CONFIG
 from enginegate.errors import Unsupported
 from enginegate.gates import probes
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
-from enginegate.models.folder import EXPORT_CONFIG
 
 pytestmark = pytest.mark.integration
 

@@ -27,7 +27,7 @@ HELPERS = """
 ON_GPUS = """if True:
     import sys
     from enginegate.cli import main
-    from enginegate.lanes import host
+    from enginegate.run.parallel import host
     from enginegate.plan.machine import Gpu, Machine
     Machine.detect = lambda: Machine(tuple(Gpu(f"GPU-{n}", "H100", int(gb), 90) for n, gb in enumerate(sys.argv[1:])))
     host.cores, host.memory_gb = lambda: 16, lambda: 1000
@@ -64,7 +64,7 @@ def test_cases_run_at_once_and_a_dead_lane_costs_one_case(suites, command):
 
 
 def test_a_suite_that_does_not_opt_in_keeps_its_shared_state(suites, cli, monkeypatch):
-    monkeypatch.setattr("enginegate.lanes.host.cores", lambda: 64)
+    monkeypatch.setattr("enginegate.run.parallel.packing.cores", lambda: 64)
     tests = f"import os\ndef test_it(case): assert os.getpid() == {os.getpid()}"
     assert cli("run", "--suites", suites(FOUR_CASES, tests)).returncode == 0
 

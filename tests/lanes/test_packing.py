@@ -5,13 +5,13 @@ import functools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginegate.lanes.packing import WHOLE_GPU, Demand, Packing, lanes_worth_starting
-from enginegate.models.sources import shape_of
+from enginegate.artifacts.sources import shape_of
 from enginegate.plan.case import Case
 from enginegate.plan.machine import NO_NEEDS, Gpu, Machine, Needs
 from enginegate.plan.placement import place
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
+from enginegate.run.parallel.packing import WHOLE_GPU, Demand, Packing, lanes_worth_starting
 
 MODEL = Model(miniature="llama")
 

@@ -18,7 +18,7 @@ MACHINE = Machine((Gpu("GPU-0a", "H100", 80, 90), Gpu("MIG-GPU-1b/1/0", "H100 MI
 HOLDER = """if True:
     import pathlib, sys
     from enginegate.launch.leases import Leases
-    from enginegate.launch.process import ProcessTree
+    from enginegate.launch.process.tree import ProcessTree
     Leases().take_free(["GPU-0a"])
     tree = ProcessTree(["sleep", "60"], {"PATH": "/usr/bin:/bin"}, pathlib.Path("log"))
     print(tree.members()[0].pid, flush=True)

@@ -8,21 +8,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from enginegate import data
-from enginegate.contract import Adapter, Query, Request, Scorer, Venue
+from enginegate.artifacts import bundled
+from enginegate.artifacts.miniatures import CONFIGS, miniature_config
+from enginegate.artifacts.model_files import exported_formats
+from enginegate.contract import Adapter, Query, ReferenceDevice, Request, Scorer
 from enginegate.errors import Unsupported
 from enginegate.gates.quantization import judge_scales
 from enginegate.gates.traces import distance
 from enginegate.modeling import checkpoint, loading, synthetic
 from enginegate.modeling.export import Export, QuantizedMatrix
-from enginegate.models.folder import exported_formats
-from enginegate.models.miniatures import CONFIGS, miniature_config
+from enginegate.modeling.reference import worker
+from enginegate.modeling.reference.model import ReferenceModel
 from enginegate.plan.settings import Settings
-from enginegate.reference import host
-from enginegate.reference.model import ReferenceModel
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
-CPU = Venue("cpu")
+CPU = ReferenceDevice("cpu")
 # Its checkpoints name the experts' matrices otherwise than Mixtral's, and ModelOpt has no code of its own for it.
 OTHER_FAMILIES = {"olmoe": miniature_config("mixtral") | {"model_type": "olmoe", "num_experts": 4}}
 
@@ -40,28 +40,28 @@ def miniature(tmp_path_factory):
 
 
 def text(folder, length=48):
-    return host.facts(folder).passages[0][:length]
+    return worker.facts(folder).passages[0][:length]
 
 
 def errors(scorer, against=None, adapter=None):
     """At each position, how far the scorer is from another, by default the plain float32 model."""
     tokens = text(scorer.folder)
     asked = Query(tokens, np.zeros((len(tokens), 0), np.int64), likeliest=20)
-    (exact,) = host.score(CPU, against or Scorer(folder=scorer.folder), [asked])
-    (other,) = host.score(CPU, scorer, [Query(tokens, exact.ids, adapter)])
+    (exact,) = worker.score(CPU, against or Scorer(folder=scorer.folder), [asked])
+    (other,) = worker.score(CPU, scorer, [Query(tokens, exact.ids, adapter)])
     return distance(other.logprobs, exact.logprobs)
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_reference_and_its_controls_score_every_family(miniature, family):
     folder = miniature(family)
-    facts, tokens = host.facts(folder), text(folder, 12)
+    facts, tokens = worker.facts(folder), text(folder, 12)
     assert (facts.start, facts.end_tokens, facts.has_chat_template) == ((1,), (2, 5), True)
     assert (facts.rope_limit, facts.window) == ({"phi3": 192}.get(family), {"mixtral": 96}.get(family))
 
-    (generated,) = host.generate(CPU, Scorer(folder=folder), [Request(tokens, 4)], ())
+    (generated,) = worker.generate(CPU, Scorer(folder=folder), [Request(tokens, 4)], ())
     query = Query(tokens + generated.tokens[:-1], np.array(generated.tokens)[:, None], likeliest=1)
-    (answer,) = host.score(CPU, Scorer(folder=folder), [query])
+    (answer,) = worker.score(CPU, Scorer(folder=folder), [query])
     assert tuple(answer.ids[:, 1]) == generated.tokens
 
     assert 0 < np.median(errors(Scorer(folder=folder, control=True))) < 1e-4
@@ -83,7 +83,7 @@ def test_adapters_load_whole_and_only_while_they_are_asked_for(miniature, tmp_pa
     synthetic.make_adapters(scorer.folder, (), 1, 0, "float32", tmp_path)
     synthetic.make_prompt_adapter(scorer.folder, tmp_path)
     for folder in sorted(tmp_path.iterdir()):
-        assert host.stray_keys(CPU, scorer, Adapter(folder.name, folder)) == []
+        assert worker.stray_keys(CPU, scorer, Adapter(folder.name, folder)) == []
         assert np.median(errors(scorer, adapter=Adapter(folder.name, folder))) > 0.05
     assert errors(Scorer(folder=scorer.folder, weights_only=True)).max() < 1e-5
 
@@ -123,7 +123,7 @@ def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, mon
     from modelopt.torch.export import unified_export_hf as exporter
 
     folder, fuse, logits = miniature(family), exporter.requantize_resmooth_fused_llm_layers, []
-    tokens, calibration = text(folder, 8), data.calibration_text()[:1]
+    tokens, calibration = text(folder, 8), bundled.calibration_text()[:1]
     release = importlib.metadata.version("nvidia-modelopt").rpartition(".")[0]
 
     def watched(model):
@@ -147,18 +147,20 @@ def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, mon
         matrices = {key for key, weight in stored.items() if ".layers." in key and weight.ndim == 2}
         routers = {key for key in matrices if key.endswith(".gate.weight")}
         assert {f"{name}.weight" for name in Export(tmp_path).matrices} == matrices - routers
-    assert loading.encode(loading.load_tokenizer(tmp_path), "A word") == host.encode(folder, ["A word"])[0]
+    assert loading.encode(loading.load_tokenizer(tmp_path), "A word") == worker.encode(folder, ["A word"])[0]
 
     scorer, (theirs,) = Scorer(folder=folder, export=tmp_path, kv_cache=settings.kv_cache), logits
     ours, original = (ReferenceModel(one, CPU).logits(tokens, 8) for one in (scorer, Scorer(folder=folder)))
     # At some of the first positions, no value has yet fallen on the other side of a rounding boundary.
     assert ((ours - theirs).abs().mean(dim=1) / (original - theirs).abs().mean(dim=1)).min() < 0.02
-    finding = judge_scales(*host.audit_export(CPU, scorer, folder, host.encode(folder, calibration)), from_source=True)
+    finding = judge_scales(
+        *worker.audit_export(CPU, scorer, folder, worker.encode(folder, calibration)), from_source=True
+    )
     assert finding.outcome == "passed", finding
 
 
 def test_an_export_that_modelopt_lacks_is_refused_in_plain_words(miniature, tmp_path):
-    calibration = data.calibration_text()[:1]
+    calibration = bundled.calibration_text()[:1]
     with pytest.raises(Unsupported, match=r"ModelOpt cannot export a phimoe model as .*int4_awq"):
         checkpoint.make_checkpoint(miniature("phimoe"), Settings(quant="int4_awq"), "cpu", calibration, tmp_path)
 

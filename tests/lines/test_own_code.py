@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from enginegate.contract import TRUST_VARIABLE, Query, Scorer, Venue
+from enginegate.artifacts.miniatures import miniature_config
+from enginegate.contract import TRUST_VARIABLE, Query, ReferenceDevice, Scorer
 from enginegate.errors import InputError
 from enginegate.modeling import checkpoint, loading, synthetic
-from enginegate.models.miniatures import miniature_config
+from enginegate.modeling.reference.model import ReferenceModel
 from enginegate.plan.settings import Settings
-from enginegate.reference.model import ReferenceModel
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
 
@@ -60,6 +60,6 @@ def test_with_the_opt_in_the_reference_and_a_checkpoint_use_the_models_code(own,
     monkeypatch.setenv(TRUST_VARIABLE, "1")
     checkpoint.make_checkpoint(own, Settings(), "cpu", (), own.parent / "converted")
     for scorer in (Scorer(folder=own), Scorer(folder=own.parent / "converted")):
-        answer = ReferenceModel(scorer, Venue("cpu")).answer(scorer, Query((1, 7, 9), np.array([[3, 4]])))
+        answer = ReferenceModel(scorer, ReferenceDevice("cpu")).answer(scorer, Query((1, 7, 9), np.array([[3, 4]])))
         np.testing.assert_allclose(answer.logprobs, -np.log(1024), rtol=1e-6)
     assert (own.parent / "ran").exists()

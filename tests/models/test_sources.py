@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from enginegate.artifacts.sources import locate, shape_of
 from enginegate.errors import InputError
-from enginegate.models.sources import locate, shape_of
 from enginegate.plan.schema import Model
 from enginegate.plan.suite import read_catalogue, suites_folder
 

@@ -2,20 +2,18 @@ import contextlib
 
 import pytest
 
+from enginegate.artifacts.sources import locate, shape_of
 from enginegate.backends import choose_backend
-from enginegate.backends.openai.backend import OpenaiBackend
-from enginegate.backends.openai.client import Client
-from enginegate.backends.openai.key import ApiKey
-from enginegate.backends.openai.port import reserved_port
+from enginegate.backends.openai.backend import OpenaiBackend, reserved_port
+from enginegate.backends.openai.client import ApiKey, Client
 from enginegate.backends.openai.process import ServerProcess
 from enginegate.contract import Job
-from enginegate.drill.servers import vllm_command
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
-from enginegate.models.sources import locate, shape_of
 from enginegate.plan.schema import Model
 from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
+from enginegate.tools.drill.servers import vllm_command
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from enginegate.backends.openai.turn import Turn, complete
-from enginegate.backends.openai.vocabulary import Vocabulary
+from enginegate.backends.openai.turn import Turn, Vocabulary, complete
 from enginegate.contract import Request
 from enginegate.gates import probes
 

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from enginegate.drill.catalogue import behind_vllm
-from enginegate.drill.healthy import WRONG_ON_VLLM, runs_on_servers, served_runs
+from enginegate.tools.drill.catalogue import behind_vllm
+from enginegate.tools.drill.healthy import WRONG_ON_VLLM, runs_on_servers, served_runs
 
 
 def test_served_runs_need_both_programs(monkeypatch):

@@ -5,11 +5,11 @@ import json
 import psutil
 import pytest
 
+from enginegate.artifacts.sources import locate
 from enginegate.contract import Request
-from enginegate.drill import gguf_files
 from enginegate.errors import InputError
-from enginegate.models.sources import locate
 from enginegate.plan.schema import Model
+from enginegate.tools.drill import gguf_files
 
 pytestmark = pytest.mark.integration
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

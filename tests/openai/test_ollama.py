@@ -9,17 +9,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from enginegate.backends.openai.client import Client
-from enginegate.backends.openai.key import ApiKey
-from enginegate.backends.openai.port import reserved_port
+from enginegate.artifacts.sources import locate
+from enginegate.backends.openai.backend import reserved_port
+from enginegate.backends.openai.client import ApiKey, Client
 from enginegate.backends.openai.process import ServerProcess
-from enginegate.backends.openai.vocabulary import Vocabulary
+from enginegate.backends.openai.turn import Vocabulary
 from enginegate.contract import Chat, Request, Sampling
-from enginegate.drill import gguf_files
 from enginegate.errors import InputError
 from enginegate.gates import probes
-from enginegate.models.sources import locate
 from enginegate.plan.schema import Model
+from enginegate.tools.drill import gguf_files
 
 pytestmark = pytest.mark.integration
 CONTEXT = 512

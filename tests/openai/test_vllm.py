@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from enginegate.drill.servers import vllm_command
+from enginegate.tools.drill.servers import vllm_command
 
 from .proxy import Proxy
 

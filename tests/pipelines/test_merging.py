@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from enginegate.pipelines.annotations import annotations
-from enginegate.report.model import problem
+from enginegate.report.results import problem
+from enginegate.tools.ci.from_reports import annotations
 
 
 @pytest.fixture

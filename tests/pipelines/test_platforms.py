@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from enginegate.artifacts.miniatures import miniature_config
 from enginegate.cli.ci import write_pipelines
-from enginegate.models.miniatures import miniature_config
-from enginegate.pipelines import github, gitlab
+from enginegate.tools.ci import github, gitlab
 
 pytestmark = pytest.mark.integration
 CHECKOUT = Path(__file__).parents[2]

@@ -1,8 +1,8 @@
 import pytest
 
 from enginegate.errors import InputError
+from enginegate.plan.files import YamlFile
 from enginegate.plan.suite import Suite, read_catalogue
-from enginegate.plan.yamlfile import YamlFile
 
 CLEAN = "smoke:\n  - {model: tiny, dtype: float16}\n"
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginegate.plan.pairwise import cover_pairs
+from enginegate.plan.planner import cover_pairs
 
 MATRIX = """
     smoke: [{model: tiny}]

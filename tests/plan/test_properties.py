@@ -7,7 +7,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from enginegate.models.sources import shape_of
+from enginegate.artifacts.sources import shape_of
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Planner
 

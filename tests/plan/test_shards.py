@@ -5,13 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from enginegate.plan.case import Case
-from enginegate.plan.described import described_machine
-from enginegate.plan.durations import Durations
-from enginegate.plan.machine import Machine
+from enginegate.plan.machine import Machine, described_machine
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
-from enginegate.plan.shards import split
+from enginegate.plan.shards import Durations, split
 
 SHAPE = Shape(family="llama", layers=2, heads=2, kv_heads=2, hidden=64, intermediate=64, vocab=64)
 THREE_BUILDS = "matrices: [{models: tiny, axes: {dtype: [float32, float16, bfloat16], beams: [1, 2]}}]"

@@ -2,12 +2,12 @@ from datetime import date
 
 import pytest
 
+from enginegate.artifacts.sources import shape_of
 from enginegate.errors import InputError
-from enginegate.models.sources import shape_of
-from enginegate.plan.described import described_machine
+from enginegate.plan.machine import described_machine
 from enginegate.plan.suite import suites_folder
-from enginegate.plan.unmatched import unmatched
-from enginegate.plan.waivers import Index, Waiver, names_of, read_waivers
+from enginegate.run.waivers.applying import unmatched
+from enginegate.run.waivers.file import Waiver, WaiverIndex, names_of, read_waivers
 
 MARCH = date(2027, 3, 31)
 
@@ -81,7 +81,7 @@ def test_what_a_pattern_matches(read):
     ]
     misses = ["demo-m", "demo-m-float16-tp2", "demo/test_a.py::test_", "*test_[ab]*", "other/test_a.py::test_b", "dem"]
     names = names_of("demo", "test_a.py", "test_b[demo-m-float16-long]", "demo-m-float16")
-    assert [waiver.pattern for waiver in Index(read("\n".join(hits + misses))).matching(names)] == hits
+    assert [waiver.pattern for waiver in WaiverIndex(read("\n".join(hits + misses))).matching(names)] == hits
 
 
 def test_platforms_and_the_last_day(read):

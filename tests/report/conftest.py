@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from enginegate.report.files import write_report
-from enginegate.report.model import Result
+from enginegate.report.results import Result
 from enginegate.report.runs import RunRecord
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from enginegate.report.files import write_report
-from enginegate.report.model import Result
+from enginegate.report.results import Result
 
 STANDIN = runpy.run_path(str(Path(__file__).parents[1] / "trtllm" / "conftest.py"))
 install, on_cpu = STANDIN["install"], STANDIN["on_cpu"]

@@ -11,7 +11,7 @@ from enginegate.report import junit_writer, markdown
 from enginegate.report.clean import MAX_FACTS, cleaned
 from enginegate.report.files import write_report
 from enginegate.report.junit import FACTS_MARK, REPEAT_MARK, read_junit, read_report
-from enginegate.report.model import OUTCOMES, Result, by_cause, counts, problem
+from enginegate.report.results import OUTCOMES, Result, by_cause, counts, problem
 from enginegate.report.runs import RunRecord
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import MAX_TEXT

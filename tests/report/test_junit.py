@@ -5,9 +5,9 @@ from pathlib import Path
 import junitparser
 import pytest
 
-from enginegate.report import xmlfile
+from enginegate.report import junit
 from enginegate.report.junit import FACTS_MARK, read_junit
-from enginegate.report.model import OUTCOMES
+from enginegate.report.results import OUTCOMES
 
 
 def suite(cases, attributes='name="s"'):
@@ -117,7 +117,7 @@ ENTITY = '<!DOCTYPE testsuite [<!ENTITY a "text"><!ENTITY b "&a;&a;">]>' + suite
         (lambda: f"<!--{' ' * 2**20}-->{ENTITY}", "no root element in its first megabyte"),
         (lambda: suite(case("", 'name="&b;"')), "undefined entity"),
         (lambda: "<testsuite>" * 5000 + "</testsuite>" * 5000, "more than 64 levels"),
-        (lambda: suite("<a/>" * xmlfile.MAX_TAGS), "more than 2,000,000 tags"),
+        (lambda: suite("<a/>" * junit.MAX_TAGS), "more than 2,000,000 tags"),
     ],
 )
 def test_files_past_a_limit_are_errors(read, xml, words):
@@ -127,7 +127,7 @@ def test_files_past_a_limit_are_errors(read, xml, words):
 
 def test_an_oversized_file_is_an_error(tmp_path):
     with (tmp_path / "in.xml").open("wb") as file:
-        file.truncate(xmlfile.MAX_BYTES + 1)
+        file.truncate(junit.MAX_BYTES + 1)
     assert "larger than 128 MB" in read_junit(tmp_path / "in.xml")[0].message
 
 

@@ -1,12 +1,12 @@
 import pytest
 
+from enginegate.harness.speed.measuring import MeasurementLoop
+from enginegate.harness.speed.records import Key
 from enginegate.report import page as page_module
 from enginegate.report.files import write_report
-from enginegate.report.model import Result
+from enginegate.report.results import Result
 from enginegate.report.runs import RunRecord
 from enginegate.speed import Workload
-from enginegate.speed.records import Key
-from enginegate.speed.sitting import Sitting
 
 pytestmark = pytest.mark.integration
 
@@ -147,7 +147,7 @@ def test_speed_is_plotted_with_its_history(visit):
 
     def measured(rate, **fields):
         rounds = [{"engine": {"load throughput": rate + n}, "baseline": {"load throughput": 100}} for n in range(8)]
-        return Sitting(key=key, tolerance=0.05, rounds=rounds, **fields).measurement()
+        return MeasurementLoop(key=key, tolerance=0.05, rounds=rounds, **fields).measurement()
 
     history = [measured(rate).run.model_copy(update={"restarts": rate == 100}) for rate in (300, 100, 101, 99)]
     speed = [measured(50, history=history), measured(200, against="eager"), measured(50)]

@@ -6,8 +6,8 @@ from urllib.parse import quote
 import pytest
 
 from enginegate.report.files import write_report
-from enginegate.report.model import problem
 from enginegate.report.redact import MASK, redact, redact_logs
+from enginegate.report.results import problem
 from enginegate.report.text import MAX_TEXT
 
 SECRET = "made-up-4f9a0c1e7b2d"

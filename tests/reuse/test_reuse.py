@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from enginegate.reuse import software
-from enginegate.store import Store
+from enginegate.artifacts import fingerprint
+from enginegate.artifacts.store import Store
 
 TESTS = """
     import os, pathlib, pytest
@@ -144,16 +144,16 @@ def test_the_software_digest_sees_rebuilt_wheels_and_edited_sources(tmp_path, mo
     install(site, "mine", editable=source)
     install(site, "kernels", "one")
     monkeypatch.syspath_prepend(site)
-    digests = [software.installed("torch", store), software.installed("torch", store)]
+    digests = [fingerprint.installed("torch", store), fingerprint.installed("torch", store)]
     install(site, "kernels", "two")
-    digests.append(software.installed("torch", store))
+    digests.append(fingerprint.installed("torch", store))
     (source / "mine.py").write_text("")
-    digests.append(software.installed("torch", store))
+    digests.append(fingerprint.installed("torch", store))
     assert digests[0] == digests[1] and len(set(digests)) == 3
 
     (source / "torch").mkdir()
     (source / "torch/__init__.py").write_text("")
     monkeypatch.syspath_prepend(source)
     monkeypatch.delitem(sys.modules, "torch", raising=False)
-    with pytest.raises(software.OutOfSight, match="torch is imported from"):
-        software.installed("torch", store)
+    with pytest.raises(fingerprint.CannotFingerprint, match="torch is imported from"):
+        fingerprint.installed("torch", store)

@@ -6,8 +6,8 @@ import pytest
 
 from enginegate import runtime
 from enginegate.backends.torch.spec import TORCH
-from enginegate.drill.trial import altered
 from enginegate.harness.engine import EngineHandle
+from enginegate.tools.drill.trial import altered
 
 
 def failed_gates(verdict):
@@ -43,7 +43,7 @@ def test_a_broken_rule_fails(session, open_case, monkeypatch, check, misbehaviou
 
 def test_shutdown_fails_an_engine_that_outlives_its_block(open_case, monkeypatch):
     monkeypatch.setattr(EngineHandle, "__exit__", lambda *_: None)
-    monkeypatch.setattr("enginegate.runtime.failures._RELEASE_SECONDS", 0)
+    monkeypatch.setattr("enginegate.harness.runtime.failures._RELEASE_SECONDS", 0)
     assert failed_gates(runtime.shutdown(EngineHandle(open_case("llama")))) == {"shutdown"}
 
 

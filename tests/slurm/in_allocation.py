@@ -14,9 +14,9 @@ import pytest
 
 from enginegate.errors import SetupError
 from enginegate.launch.messages import SECRET
+from enginegate.launch.slurm.allocation import with_other_nodes
 from enginegate.launch.worker import Worker, WorkerDied, WorkerLost
 from enginegate.plan.machine import Gpu, Machine
-from enginegate.slurm.allocation import with_other_nodes
 
 TESTS = Path(__file__).parents[1]
 leftovers = runpy.run_path(str(TESTS / "launch/behaviours.py"))["leftovers"]

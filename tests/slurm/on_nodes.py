@@ -4,19 +4,19 @@ import os
 import signal
 import time
 
-from enginegate.launch import seat
+from enginegate.launch import this_rank
 
 
 def whereabouts():
-    return *seat.rank_and_size(), os.environ["SLURMD_NODENAME"]
+    return *this_rank.rank_and_size(), os.environ["SLURMD_NODENAME"]
 
 
 def gpus():
-    return os.environ["CUDA_VISIBLE_DEVICES"], seat.taken.welcome.device, seat.taken.welcome.shares_gpu
+    return os.environ["CUDA_VISIBLE_DEVICES"], this_rank.taken.welcome.device, this_rank.taken.welcome.shares_gpu
 
 
 def misbehave(how):
-    if seat.taken.rank == 1:
+    if this_rank.taken.rank == 1:
         if how == "raise":
             raise ValueError("planted")
         if how != "hang":

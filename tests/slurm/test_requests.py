@@ -9,26 +9,25 @@ from pathlib import Path
 
 import pytest
 
+from enginegate.artifacts.sources import shape_of
 from enginegate.backends.torch.spec import TORCH
 from enginegate.cli.arguments import build_parser
+from enginegate.cli.slurm_flags import deadline, for_the_shards
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import without_outer_job
-from enginegate.launch.network import Door, dial
-from enginegate.launch.srun import Allocation, Srun
+from enginegate.launch.network import AuthenticatedListener, dial
+from enginegate.launch.slurm.srun import Allocation, Srun
 from enginegate.launch.worker import Worker
-from enginegate.models.sources import shape_of
 from enginegate.plan.case import Case
-from enginegate.plan.described import described_machine
+from enginegate.plan.machine import described_machine
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.report.files import write_report
 from enginegate.report.journal import Journal
-from enginegate.report.model import problem
+from enginegate.report.results import problem
 from enginegate.report.runs import RunRecord
-from enginegate.slurm.arrays import GONE, Task, log_of
-from enginegate.slurm.needs import Size, size_for
-from enginegate.slurm.options import deadline, for_the_shards
-from enginegate.slurm.shards import Shards
+from enginegate.tools.slurm.arrays import GONE, ArrayTask, log_of
+from enginegate.tools.slurm.shards import Shards, Size, size_for
 
 GPUS = described_machine("4xH100").gpus
 HOMES = dict(zip((gpu.uuid for gpu in GPUS), "aabb", strict=True))
@@ -127,7 +126,7 @@ def test_a_wrapper_is_refused_without_mpi(tmp_path):
 
 def test_only_a_caller_who_knows_the_secret_is_heard():
     heard = queue.SimpleQueue()
-    door = Door("127.0.0.1", lambda link: heard.put(link.recv()))
+    door = AuthenticatedListener("127.0.0.1", lambda link: heard.put(link.recv()))
     with socket.create_connection(door.address), Client(door.address) as stranger:
         stranger.recv_bytes()
         stranger.send_bytes(pickle.dumps("a stranger"))
@@ -143,7 +142,7 @@ def test_only_a_caller_who_knows_the_secret_is_heard():
 @pytest.mark.parametrize("address", ["", "0.0.0.0", "0"])
 def test_every_interface_is_refused(address):
     with pytest.raises(SetupError, match="means every interface"):
-        Door(address, print)
+        AuthenticatedListener(address, print)
 
 
 def begin(folder: Path, ended: bool):
@@ -175,7 +174,7 @@ def test_only_a_job_that_ran_to_its_end_is_no_error(tmp_path, state, ended, log,
         write_report([problem("suite", "check", log)], tmp_path / "1")
     if log is not None:
         log_of(tmp_path, 1).write_text(log)
-    told = [result.message for result in shards.endings([Task(1, "7_1", state)], None)]
+    told = [result.message for result in shards.endings([ArrayTask(1, "7_1", state)], None)]
     assert [message in text for text in told] == [True] * bool(message), told
 
 
@@ -183,5 +182,5 @@ def test_an_earlier_journal_does_not_vouch_for_a_resumed_job(tmp_path):
     begin(tmp_path, ended=True)
     shards = Shards(tmp_path, 1, resume=True)
     log_of(tmp_path, 1).write_text("cannot resume")
-    (error,) = shards.endings([Task(1, "7_1", "FAILED")], None)
+    (error,) = shards.endings([ArrayTask(1, "7_1", "FAILED")], None)
     assert "failed before its first check" in error.message

@@ -5,13 +5,12 @@ import pytest
 
 from enginegate.errors import CheckFailed, Inconclusive
 from enginegate.gates.verdict import Verdict
+from enginegate.harness.speed.baselines import Baselines, in_force
+from enginegate.harness.speed.measuring import MeasurementLoop, findings
+from enginegate.harness.speed.records import Key
 from enginegate.report.files import write_report
-from enginegate.report.model import Result
+from enginegate.report.results import Result
 from enginegate.speed import Workload
-from enginegate.speed.baselines import Baselines, in_force
-from enginegate.speed.records import Key
-from enginegate.speed.sitting import Sitting
-from enginegate.speed.wording import findings
 
 KEY = Key(case="perf-a", backend="torch", gpu="H100", gpus=1, cpu="x", cores=2, workload=Workload())
 DAYS = itertools.count(1000)
@@ -22,7 +21,7 @@ def measure(tmp_path):
     def measure(ms=10, gb=5, key=KEY, **fields):
         history = Baselines.read(tmp_path).history(key)
         rounds = [{side: {"batch time to first token": ms} for side in ("engine", "baseline")}] * 8
-        found = Sitting(key=key, tolerance=0.05, history=history, rounds=rounds, **fields).measurement(gb)
+        found = MeasurementLoop(key=key, tolerance=0.05, history=history, rounds=rounds, **fields).measurement(gb)
         return found.model_copy(update={"run": found.run.model_copy(update={"measured": f"{next(DAYS)}-01-01"})})
 
     return measure

@@ -5,16 +5,18 @@ import json
 import pytest
 
 from enginegate.backends.torch.spec import TORCH
-from enginegate.drill.trial import altered
 from enginegate.errors import InputError, Unsupported
+from enginegate.harness.speed import hardware
+from enginegate.harness.speed import hardware as memory
+from enginegate.harness.speed.baselines import Baselines
+from enginegate.harness.speed.gate import Speed
 from enginegate.plan.machine import Gpu
 from enginegate.plan.placement import Placement
-from enginegate.speed import Workload, hardware, memory
-from enginegate.speed.baselines import Baselines
-from enginegate.speed.gate import Speed
+from enginegate.speed import Workload
+from enginegate.tools.drill.trial import altered
 
 SMALL = Workload(prompt_tokens=4, output_tokens=2, batch=1, clients=1, requests=1)
-SLOW = altered(TORCH, "enginegate.drill.faults.speed:ten_times_slower")
+SLOW = altered(TORCH, "enginegate.tools.drill.faults.speed:ten_times_slower")
 
 
 @pytest.mark.integration
@@ -94,7 +96,7 @@ def test_the_gpus_of_a_case_are_watched(open_case, session, monkeypatch):
 def test_every_metric_is_compared_on_other_engines(command, suites, program, llama, tmp_path, backend, axes):
     suite = {"smoke": [{"model": "tiny", **axes}]}
     if backend == "openai":
-        from enginegate.drill import gguf_files
+        from enginegate.tools.drill import gguf_files
 
         gguf_files.write(llama, "F32", tmp_path)
         where = ["--host", "{host}", "--port", "{port}", "--threads", "1"]

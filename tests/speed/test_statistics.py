@@ -6,10 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from enginegate.harness.speed.measuring import MeasurementLoop
+from enginegate.harness.speed.records import Key
+from enginegate.harness.speed.statistics import Estimate, SpeedChange, against_runs, estimate, t_quantile
 from enginegate.speed import Workload
-from enginegate.speed.records import Key
-from enginegate.speed.sitting import Sitting
-from enginegate.speed.statistics import Change, Estimate, against_runs, estimate, t_quantile
 
 KEY = Key(case="a", backend="torch", cpu="x", cores=2, workload=Workload())
 METRICS = ("batch time to first token", "batch time per output token", "load throughput")
@@ -29,7 +29,7 @@ def rounds(random, loss, noise, bias=0.0, drift=0.0):
 
 
 def sit(more, **fields):
-    sitting = Sitting(key=KEY, tolerance=0.05, **fields)
+    sitting = MeasurementLoop(key=KEY, tolerance=0.05, **fields)
     sitting.take_rounds(more, math.inf)
     return sitting.measurement()
 
@@ -61,12 +61,12 @@ def test_stalls_do_not_move_an_estimate():
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        (Change(0.05, 0.01, 0.09), "slower"),
-        (Change(0.05, -0.01, 0.11), "cannot tell"),
-        (Change(0.01, 0.005, 0.015), "same"),
-        (Change(-0.1, -0.2, -0.01), "faster"),
-        (Change(-0.1, -0.3, 0.06), "cannot tell"),
-        (Change(math.nan, math.nan, math.nan), "cannot tell"),
+        (SpeedChange(0.05, 0.01, 0.09), "slower"),
+        (SpeedChange(0.05, -0.01, 0.11), "cannot tell"),
+        (SpeedChange(0.01, 0.005, 0.015), "same"),
+        (SpeedChange(-0.1, -0.2, -0.01), "faster"),
+        (SpeedChange(-0.1, -0.3, 0.06), "cannot tell"),
+        (SpeedChange(math.nan, math.nan, math.nan), "cannot tell"),
     ],
 )
 def test_words(change, word):
@@ -107,6 +107,6 @@ def test_one_accepted_run_shows_a_gross_loss_and_proves_no_pass():
 
 
 def test_a_spent_budget_still_reaches_the_first_look():
-    sitting = Sitting(key=KEY, tolerance=0.05, against="b")
+    sitting = MeasurementLoop(key=KEY, tolerance=0.05, against="b")
     sitting.take_rounds(rounds(np.random.default_rng(0), 0, 1), 0)
     assert len(sitting.rounds) == 8

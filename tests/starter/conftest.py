@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 import yaml
 
-from enginegate.models.miniatures import miniature_config
+from enginegate.artifacts.miniatures import miniature_config
 
 
 @pytest.fixture

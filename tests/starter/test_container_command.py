@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from enginegate.errors import InputError, SetupError
-from enginegate.launch.container import build_options, container_command, make_shared_folders
+from enginegate.tools.container import build_options, container_command, make_shared_folders
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from enginegate.launch.container import build_options, container_command, make_shared_folders
+from enginegate.tools.container import build_options, container_command, make_shared_folders
 
 ROOT = Path(__file__).parents[2]
 UNUSED = ("doc", "locale", "man")

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from enginegate.errors import InputError
-from enginegate.starter.origin import named_origin, recorded_origin
+from enginegate.tools.init.repository import named_origin, recorded_origin
 
 URL = "git+https://git.example/enginegate.git@0123abc"
 NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576, "intermediate_size": 1000}

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 import yaml
 
-from enginegate.starter.schemas import schema_files
+from enginegate.tools.init.schemas import schema_files
 
 SUITES = Path(__file__).parents[2] / "suites"
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
+from enginegate.artifacts.digests import REMEMBERED_ABOVE
+from enginegate.artifacts.store import Store
 from enginegate.errors import SetupError
-from enginegate.store import Store
-from enginegate.store.digests import REMEMBERED_ABOVE
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
@@ -179,7 +179,7 @@ def test_a_full_disk_costs_one_build(on_small_disk):
     script = """if True:
         import subprocess
         from enginegate.errors import SetupError
-        from enginegate.store import Store
+        from enginegate.artifacts.store import Store
 
         def fill(check):
             return lambda out: subprocess.run(["dd", "if=/dev/zero", f"of={out}/big", "bs=1M", "count=2"], check=check)

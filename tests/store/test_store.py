@@ -6,10 +6,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from enginegate.artifacts.digests import differences, key_of
+from enginegate.artifacts.entry import Manifest
+from enginegate.artifacts.store import Store
 from enginegate.errors import SetupError
-from enginegate.store import Store, key_of
-from enginegate.store.entry import Manifest
-from enginegate.store.keys import differences
 
 
 def write(text):

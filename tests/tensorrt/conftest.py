@@ -136,7 +136,7 @@ def fake_runtime(trt, monkeypatch):
     """Makes a TensorrtRuntime whose engine computes a function, given the dtypes of its inputs and outputs."""
     import torch
 
-    from enginegate.backends.tensorrt.profiles import Plan
+    from enginegate.backends.tensorrt.layout import SerializedEngine
     from enginegate.backends.tensorrt.runtime import TensorrtRuntime
 
     for fake in (ICudaEngine, IExecutionContext):
@@ -150,6 +150,6 @@ def fake_runtime(trt, monkeypatch):
         engine = ICudaEngine(trt.api, stream, compute, inputs, outputs, profiles, **kinds)
         runtime = types.SimpleNamespace(deserialize_cuda_engine=lambda data: engine)
         monkeypatch.setattr(trt.api, "Runtime", lambda logger: runtime)
-        return TensorrtRuntime(trt, Plan(b"", profiles), torch.device("cpu"))
+        return TensorrtRuntime(trt, SerializedEngine(b"", profiles), torch.device("cpu"))
 
     return fake_runtime

@@ -61,7 +61,7 @@ def test_a_wrong_rope_base_fails_and_the_runtime_agrees_with_onnx_runtime(
 
     from enginegate.backends.tensorrt.emulation import OnnxRuntime
     from enginegate.backends.tensorrt.engine import TensorrtEngine
-    from enginegate.backends.tensorrt.layout import GRAPH, Manifest, cache_names
+    from enginegate.backends.tensorrt.layout import GRAPH, EngineManifest, cache_names
 
     original = edited(llama, num_hidden_layers=2)
     wrong = edited(original, rope_parameters={"rope_type": "default", "rope_theta": 5000.0})
@@ -76,7 +76,7 @@ def test_a_wrong_rope_base_fails_and_the_runtime_agrees_with_onnx_runtime(
         expected, folder = engine.generate(requests), engine.folder
         assert "past the limit of 200" in engine.generate([Request((*prompt, 1), 1)])[0].error
 
-    manifest = Manifest.read(folder)
+    manifest = EngineManifest.read(folder)
     inputs = dict.fromkeys(("input_ids", "position_ids", "attention_mask", "logit_rows"), torch.int64)
     inputs |= dict.fromkeys(cache_names("past", 2), torch.float32)
     outputs = dict.fromkeys(("logits", *cache_names("present", 2)), torch.float32)

@@ -5,9 +5,9 @@ import types
 import numpy as np
 import pytest
 
+from enginegate.artifacts.store import Store
 from enginegate.backends.tensorrt.builder import build
 from enginegate.errors import CheckFailed, InputError
-from enginegate.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from enginegate.backends.tensorrt.profiles import Plan
+from enginegate.backends.tensorrt.layout import SerializedEngine
 from enginegate.backends.tensorrt.runtime import TensorrtRuntime
 from enginegate.errors import CheckFailed, InputError
 
@@ -70,4 +70,4 @@ def test_bad_input_is_explained(doubling, inputs, shapes, complaint):
 def test_the_real_runtime_says_why_it_refuses_an_engine(trt, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
     with pytest.raises(CheckFailed, match=r"could not load the engine\. .*Error"):
-        TensorrtRuntime(trt, Plan(b"no engine" * 100), torch.device("cpu"))
+        TensorrtRuntime(trt, SerializedEngine(b"no engine" * 100), torch.device("cpu"))

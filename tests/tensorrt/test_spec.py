@@ -2,12 +2,13 @@ import types
 
 import pytest
 
+from enginegate.artifacts.miniatures import miniature_config
 from enginegate.backends import choose_backend
-from enginegate.backends.tensorrt import install, spec
-from enginegate.backends.tensorrt.layout import MANIFEST, PLAN, Manifest
+from enginegate.backends.tensorrt import spec
+from enginegate.backends.tensorrt import spec as install
+from enginegate.backends.tensorrt.layout import MANIFEST, PLAN, EngineManifest
 from enginegate.errors import InputError, SetupError
 from enginegate.harness.session import Session
-from enginegate.models.miniatures import miniature_config
 from enginegate.plan.machine import NO_NEEDS, Gpu, Machine
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
@@ -85,7 +86,7 @@ def test_a_built_engine_settles_the_settings_unless_it_is_damaged(tmp_path):
         BACKEND.settled(tmp_path, {})
     axes = {"dtype": "float16", "attention": "eager", "beams": 2, "max_batch_size": 3}
     axes |= {"max_seq_len": 256, "max_input_len": 64}
-    manifest = Manifest(**axes, max_length=256, cache=((2, 64),) * 2, library="tensorrt 11", plan_bytes=4)
+    manifest = EngineManifest(**axes, max_length=256, cache=((2, 64),) * 2, library="tensorrt 11", plan_bytes=4)
     (tmp_path / MANIFEST).write_text(manifest.model_dump_json())
     (tmp_path / PLAN).write_bytes(b"plan")
     assert BACKEND.settled(tmp_path, {}) == axes

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from enginegate.artifacts.miniatures import miniature_config
+from enginegate.artifacts.sources import shape_of
 from enginegate.backends.trtllm.spec import TrtllmSpec
 from enginegate.contract import Job
-from enginegate.models.miniatures import miniature_config
-from enginegate.models.sources import shape_of
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 

@@ -1,9 +1,9 @@
 import pytest
 
+from enginegate.artifacts.sources import shape_of
 from enginegate.backends.trtllm import bench
 from enginegate.contract import Job
 from enginegate.errors import CheckFailed, SetupError
-from enginegate.models.sources import shape_of
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.speed import Workload

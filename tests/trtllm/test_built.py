@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from enginegate.backends.trtllm.built import RANKS_FILE, rank_evidence
-from enginegate.backends.trtllm.options import settings_in
+from enginegate.backends.trtllm.user_files import settings_in
 from enginegate.contract import Job
 from enginegate.errors import InputError
 from enginegate.plan.settings import Settings

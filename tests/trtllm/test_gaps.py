@@ -1,6 +1,6 @@
 import pytest
 
-from enginegate.backends.trtllm.gaps import known_gaps, survives_mixed_biases
+from enginegate.backends.trtllm.line import known_gaps, survives_mixed_biases
 
 
 @pytest.mark.parametrize("version", ["1.1.0", "1.2.1", "1.2.0rc6.post1", "1.3.0rc9", "1.2+local"])

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from enginegate.backends.spec import planned_job
 from enginegate.backends.trtllm.calls import Call
 from enginegate.backends.trtllm.diagnosis import request_calls, steps_used
 from enginegate.backends.trtllm.spec import TrtllmSpec
-from enginegate.harness.jobs import planned_job
-from enginegate.plan.described import described_machine
+from enginegate.plan.machine import described_machine
 from enginegate.plan.planner import Planner
 
 HERE = Path(__file__).parent

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from enginegate.contract import Adapter, Query, Request, Scorer, Venue
+from enginegate.contract import Adapter, Query, ReferenceDevice, Request, Scorer
 from enginegate.errors import InputError
 from enginegate.gates.fidelity import MARGIN
 
@@ -54,8 +54,8 @@ def test_an_engine_on_one_gpu_is_timed_as_it_is_served(load):
 
 def adapter_error(load, miniature, folder, family, targets, **fields):
     """The furthest that the engine's log-probabilities lie from peft's."""
+    from enginegate.modeling.reference.model import ReferenceModel
     from enginegate.modeling.synthetic import make_adapters
-    from enginegate.reference.model import ReferenceModel
 
     make_adapters(miniature(family), targets, 1, 8, "float32", folder)
     adapter = Adapter("adapter", folder / "adapter0")
@@ -64,7 +64,7 @@ def adapter_error(load, miniature, folder, family, targets, **fields):
     assert done.error is None
     scorer = Scorer(folder=miniature(family), dtype="bfloat16")
     query = Query(REQUEST.prompt[:-1], done.prompt_scores.ids, adapter)
-    answer = ReferenceModel(scorer, Venue("cpu")).answer(scorer, query)
+    answer = ReferenceModel(scorer, ReferenceDevice("cpu")).answer(scorer, query)
     return np.abs(answer.logprobs - done.prompt_scores.logprobs).max()
 
 
@@ -112,7 +112,7 @@ def test_context_parallelism_is_refused_by_name(load):
 
 
 def test_the_control_can_be_as_noisy_as_attention_in_fp8(load, miniature):
-    from enginegate.reference.model import ReferenceModel
+    from enginegate.modeling.reference.model import ReferenceModel
 
     engine = load("1.3", dtype="float16", kv_cache="fp8")
     scores = engine.generate([REQUEST])[0].prompt_scores
@@ -121,7 +121,7 @@ def test_the_control_can_be_as_noisy_as_attention_in_fp8(load, miniature):
     control = replace(exact, dtype="float16", control=True)
 
     def logprobs(scorer):
-        return ReferenceModel(scorer, Venue("cpu")).answer(scorer, query).logprobs
+        return ReferenceModel(scorer, ReferenceDevice("cpu")).answer(scorer, query).logprobs
 
     expected = logprobs(exact)
     error = np.abs(scores.logprobs - expected).mean()

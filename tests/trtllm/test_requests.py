@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from enginegate.artifacts.miniatures import VOCAB
 from enginegate.contract import Request, Sampling
 from enginegate.errors import EngineDied, SetupError
-from enginegate.models.miniatures import VOCAB
 
 pytestmark = pytest.mark.integration
 PLAIN = Request((1, 20, 30), 3)

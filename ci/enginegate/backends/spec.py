@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enginegate.contract import Ability, Job
+from enginegate.artifacts.model_files import exported_formats
+from enginegate.artifacts.sources import locate
+from enginegate.contract import Ability, Adapter, Job
 from enginegate.errors import InputError
-from enginegate.models.folder import exported_formats
-from enginegate.models.sources import locate
 from enginegate.plan.case import Case
 from enginegate.plan.machine import NO_NEEDS, Machine, Needs
 from enginegate.plan.placement import Placement, place
@@ -120,3 +120,25 @@ class BackendSpec(ABC):
     def place(self, case: Case, machine: Machine, share_gpu: bool = False) -> Placement:
         kernels = self.needs(case.settings)
         return place(case, machine, runs_on_cpu=self.runs_on_cpu, share_gpu=share_gpu, kernels=kernels)
+
+
+def job_of(case: Case, device: str, source: Path, adapters: Sequence[Adapter]) -> Job:
+    return Job(
+        source=source,
+        name=case.model_name,
+        shape=case.shape,
+        settings=case.settings,
+        device=device,
+        adapters=tuple(adapters),
+        lora_targets=case.model.lora_targets,
+        trusted=case.model.trust_remote_code,
+        options=case.options,
+        server=case.server,
+    )
+
+
+def planned_job(case: Case, device: str) -> Job:
+    """With names where the folders will be, since planning downloads and builds nothing."""
+    names = [*(adapter.source for adapter in case.model.adapters), *(f"ADAPTER{n}" for n in range(case.settings.lora))]
+    source = Path(case.model.source or f"MINIATURE-{case.model.miniature}")
+    return job_of(case, device, source, [Adapter(name, Path(name)) for name in names])

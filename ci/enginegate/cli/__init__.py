@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from enginegate.cli.arguments import build_parser
 from enginegate.errors import ExitCode, GateError
-from enginegate.launch.parent import follow_parent
+from enginegate.launch.process.signals import follow_parent
 from enginegate.report.redact import redact
 from enginegate.report.stale import never_stale
 from enginegate.report.text import inert

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 import enginegate
+from enginegate.cli import slurm_flags as slurm
 from enginegate.plan.schema import TIERS
-from enginegate.slurm import options as slurm
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -4,13 +4,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from enginegate.errors import ExitCode, InputError
+from enginegate.harness.speed.baselines import FILE, Baselines, in_force
+from enginegate.harness.speed.records import Key, Measurement
 from enginegate.plan.records import dotted, parse
 from enginegate.plan.suite import suites_folder
 from enginegate.report.summary import read_summary
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import printable
-from enginegate.speed.baselines import FILE, Baselines, in_force
-from enginegate.speed.records import Key, Measurement
 
 
 def main(arguments: Namespace) -> ExitCode:

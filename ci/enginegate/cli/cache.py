@@ -6,9 +6,9 @@ from argparse import Namespace
 
 from rich.filesize import decimal
 
+from enginegate.artifacts.store import Store
 from enginegate.errors import ExitCode, InputError
 from enginegate.report.terminal import Terminal
-from enginegate.store import Store
 
 
 def main(arguments: Namespace) -> ExitCode:

@@ -6,22 +6,21 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from enginegate.artifacts.datasets import examples_of, read_prompts
+from enginegate.artifacts.model_files import adapter_config, exported_formats
+from enginegate.artifacts.sources import locate, shape_of
 from enginegate.backends import BackendSpec, choose_backend
-from enginegate.backends.trtllm.options import settings_in
-from enginegate.cli.execute import execute
-from enginegate.data.records import read_prompts
-from enginegate.data.tasks import examples_of
+from enginegate.backends.trtllm.user_files import settings_in
 from enginegate.errors import ExitCode, InputError
-from enginegate.models.folder import adapter_config, exported_formats
-from enginegate.models.sources import locate, shape_of
 from enginegate.plan.case import Case
+from enginegate.plan.files import YamlFile
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.plan.records import parse, spelled
 from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task
 from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
-from enginegate.plan.yamlfile import YamlFile
+from enginegate.run.runner import execute
 
 _SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
 _SERVER = ("url", "served_model", "dialect", "concurrency")
@@ -63,7 +62,7 @@ def main(arguments: Namespace) -> ExitCode:
 
 
 def plan_of(case: Case) -> Plan:
-    return Plan({case.suite: Path(__file__).parent / "qualify"}, [case])
+    return Plan({case.suite: Path(__file__).parents[1] / "run" / "qualify"}, [case])
 
 
 def make_case(arguments: Namespace, backend: BackendSpec) -> Case:

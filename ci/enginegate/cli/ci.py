@@ -6,14 +6,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from enginegate.errors import ExitCode, InputError
-from enginegate.pipelines import github, gitlab
-from enginegate.pipelines.document import MARK, document
-from enginegate.pipelines.jobs import Pipeline, plan_pipeline
-from enginegate.pipelines.measure import measured, updated
-from enginegate.plan.durations import FILE_NAME, Durations
-from enginegate.plan.textfile import read_text
+from enginegate.plan.files import read_text
+from enginegate.plan.shards import FILE_NAME, Durations
 from enginegate.report.merge import gather
 from enginegate.report.text import inert
+from enginegate.tools.ci import github, gitlab
+from enginegate.tools.ci.from_reports import measured, updated
+from enginegate.tools.ci.jobs import MARK, CiPipeline, document, plan_pipeline
 
 _PLATFORMS = {"gitlab": (gitlab.PATH, gitlab.build), "github": (github.PATH, github.build)}
 _MAX_BYTES, _DIFF_LINES = 2**22, 40
@@ -71,7 +70,7 @@ def _command(platform: str, file: Path | None) -> str:
     return shlex.join(["enginegate", "ci", platform, *(["--file", str(file)] if file else [])])
 
 
-def _text(pipeline: Pipeline, platform: str, file: Path | None) -> str:
+def _text(pipeline: CiPipeline, platform: str, file: Path | None) -> str:
     command = _command(platform, file)
     return document(command, pipeline.gaps, _PLATFORMS[platform][1](pipeline, f"{command} --check"))
 

@@ -6,7 +6,7 @@ from enginegate.errors import ExitCode, InputError
 from enginegate.report import compare_text
 from enginegate.report.compare import compare
 from enginegate.report.files import write_files
-from enginegate.report.model import counts, ran_on, verdict
+from enginegate.report.results import counts, ran_on, verdict
 from enginegate.report.summary import read_summary
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import printable

@@ -7,17 +7,17 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from enginegate.artifacts.sources import is_local
+from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.cli.plan import make_plan
 from enginegate.errors import INSTALL_HINT, ExitCode, GateError
 from enginegate.launch.mpirun import find_mpirun
 from enginegate.launch.worker import Worker
-from enginegate.models.sources import is_local
 from enginegate.plan.machine import Machine, installed_version
 from enginegate.report.terminal import Terminal
-from enginegate.store import Store
 
-Row = tuple[str, str, str]
+Diagnosis = tuple[str, str, str]
 OK, NOTE, BROKEN = "ok", "note", "BROKEN"
 _PACKAGES = {
     "torch": None,
@@ -37,7 +37,7 @@ def main(arguments: Namespace) -> ExitCode:
     return ExitCode.NO_VERDICT if any(state == BROKEN for _, state, _ in rows) else ExitCode.PASSED
 
 
-def _hardware(machine: Machine, backend: BackendSpec) -> Iterator[Row]:
+def _hardware(machine: Machine, backend: BackendSpec) -> Iterator[Diagnosis]:
     for gpu in machine.gpus:
         yield "GPU", OK, f"{gpu.name}, {gpu.memory_gb:.0f} GB, SM {gpu.sm}, driver {machine.driver}"
     if not machine.gpus:
@@ -51,7 +51,7 @@ def _hardware(machine: Machine, backend: BackendSpec) -> Iterator[Row]:
         )
 
 
-def _packages() -> Iterator[Row]:
+def _packages() -> Iterator[Diagnosis]:
     for package, needed_for in _PACKAGES.items():
         if version := installed_version(package):
             yield package, OK, version
@@ -63,7 +63,7 @@ def _packages() -> Iterator[Row]:
             )
 
 
-def _workers(machine: Machine) -> Iterator[Row]:
+def _workers(machine: Machine) -> Iterator[Diagnosis]:
     try:
         with tempfile.TemporaryDirectory() as logs:
             worker = Worker(2, Path(logs) / "doctor")
@@ -79,7 +79,7 @@ def _workers(machine: Machine) -> Iterator[Row]:
         yield "workers", BROKEN, str(error)
 
 
-def _backend(backend: BackendSpec) -> Iterator[Row]:
+def _backend(backend: BackendSpec) -> Iterator[Diagnosis]:
     title = f"{backend.name} backend"
     try:
         backend.require_installed()
@@ -95,7 +95,7 @@ def _backend(backend: BackendSpec) -> Iterator[Row]:
     yield from (("", BROKEN, problem) for problem in problems)
 
 
-def _store() -> Iterator[Row]:
+def _store() -> Iterator[Diagnosis]:
     store = Store()
     try:
         free = shutil.disk_usage(store.folder("digests")).free
@@ -104,7 +104,7 @@ def _store() -> Iterator[Row]:
         yield "store", BROKEN, str(error)
 
 
-def _suites(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Iterator[Row]:
+def _suites(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Iterator[Diagnosis]:
     selection = Namespace(suites=arguments.suites, names=(), tier="smoke", shard=None, any_sm=False)
     try:
         plan = make_plan(selection, backend, machine)

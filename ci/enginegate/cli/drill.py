@@ -5,13 +5,9 @@ import shutil
 from argparse import Namespace
 from dataclasses import replace
 
+from enginegate.artifacts.sources import locate
 from enginegate.backends import choose_backend
-from enginegate.cli.execute import open_session
-from enginegate.drill import catalogue, table
-from enginegate.drill.healthy import healthy_runs, runs_on_servers, served_runs
-from enginegate.drill.trial import Trial, TrialResult, run_trial
 from enginegate.errors import ExitCode, InputError, SetupError
-from enginegate.models.sources import locate
 from enginegate.plan.machine import Machine
 from enginegate.plan.records import parse
 from enginegate.plan.schema import Model
@@ -19,6 +15,10 @@ from enginegate.plan.settings import Settings
 from enginegate.report.files import prepare_folder
 from enginegate.report.redact import redacting_logs
 from enginegate.report.terminal import Terminal
+from enginegate.run.runner import open_session
+from enginegate.tools.drill import catalogue, table
+from enginegate.tools.drill.healthy import healthy_runs, runs_on_servers, served_runs
+from enginegate.tools.drill.trial import Trial, TrialResult, run_trial
 
 _DEFECT_WORDS = {"alarm": "caught", "quiet": "MISSED"}
 _HEALTHY_WORDS = {"alarm": "FALSE ALARM"}

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from enginegate.cli.ci import write_pipelines
 from enginegate.errors import ExitCode
-from enginegate.starter.fitting import Fitting
-from enginegate.starter.origin import installed_origin, is_local, named_origin
-from enginegate.starter.repository import repository_files, write_new
+from enginegate.tools.init.fitting import Fitting
+from enginegate.tools.init.repository import installed_origin, is_local, named_origin, repository_files, write_new
 
 
 def main(arguments: Namespace) -> ExitCode:

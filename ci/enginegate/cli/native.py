@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from enginegate.errors import InputError
 from enginegate.harness.session import Session
-from enginegate.native import NativePlan, NativeRunner, Selection, plan_native
 from enginegate.plan.placement import Placement
 from enginegate.plan.suite import is_native, suite_names, suites_folder
 from enginegate.report.journal import Journal
-from enginegate.report.model import problem
+from enginegate.report.results import problem
 from enginegate.report.terminal import Terminal
+from enginegate.run.native.planner import NativePlan, NativeSelection, plan_native
+from enginegate.run.native.runner import NativeRunner
 
 
 def native_plans(arguments: Namespace, line: str | None = None) -> list[NativePlan]:
@@ -26,7 +27,7 @@ def native_plans(arguments: Namespace, line: str | None = None) -> list[NativePl
         raise InputError(
             "--source, --set and --build-only are for a native suite, as in `enginegate run native --source DIR`."
         )
-    selection = Selection(
+    selection = NativeSelection(
         source=source,
         line=line or "",
         tier=arguments.tier,

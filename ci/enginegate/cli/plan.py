@@ -6,20 +6,18 @@ from argparse import Namespace
 from typing import Any
 
 from enginegate.backends import BackendSpec, choose_backend
+from enginegate.backends.spec import planned_job
 from enginegate.backends.trtllm.spec import TrtllmSpec
 from enginegate.cli.native import native_plans, passed_over
 from enginegate.errors import ExitCode, InputError, unknown
-from enginegate.harness.jobs import planned_job
-from enginegate.native import plan_rows
-from enginegate.pipelines.config import CiFile, Runner
-from enginegate.pipelines.routing import backend_of, machine_of
-from enginegate.pipelines.selection import Selection
 from enginegate.plan.case import Case
-from enginegate.plan.described import described_machine
-from enginegate.plan.machine import Machine
+from enginegate.plan.machine import Machine, described_machine
 from enginegate.plan.planner import Plan
 from enginegate.plan.suite import suites_folder
-from enginegate.waiving import Waiving
+from enginegate.run.native.commands import plan_rows
+from enginegate.run.select.runners import CiFile, Runner
+from enginegate.run.select.selection import Selection, backend_of, machine_of
+from enginegate.run.waivers.applying import Waivers
 
 
 def make_plan(arguments: Namespace, backend: BackendSpec, machine: Machine) -> Plan:
@@ -59,7 +57,7 @@ def main(arguments: Namespace) -> ExitCode:
     rows = [_row(case, backend, machine, arguments.commands) for case in plan.cases]
     native = native_plans(arguments, backend.line if isinstance(backend, TrtllmSpec) else "1.2")
     rows += [row for steps in native for row in plan_rows(steps, machine, arguments.commands)]
-    stale = Waiving(suites_folder(arguments.suites), backend.name, machine).notes()
+    stale = Waivers(suites_folder(arguments.suites), backend.name, machine).notes()
     if arguments.json:
         print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
     else:

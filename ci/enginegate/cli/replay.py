@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from enginegate.backends import BackendSpec
-from enginegate.cli.execute import execute, open_session
 from enginegate.errors import ExitCode, InputError
 from enginegate.harness.in_flight import InFlight, describe
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan
 from enginegate.report.terminal import Terminal
-from enginegate.repro.original import Original
-from enginegate.repro.replay import Numbers, Victim, fewest
+from enginegate.run.runner import execute, open_session
+from enginegate.tools.repro.original import Original
+from enginegate.tools.repro.replay import Numbers, Replayer, fewest
 
 
 class _Saved:
@@ -56,7 +56,7 @@ def run_replay(
         terminal.say("They go without their logits processors, which are code and were not saved.", "yellow")
     # With no `reuse`, the run has no lanes and stores no verdict, as under `check`.
     alone = Namespace(**{name: value for name, value in vars(recorded).items() if name != "reuse"})
-    plan = replace(plan, suites={case.suite: Path(__file__).parent / "replayed"})
+    plan = replace(plan, suites={case.suite: Path(__file__).parents[1] / "tools" / "repro" / "replayed"})
     again = shlex.join(arguments.argv)
     code = execute(plan, backend, machine, alone, lambda _: again, plugins=[_Saved(in_flight.only(numbers))])
     if code != ExitCode.FAILED or not arguments.minimize:
@@ -67,7 +67,7 @@ def run_replay(
 
     terminal.say("\nMinimizing the requests", "bold")
     with open_session(recorded, backend, machine, terminal) as session:
-        needed = fewest(numbers, Victim(session, case, in_flight, terminal.say).dies_of)
+        needed = fewest(numbers, Replayer(session, case, in_flight, terminal.say).dies_of)
     terminal.say(f"\nThe fewest requests that still kill it: {len(needed)} of {len(in_flight.requests)}.", "bold")
     for number in needed:
         terminal.say(f"  {number}: {describe(in_flight.requests[number - 1])}")

@@ -5,12 +5,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from enginegate.errors import ExitCode
-from enginegate.pipelines.annotations import annotations, append_step_summary
 from enginegate.report.files import write_report
 from enginegate.report.merge import gather
-from enginegate.report.model import Result, counts
+from enginegate.report.results import Result, counts
 from enginegate.report.runs import RunRecord
 from enginegate.report.terminal import Terminal
+from enginegate.tools.ci.from_reports import annotations, append_step_summary
 
 UNCHANGED = "NOT TESTED: no case that can run has an input that changed."
 

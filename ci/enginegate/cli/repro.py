@@ -8,11 +8,8 @@ from dataclasses import replace
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.cli import check
 from enginegate.cli.arguments import build_parser
-from enginegate.cli.execute import execute, open_session
 from enginegate.cli.plan import make_plan
 from enginegate.cli.replay import repro_command, run_replay, saved_requests
-from enginegate.cli.repro_container import in_container
-from enginegate.cli.trials import Trials, obstacle, varied
 from enginegate.errors import ExitCode, InputError
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
@@ -23,8 +20,10 @@ from enginegate.report.journal import read_journal
 from enginegate.report.runs import start_run
 from enginegate.report.stale import JOURNAL
 from enginegate.report.terminal import Terminal
-from enginegate.repro.minimize import Minimal, differing, minimize, nearest
-from enginegate.repro.original import Original, differences, report_file
+from enginegate.run.runner import execute, open_session
+from enginegate.tools.repro.container import in_container
+from enginegate.tools.repro.minimize import Minimal, Trials, differing, minimize, nearest, obstacle, varied
+from enginegate.tools.repro.original import Original, differences, report_file
 
 
 def main(arguments: Namespace) -> ExitCode:

@@ -5,14 +5,14 @@ import shlex
 from argparse import Namespace
 
 from enginegate.backends.trtllm.line import installed_line
-from enginegate.cli.execute import execute
 from enginegate.cli.native import native_plans, passed_over
 from enginegate.cli.plan import declared_backend, make_plan
 from enginegate.cli.slurm import allocated, submit
 from enginegate.errors import ExitCode, SetupError
-from enginegate.native import NativeRunner
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
+from enginegate.run.native.runner import NativeRunner
+from enginegate.run.runner import execute
 
 
 def main(arguments: Namespace) -> ExitCode:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from enginegate.errors import ExitCode, InputError
-from enginegate.starter.schemas import schema_files
+from enginegate.tools.init.schemas import schema_files
 
 
 def main(arguments: Namespace) -> ExitCode:

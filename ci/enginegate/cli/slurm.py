@@ -5,27 +5,24 @@ import functools
 import sys
 from argparse import Namespace
 
+from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec
-from enginegate.cli import reconcile
 from enginegate.cli.native import native_plans
 from enginegate.cli.plan import declared_machine, make_plan
 from enginegate.cli.report import UNCHANGED, nothing_changed
+from enginegate.cli.slurm_flags import DEFAULT_MINUTES, SUBMITTING, deadline, for_the_shards
 from enginegate.errors import ExitCode, GateError, InputError
-from enginegate.launch.srun import NO_MPI
-from enginegate.plan.described import described_machine
-from enginegate.plan.machine import Machine
+from enginegate.launch.slurm.allocation import with_other_nodes
+from enginegate.launch.slurm.srun import NO_MPI
+from enginegate.plan.machine import Machine, described_machine
 from enginegate.report.files import prepare_folder, write_report
 from enginegate.report.journal import Journal
 from enginegate.report.merge import gather
-from enginegate.report.model import problem, verdict
+from enginegate.report.results import problem, verdict
 from enginegate.report.terminal import Terminal
-from enginegate.slurm.allocation import with_other_nodes
-from enginegate.slurm.arrays import Arrays, require_commands
-from enginegate.slurm.needs import Size, size_for
-from enginegate.slurm.options import DEFAULT_MINUTES, SUBMITTING, deadline, for_the_shards
-from enginegate.slurm.shards import Shards
-from enginegate.slurm.waiting import Waiting
-from enginegate.store import Store
+from enginegate.run import reconcile
+from enginegate.tools.slurm.arrays import Arrays, Waiting, require_commands
+from enginegate.tools.slurm.shards import Shards, Size, size_for
 
 _EXIT_CODES = {"passed": ExitCode.PASSED, "failed": ExitCode.FAILED, "inconclusive": ExitCode.NO_VERDICT}
 

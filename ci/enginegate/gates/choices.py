@@ -11,7 +11,7 @@ from enginegate.contract import Floats, Output, Scores
 from enginegate.gates.fidelity import BLIND, MARGIN, SEQUENCE_SPREAD
 from enginegate.gates.greedy import GreedyTest
 from enginegate.gates.outputs import SCORE_TOLERANCE
-from enginegate.gates.run import Sample
+from enginegate.gates.probing import Sample
 from enginegate.gates.sampling import forbidden
 from enginegate.gates.traces import FLOOR, Trace
 from enginegate.gates.verdict import Finding, Z

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from enginegate.contract import BLOCK_TOKENS, Floats, RankReport
 from enginegate.gates.fidelity import nearer_to, overall
-from enginegate.gates.run import Sample
+from enginegate.gates.probing import Sample
 from enginegate.gates.traces import FLOOR, Trace
 from enginegate.gates.verdict import Finding
 from enginegate.plan.settings import DTYPE_BYTES, WEIGHT_BITS, Settings

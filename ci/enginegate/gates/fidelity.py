@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from enginegate.gates.traces import FLOOR, Mask, Trace
-from enginegate.gates.trigger import name_trigger
+from enginegate.gates.traces import FLOOR, Mask, Trace, name_trigger
 from enginegate.gates.verdict import Finding, Z
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from enginegate.contract import TOP_LOGPROBS, Output, Request, Scores, Tokens
-from enginegate.gates.run import Sample
+from enginegate.gates.probing import Sample
 from enginegate.gates.verdict import Finding
 
 SCORE_TOLERANCE = 1e-3

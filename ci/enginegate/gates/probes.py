@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from enginegate.contract import BLOCK_TOKENS, Adapter, Chat, Prompt, Request, Sampling
-from enginegate.gates.run import Bench, Probe, Sample
+from enginegate.gates.probing import Probe, ProbeContext, Sample
 
 FORCED = 100.0
 """A logit bias that leaves the engine no choice."""
@@ -18,7 +18,7 @@ _AWKWARD_TEXT = (
 def ragged_batch() -> Probe:
     """Unequal prompts that end at different steps, around a cache block's edge; then two of them alone."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         lengths = (3, 12, BLOCK_TOKENS - 1, BLOCK_TOKENS, BLOCK_TOKENS + 1, 2 * BLOCK_TOKENS + 5)
         requests = [bench.request(length, 20 - 2 * n, score_prompt=True) for n, length in enumerate(lengths)]
         bench.send(*requests)
@@ -31,7 +31,7 @@ def ragged_batch() -> Probe:
 def large_batch() -> Probe:
     """One request more than the engine takes at once."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         size = min(bench.settings.max_batch_size + 1, bench.budget.batch)
         if size <= bench.settings.max_batch_size:
             bench.unreached(f"the batch limit of {bench.settings.max_batch_size}")
@@ -44,7 +44,7 @@ def large_batch() -> Probe:
 def long_prompts() -> Probe:
     """Both sides of the attention window, the prefill chunk and the RoPE limit; then the longest affordable."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         def request(length: int) -> Request:
             return bench.request(length, 12, score_prompt=length <= _LONGEST_SCORED_PROMPT)
 
@@ -75,7 +75,7 @@ def long_prompts() -> Probe:
 def long_decode() -> Probe:
     """Many steps from a short prompt, and from one that reaches position 256 halfway. Sampling stops it looping."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         steps, limit = bench.budget.decode, bench.facts.rope_limit or 0
         length = max(16, 256 - steps // 2)
         length = limit + 1 if length <= limit < length + steps else length
@@ -91,7 +91,7 @@ def long_decode() -> Probe:
 def shared_prefixes() -> Probe:
     """A prompt; then the same again, in a batch with one that shares a single block and one that shares nothing."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         block = bench.block_tokens
         has_room = bench.max_length >= 2 * block
         if not has_room:
@@ -108,7 +108,7 @@ def shared_prefixes() -> Probe:
 def beams() -> Probe:
     """Beam search at the engine's full width; then with a stop token that ends some beams early, and across a block."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         request = bench.request(9, 10, beams=bench.settings.beams)
         (found,) = bench.send(request)
         if found.outputs:
@@ -123,7 +123,7 @@ def beams() -> Probe:
 def sampling_settings() -> Probe:
     """Temperatures, top-k, top-p and penalties mixed in one batch; then a small batch twice, for its seeds."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         def seeded(sampling: Sampling) -> Sampling:
             return replace(sampling, seed=bench.random.randrange(2**31))
 
@@ -158,7 +158,7 @@ def _scores_cover_draws(sample: Sample) -> bool:
 def stopping() -> Probe:
     """Each of the model's end tokens, a stop token and a stop string, beside requests that run to their length."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         # Sampled hot, so that its words differ and a stop string cannot match too early.
         hot = bench.or_greedy(Sampling(temperature=2.0, top_k=16, seed=bench.random.randrange(2**31)))
         plain = bench.request(6, 10, sampling=hot)
@@ -177,7 +177,7 @@ def stopping() -> Probe:
     return Probe("stopping", script)
 
 
-def _stopped_midway(bench: Bench, plain: Request) -> list[Request]:
+def _stopped_midway(bench: ProbeContext, plain: Request) -> list[Request]:
     """Send the request, and give it back with a stop token and with a stop string from the middle of its output."""
     requests = []
     for output in [output for completion in bench.send(plain) for output in completion.outputs]:
@@ -187,7 +187,7 @@ def _stopped_midway(bench: Bench, plain: Request) -> list[Request]:
     return requests
 
 
-def _stops_never_met(bench: Bench) -> list[str]:
+def _stops_never_met(bench: ProbeContext) -> list[str]:
     """The kinds of stop that were sent, and that no output gave the engine a chance to obey."""
     met: dict[str, bool] = {}
     for sample in bench.samples:
@@ -205,7 +205,7 @@ def _stops_never_met(bench: Bench) -> list[str]:
 def text_inputs() -> Probe:
     """Text in place of token ids: awkward characters, the tokenizer's added tokens and the chat template."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         added = bench.facts.added_tokens
         prompts: list[Prompt] = [*_AWKWARD_TEXT, "Marks: " + " and ".join(dict.fromkeys(added[:4] + added[-4:]))]
         if bench.facts.has_chat_template:
@@ -222,7 +222,7 @@ def text_inputs() -> Probe:
 def rare_tokens() -> Probe:
     """Token ids from all over the vocabulary, its last included, where ordinary text never goes."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         vocab = bench.facts.spelled
         tokens = [bench.random.randrange(vocab * n // 120, vocab * (n + 1) // 120 + 1) % vocab for n in range(120)]
         tokens = bench.random.sample([*tokens, vocab - 1], k=len(tokens) + 1)
@@ -241,7 +241,7 @@ def rare_tokens() -> Probe:
 def user_prompts(prompts: Sequence[Prompt]) -> Probe:
     """The user's own prompts, generated until the model ends them or the tier's budget does."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         requests = []
         for number, (prompt, tokens) in enumerate(zip(prompts, bench.encode(prompts), strict=True), start=1):
             if len(tokens) >= bench.max_length or len(tokens) > bench.max_prompt:
@@ -261,7 +261,7 @@ def user_prompts(prompts: Sequence[Prompt]) -> Probe:
 def mixed_adapters(adapters: Sequence[Adapter]) -> Probe:
     """The adapters and the base model in one batch, then again with each row given another's adapter."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         served = [None, *adapters[: bench.settings.adapter_slots]]
         rows = [served[row % len(served)] for row in range(max(6, len(served)))]
         first = [bench.request(8 + 6 * n, 10, adapter=adapter, score_prompt=True) for n, adapter in enumerate(rows)]
@@ -276,7 +276,7 @@ def mixed_adapters(adapters: Sequence[Adapter]) -> Probe:
 def evicted_adapters(adapters: Sequence[Adapter]) -> Probe:
     """Each adapter alone in turn, then the first again, which too few slots will have evicted."""
 
-    def script(bench: Bench) -> None:
+    def script(bench: ProbeContext) -> None:
         if len(adapters) <= bench.settings.adapter_slots:
             bench.unreached(f"eviction from {bench.settings.adapter_slots} adapter slots")
         for adapter in [*adapters, *adapters[:1]]:

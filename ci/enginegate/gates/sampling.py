@@ -9,7 +9,7 @@ import numpy as np
 
 from enginegate.contract import Floats, Output, Request, Sampling, Scores
 from enginegate.gates.probes import FORCED
-from enginegate.gates.run import Sample
+from enginegate.gates.probing import Sample
 from enginegate.gates.verdict import ALPHA, Finding
 
 TIE = 1e-4

@@ -1,13 +1,14 @@
 """What a gate concluded."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Literal
 
+from enginegate.contract import Gap
 from enginegate.errors import CheckFailed, Inconclusive
 
-Outcome = Literal["passed", "failed", "inconclusive"]
+GateOutcome = Literal["passed", "failed", "inconclusive"]
 
 CASE_FALSE_ALARMS = 1e-4
 ACCURACY_ALPHA = 1e-5
@@ -21,7 +22,7 @@ Z = NormalDist().inv_cdf(1 - ALPHA)
 @dataclass(frozen=True)
 class Finding:
     gate: str
-    outcome: Outcome
+    outcome: GateOutcome
     summary: str
     figures: Mapping[str, float] = field(default_factory=dict)
 
@@ -44,7 +45,7 @@ class Verdict:
         """The plugin requires any verdict that a test asked for and then did not."""
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> GateOutcome:
         outcomes = {finding.outcome for finding in self.findings}
         if "failed" in outcomes:
             return "failed"
@@ -56,3 +57,21 @@ class Verdict:
         if (outcome := self.outcome) != "passed":
             message = "\n".join(str(finding) for finding in self.findings if finding.outcome == outcome)
             raise (CheckFailed(message) if outcome == "failed" else Inconclusive(message or "nothing was measured"))
+
+
+_SIGNS: dict[Gap, tuple[str, ...]] = {
+    "penalties": ("a repetition penalty",),
+    "seeds": (" seed",),
+    "repeated prompts": ("before what its tokens spell",),
+    "LongRoPE": ("over their limits",),
+    "sampled drafts": ("is not the engine's likeliest", "is not the best under", "is outside the top-"),
+}
+"""The words by which a gate's problem shows that it may be that gap."""
+
+
+def with_known_gaps(finding: Finding, gaps: Mapping[Gap, str]) -> Finding:
+    """A known gap is still a wrong answer, but its reader should not have to find the cause again."""
+    notes = [note for gap, note in gaps.items() if any(sign in finding.summary for sign in _SIGNS[gap])]
+    if finding.outcome != "failed" or not notes:
+        return finding
+    return replace(finding, summary="\n".join([finding.summary, *notes]))

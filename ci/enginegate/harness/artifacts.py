@@ -6,24 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from enginegate import data
-from enginegate.backends.spec import Stage
+from enginegate.artifacts import bundled
+from enginegate.artifacts.datasets import calibration_samples
+from enginegate.artifacts.digests import key_of
+from enginegate.artifacts.miniatures import miniature_config
+from enginegate.artifacts.model_files import EXPORT_CONFIG, exported_formats, model_files
+from enginegate.artifacts.sources import locate, locate_adapter
+from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
-from enginegate.data.tasks import calibration_samples
 from enginegate.errors import CheckFailed, InputError
-from enginegate.harness.jobs import job_of
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
 from enginegate.launch.worker import WorkerLost
-from enginegate.models.folder import EXPORT_CONFIG, exported_formats, model_files
-from enginegate.models.miniatures import miniature_config
-from enginegate.models.sources import locate, locate_adapter
 from enginegate.plan.case import Case
-from enginegate.plan.footprint import build_gb
-from enginegate.plan.placement import Placement
+from enginegate.plan.placement import Placement, build_gb
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
-from enginegate.store import key_of
 
 _SYNTHETIC = "enginegate.modeling.synthetic"
 
@@ -99,7 +97,7 @@ class Artifacts:
                 "gpu": gpus[0].name if gpus and stage.tied_to_gpu else None,
             }
             request = (backend.entry, backend.arguments, stage.kind, folders[-1], replace(job, calibration=texts))
-            folders.append(self._get(stage.kind, inputs, "enginegate.backends.host:build", *request, stage=stage))
+            folders.append(self._get(stage.kind, inputs, "enginegate.backends.worker:build", *request, stage=stage))
             origin = key_of(inputs)
         return folders
 
@@ -150,7 +148,7 @@ class Artifacts:
         config = miniature_config(model.miniature)
         inputs = {
             "config": config,
-            "text": self._session.store.digest(data.FOLDER.glob("*.txt")),
+            "text": self._session.store.digest(bundled.FOLDER.glob("*.txt")),
         } | self._maker()
         return self._get("miniatures", inputs, f"{_SYNTHETIC}:make_miniature", config)
 
@@ -178,7 +176,7 @@ class Artifacts:
                 )
             try:
                 if stage and stage.imports:
-                    session.call(case, "start-up", worker, "enginegate.launch.preload:import_ahead", stage.imports)
+                    session.call(case, "start-up", worker, "enginegate.launch.this_rank:import_ahead", stage.imports)
                 session.call(case, "build", worker, function, *arguments, out)
             except WorkerLost as error:
                 raise CheckFailed(f"the build failed: {error}") from None

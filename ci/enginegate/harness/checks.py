@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginegate.artifacts.datasets import read_prompts
 from enginegate.contract import Adapter
-from enginegate.data.records import read_prompts
 from enginegate.errors import CheckFailed, Unsupported
 from enginegate.gates import probes
-from enginegate.gates.run import Probe
+from enginegate.gates.probing import Probe
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle

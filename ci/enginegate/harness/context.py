@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from enginegate.contract import ModelFacts, Prompt, RankReport, Scorer, Tokens, Venue
+from enginegate.contract import ModelFacts, Prompt, RankReport, ReferenceDevice, Scorer, Tokens
 from enginegate.errors import CheckFailed, GateError, GpuFull, NotRun, SetupError
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.in_flight import InFlight
 from enginegate.harness.session import Session
-from enginegate.harness.stopwatch import Stage
+from enginegate.harness.stopwatch import Phase
 from enginegate.harness.workers import Workers
 from enginegate.launch.worker import WorkerDied, WorkerLost
 from enginegate.plan.case import Case
@@ -74,15 +74,15 @@ class CaseContext:
         judged = {"fidelity", "choices"} & self.exercised and not self.broken
         return [name for name, (wanted, shown) in asked.items() if judged and wanted and not shown & self.exercised]
 
-    def ask_reference(self, function: str, *arguments: Any, stage: Stage = "reference") -> Any:
+    def ask_reference(self, function: str, *arguments: Any, stage: Phase = "reference") -> Any:
         """A reference that dies is asked again. The engine is not, so no wrong answer gets a second chance."""
         patience, tries = self.session.patience, 0
         while True:
             worker, tries = self.workers.reference(), tries + 1
             try:
-                return self.session.call(self.case, stage, worker, f"enginegate.reference.host:{function}", *arguments)[
-                    0
-                ]
+                return self.session.call(
+                    self.case, stage, worker, f"enginegate.modeling.reference.worker:{function}", *arguments
+                )[0]
             except WorkerLost as error:
                 if not isinstance(error, WorkerDied) or tries > patience.retries:
                     raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
@@ -98,8 +98,8 @@ class CaseContext:
     def compute(self, function: str, scorer: Scorer, *arguments: Any) -> Any:
         """Ask for something that runs a model. If the GPU is too full for that, the engine gives it up first."""
         cap = self.session.reference_memory_gb
-        venue = Venue(self.placement.device, int(cap * 1e9) if cap else None)
-        stage: Stage = "control" if scorer.control or scorer.round_to_nearest or scorer.near_tie else "reference"
+        venue = ReferenceDevice(self.placement.device, int(cap * 1e9) if cap else None)
+        stage: Phase = "control" if scorer.control or scorer.round_to_nearest or scorer.near_tie else "reference"
         try:
             return self.ask_reference(function, venue, scorer, *arguments, stage=stage)
         except GpuFull:

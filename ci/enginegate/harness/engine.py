@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from enginegate.artifacts.model_files import layer_weight_count
 from enginegate.contract import Ability, Completion, Count, Job, Profile, RankReport, Request
 from enginegate.errors import CheckFailed, EngineDied, GateError, ServerBusy, Unsupported
 from enginegate.gates import evidence, fidelity
-from enginegate.gates.run import BUDGETS, Bench, Probe, Run
+from enginegate.gates.probing import BUDGETS, Probe, ProbeContext, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.harness.in_flight import InFlight
 from enginegate.launch.worker import TooSlow, Worker, WorkerLost
-from enginegate.models.folder import layer_weight_count
-from enginegate.plan.footprint import engine_gb
+from enginegate.plan.placement import engine_gb
 from enginegate.plan.settings import Settings
 
 
@@ -57,7 +57,7 @@ class EngineHandle:
         )
         for probe in probes:
             budget, seed = BUDGETS[context.case.tier], context.case.seed
-            bench = Bench(probe.name, run, context.facts, budget, seed, self.generate, context.encode)
+            bench = ProbeContext(probe.name, run, context.facts, budget, seed, self.generate, context.encode)
             before = self._counts(run.profile)
             for _ in range(fidelity.ROUTED_ROUNDS if routed and probe.varies else 1):
                 probe.script(bench)
@@ -176,7 +176,7 @@ class EngineHandle:
         return counts
 
     def _call(self, worker: Worker, function: str, *arguments: Any, serving: Sequence[Request] = ()) -> list[Any]:
-        context, name = self.context, f"enginegate.backends.host:{function}"
+        context, name = self.context, f"enginegate.backends.worker:{function}"
         try:
             return context.session.call(
                 context.case, "load" if function in ("load", "unload") else "generate", worker, name, *arguments

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from enginegate.errors import SetupError
-from enginegate.launch import segments
 from enginegate.launch.leases import Leases
+from enginegate.launch.process import segments
 from enginegate.plan.machine import Machine
 from enginegate.plan.placement import Placement
 

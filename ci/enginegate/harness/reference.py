@@ -1,24 +1,69 @@
 """The `reference` fixture: judges runs against the reference model and its control."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Query, Scorer
-from enginegate.errors import Inconclusive, Unsupported
+from enginegate.artifacts.datasets import examples_of
+from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Completion, Generated, Query, Request, Scorer
+from enginegate.errors import CheckFailed, Inconclusive, Unsupported
 from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, sampling
-from enginegate.gates.gaps import with_known_gaps
-from enginegate.gates.run import Run
+from enginegate.gates.accuracy import task_prompt
+from enginegate.gates.divergence import Compared, divergence
+from enginegate.gates.probing import Run, length_limits
 from enginegate.gates.traces import Trace, distance
-from enginegate.gates.verdict import Finding, Verdict
-from enginegate.harness.accuracy import run_task
+from enginegate.gates.verdict import Finding, Verdict, with_known_gaps
 from enginegate.harness.context import CaseContext
-from enginegate.harness.divergence import note_divergence
 from enginegate.harness.engine import EngineHandle, rank_evidence
-from enginegate.harness.scorers import NO_EXPORT, Scorers
-from enginegate.harness.scoring import Scored, Unscored, scored_outputs, unscored_outputs
+from enginegate.harness.scoring import NO_EXPORT, Scored, Scorers, Unscored, scored_outputs, unscored_outputs
 from enginegate.plan.schema import Task
+
+
+@dataclass(frozen=True)
+class TaskRun:
+    answers: Sequence[str]
+    engine: Sequence[Completion]
+    reference: Sequence[Generated]
+
+    @property
+    def texts(self) -> tuple[list[str], list[str]]:
+        """The engine's and the reference's."""
+        return [done.outputs[0].text for done in self.engine], [done.text for done in self.reference]
+
+
+def run_task(context: CaseContext, engine: EngineHandle, task: Task, adapter: Adapter | None = None) -> TaskRun:
+    engine = engine.able_to("token ids")
+    examples, facts = examples_of(task), context.facts
+    steps = task.max_tokens or (8 if task.kind == "exact_match" else 32 if task.data == "bundled" else 100)
+    max_length, max_prompt = length_limits(facts, engine.settings, engine.profile())
+    longest = min(task.max_input_tokens, max_prompt, max_length - steps)
+    prompts = context.encode([task_prompt(task, example.prompt) for example in examples])
+    requests = [Request(prompt[:longest], steps, adapter=adapter, ignore_eos=False) for prompt in prompts]
+    size = engine.settings.max_batch_size
+    completions = [done for at in range(0, len(requests), size) for done in engine.generate(requests[at : at + size])]
+    if refused := [done.error for done in completions if not done.outputs]:
+        raise CheckFailed(f"the engine refused {len(refused)} examples: {refused[0]}")
+    generated = context.compute("generate", context.original, requests, facts.end_tokens)
+    return TaskRun([example.answer for example in examples], completions, generated)
+
+
+def note_divergence(
+    context: CaseContext,
+    finding: Finding,
+    scored: Sequence[Scored],
+    traces: Sequence[Trace],
+    answers: Sequence[Answer],
+    spread: float,
+) -> None:
+    """A check may judge several runs. The first to fail is kept, or else the last."""
+    if context.divergence and context.divergence["tokens"]:
+        return
+    rows = zip(scored, traces, answers, strict=True)
+    compared = [Compared(trace, item.query, item.logprobs, answer.logprobs) for item, trace, answer in rows]
+    decode = functools.partial(context.ask_reference, "decode", context.artifacts.reference)
+    context.divergence = divergence(compared, spread, finding.outcome == "failed", decode)
 
 
 class ReferenceHandle:

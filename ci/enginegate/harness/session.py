@@ -5,21 +5,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec
 from enginegate.errors import INSTALL_HINT, CheckFailed, SetupError
 from enginegate.harness.gpus import GpusTaken, lease
-from enginegate.harness.stopwatch import Stage, Stopwatch
+from enginegate.harness.stopwatch import Phase, Stopwatch
 from enginegate.launch.leases import Leases
-from enginegate.launch.pool import Pool
-from enginegate.launch.worker import Patience, Worker, WorkerLost
+from enginegate.launch.worker import Limits, Worker, WorkerLost, WorkerPool
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Gpu, Machine, installed_version, used_memory_gb
 from enginegate.plan.placement import Placement
-from enginegate.store import Store
 
 IDLE_GB = 2.0
 """The driver itself reserves less than this."""
-_RELEASES = {"engine": "enginegate.backends.host:unload", "reference": "enginegate.reference.host:release"}
+_RELEASES = {"engine": "enginegate.backends.worker:unload", "reference": "enginegate.modeling.reference.worker:release"}
 
 
 @dataclass(kw_only=True)
@@ -31,7 +30,7 @@ class Session:
     require_gpu: bool = False
     share_gpu: bool = False
     reference_memory_gb: float | None = None
-    patience: Patience = field(default_factory=Patience)
+    patience: Limits = field(default_factory=Limits)
     leases: Leases = field(default_factory=Leases)
     say: Callable[[str], None] = print
     cores: int | None = None
@@ -50,7 +49,7 @@ class Session:
     """The last worker to have loaded an engine."""
 
     def __post_init__(self) -> None:
-        self.pool = Pool(self.logs, self.patience)
+        self.pool = WorkerPool(self.logs, self.patience)
         self.stopwatch = Stopwatch()
         self._patient = True
 
@@ -98,7 +97,7 @@ class Session:
         self.pool.close()
         self.say("waiting for GPUs that another run holds")
 
-    def call(self, case: Case, stage: Stage, worker: Worker, function: str, *arguments: Any) -> list[Any]:
+    def call(self, case: Case, stage: Phase, worker: Worker, function: str, *arguments: Any) -> list[Any]:
         with self.stopwatch("start-up"):
             worker.await_start(self.timeout_of(case))
         with self.stopwatch(stage):

@@ -5,18 +5,18 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
-Stage = Literal["start-up", "store", "build", "load", "generate", "reference", "control"]
+Phase = Literal["start-up", "store", "build", "load", "generate", "reference", "control"]
 """`store` is finding, hashing and waiting for artifacts. `reference` and `control` include loading their models."""
 
 
 class Stopwatch:
     def __init__(self) -> None:
-        self._seconds: dict[Stage, float] = {}
-        self._open: list[Stage] = []
+        self._seconds: dict[Phase, float] = {}
+        self._open: list[Phase] = []
         self._since = time.monotonic()
 
     @contextlib.contextmanager
-    def __call__(self, stage: Stage) -> Iterator[None]:
+    def __call__(self, stage: Phase) -> Iterator[None]:
         """A stage within another stops the outer one's clock."""
         self._charge()
         self._open.append(stage)
@@ -26,7 +26,7 @@ class Stopwatch:
             self._charge()
             self._open.pop()
 
-    def lap(self) -> dict[Stage, float]:
+    def lap(self) -> dict[Phase, float]:
         """The seconds of each stage since the last lap."""
         seconds, self._seconds = self._seconds, {}
         return {stage: round(spent, 3) for stage, spent in seconds.items()}

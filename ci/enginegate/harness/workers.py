@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from enginegate.backends.spec import planned_job
 from enginegate.contract import TRUST_VARIABLE, Job
-from enginegate.harness.jobs import planned_job
 from enginegate.harness.session import Session
-from enginegate.launch.srun import Allocation
+from enginegate.launch.slurm.srun import Allocation
 from enginegate.launch.worker import Worker
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement
@@ -31,7 +31,7 @@ class Workers:
         return self._get("build", 1, min(gpus, self._on_first_node()), self._backend_module())
 
     def reference(self) -> Worker:
-        return self._get("reference", 1, 1, "enginegate.reference.host")
+        return self._get("reference", 1, 1, "enginegate.modeling.reference.worker")
 
     def _start_the_others(self) -> None:
         """What is being built will be run and judged, so their start need not wait for the build's."""

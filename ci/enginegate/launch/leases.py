@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from enginegate.errors import SetupError
-from enginegate.launch.process import HELD_LOCKS
+from enginegate.launch.process.tree import HELD_LOCKS
 
 FOLDER_VARIABLE = "ENGINEGATE_LEASES"
 # Not TMPDIR, which CI systems set for each job.

@@ -44,7 +44,7 @@ class Welcome:
 
 
 @dataclass(frozen=True)
-class Keeping:
+class ReaperReady:
     """The first word of a rank's keeper on its node. A rank's own is None."""
 
     rank: int
@@ -60,7 +60,7 @@ class Ended:
 
 
 @dataclass(frozen=True)
-class Call:
+class WorkerCall:
     function: str
     """`module:name`, so that the controller need not import what it calls."""
     arguments: tuple[Any, ...]

@@ -14,7 +14,7 @@ from enginegate.errors import SetupError
 _HANDSHAKE_SECONDS = 60
 
 
-class Door:
+class AuthenticatedListener:
     """Listens on one address, at a port that the kernel picks. `admit` gets each proven link in a thread of its own."""
 
     def __init__(self, host: str, admit: Callable[[Connection], None]) -> None:

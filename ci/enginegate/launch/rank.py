@@ -15,12 +15,12 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 from enginegate.errors import INSTALL_HINT, GateError, SetupError
-from enginegate.launch import seat
-from enginegate.launch.announcing import announce_segments
+from enginegate.launch import this_rank
 from enginegate.launch.messages import ORDERS, SCRATCH, SECRET, Hello, Moved, Raised
 from enginegate.launch.network import dial, listen_on, own_address
-from enginegate.launch.preload import import_ahead
-from enginegate.launch.progress import report_movement
+from enginegate.launch.process.progress import report_movement
+from enginegate.launch.process.segments import announce_segments
+from enginegate.launch.this_rank import import_ahead
 
 _WRONG_SIZE = {
     False: "mpirun and mpi4py use different MPI libraries. Keep one MPI in the environment, or set MPI4PY_LIBMPI to "
@@ -63,7 +63,7 @@ def main(address: str | tuple[str, int], log_prefix: str, expected: int, in_mpi:
     import_ahead(preload)
 
     if remote:
-        seat.taken = seat.Seat(rank, size, own_address(controller), controller.recv(), listener)
+        this_rank.taken = this_rank.RankInfo(rank, size, own_address(controller), controller.recv(), listener)
     while (call := controller.recv()) is not None:
         try:
             send(pkgutil.resolve_name(call.function)(*call.arguments))

@@ -1,13 +1,10 @@
-"""The controller's end of one mpirun or srun job.
-
-Each rank has its own socket. Idle ranks then sleep, where an MPI broadcast would spin, and the first socket
-to close names the first rank to die.
-"""
+"""The controller's end of a worker, and the pool that keeps one worker warm for each role."""
 
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -16,14 +13,14 @@ from typing import Any
 import psutil
 
 from enginegate.errors import GateError, SetupError
-from enginegate.launch.job import Job, MpiJob, NotStarted
-from enginegate.launch.messages import Call, Moved, Raised
+from enginegate.launch.messages import Moved, Raised, WorkerCall
 from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.network import bound_waits
-from enginegate.launch.postmortem import excerpt, stacks
-from enginegate.launch.progress import SAMPLE_SECONDS, Progress
-from enginegate.launch.remote import SrunJob
-from enginegate.launch.srun import Srun
+from enginegate.launch.process.postmortem import excerpt, stacks
+from enginegate.launch.process.progress import SAMPLE_SECONDS, Progress
+from enginegate.launch.rank_group import MpiRankGroup, NotStarted, RankGroup
+from enginegate.launch.slurm.rank_group import SrunRankGroup
+from enginegate.launch.slurm.srun import Srun
 
 _ECHO_SECONDS = 0.5
 _EXIT_SECONDS = 4.0
@@ -42,7 +39,7 @@ class TooSlow(SetupError):
 
 
 @dataclass
-class Patience:
+class Limits:
     silence: float = 600.0
     """Seconds with no sign of progress after which a call counts as hung."""
     retries: int = 0
@@ -62,23 +59,23 @@ class Worker:
         preload: Sequence[str] = (),
         launcher: Mpirun | Srun | None = None,
         wrapper: Sequence[str] = (),
-        patience: Patience | None = None,
+        patience: Limits | None = None,
     ) -> None:
         """Start the ranks without waiting for them, so that several workers can start at once.
 
         A `wrapper` keeps the ranks for its own engine, and runs our program once, outside MPI, to drive them.
         """
         self.ranks, self.driven, self.alive = 1 if wrapper else ranks, bool(wrapper), True
-        self._log_prefix, self._patience = log_prefix.absolute(), patience or Patience()
+        self._log_prefix, self._patience = log_prefix.absolute(), patience or Limits()
         log_prefix.parent.mkdir(parents=True, exist_ok=True)
         self.remote, self._started = isinstance(launcher, Srun), False
         common = (ranks, self._log_prefix, environment or {}, preload)
-        self._start: Callable[[], Job] = (
-            functools.partial(SrunJob, *common, launcher, wrapper)
+        self._start: Callable[[], RankGroup] = (
+            functools.partial(SrunRankGroup, *common, launcher, wrapper)
             if isinstance(launcher, Srun)
-            else functools.partial(MpiJob, *common, launcher or find_mpirun(), wrapper)
+            else functools.partial(MpiRankGroup, *common, launcher or find_mpirun(), wrapper)
         )
-        self._job: Job = self._start()
+        self._job: RankGroup = self._start()
 
     def log(self, rank: int | None = None) -> Path:
         return Path(f"{self._log_prefix}.{'mpirun' if rank is None else f'rank{rank}'}.log")
@@ -114,7 +111,7 @@ class Worker:
             for link in self._job.links.values():
                 bound_waits(link, min(timeout, self._patience.silence))
                 with contextlib.suppress(OSError):  # a dead or stuck rank is reported when its answer is due
-                    link.send(Call(function, arguments))
+                    link.send(WorkerCall(function, arguments))
             return self._collect(timeout)
         except BaseException:
             # The other ranks may be stuck in a collective, so no failure leaves a worker fit for use.
@@ -186,3 +183,58 @@ class Worker:
         if silence >= min(self._patience.silence, timeout / 2):
             return WorkerLost(f"{who} hung: no answer, and no sign of progress for {silence:.0f} s.\n{details}")
         return TooSlow(f"{who} was still at work at the deadline of {timeout:g} s. Raise the timeout.\n{details}")
+
+
+class WorkerPool:
+    def __init__(self, logs: Path, patience: Limits | None = None) -> None:
+        self._logs, self._patience = logs, patience
+        self._workers: dict[str, tuple[object, Worker]] = {}
+        # A resumed run keeps the logs that it finds.
+        self._launches = max((int(log.name.partition("-")[0]) for log in logs.glob("[0-9]*-*.mpirun.log")), default=0)
+        self.used: dict[Worker, None] = {}
+        """The workers that were asked for since this was last cleared, in order."""
+
+    def get(
+        self,
+        role: str,
+        ranks: int,
+        environment: Mapping[str, str],
+        preload: Sequence[str] = (),
+        wrapper: Sequence[str] = (),
+        launcher: Srun | None = None,
+    ) -> Worker:
+        """The role's worker, replaced if it has failed or was started for another layout."""
+        layout = (ranks, dict(environment), tuple(wrapper), launcher)
+        known, worker = self._workers.get(role, (None, None))
+        if worker is None or known != layout or not worker.alive:
+            self.end(role)
+            worker = Worker(ranks, self._new_log_prefix(role), environment, preload, launcher, wrapper, self._patience)
+            self._workers[role] = (layout, worker)
+        self.used[worker] = None
+        return worker
+
+    def _new_log_prefix(self, role: str) -> Path:
+        """Lanes share the folder, so a name is claimed by making its first file."""
+        self._logs.mkdir(parents=True, exist_ok=True)
+        while True:
+            self._launches += 1
+            prefix = self._logs / f"{self._launches:03}-{role}"
+            try:
+                Path(f"{prefix}.mpirun.log").touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise SetupError(f"cannot start a worker: {error}") from None
+            return prefix
+
+    def running(self, role: str) -> Worker | None:
+        _, worker = self._workers.get(role, (None, None))
+        return worker if worker and worker.alive else None
+
+    def end(self, role: str, at_once: bool = False) -> None:
+        if role in self._workers:
+            self._workers.pop(role)[1].close(at_once)
+
+    def close(self, at_once: bool = False) -> None:
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda role: self.end(role, at_once), list(self._workers)))

@@ -12,10 +12,10 @@ from transformers.utils import deprecation
 from enginegate.errors import SetupError, Unsupported
 from enginegate.modeling import INT4_GROUPS
 from enginegate.modeling.experts import unfuse_experts
-from enginegate.modeling.formats import int4_group
-from enginegate.modeling.half import fast_half_precision
+from enginegate.modeling.export import int4_group
 from enginegate.modeling.linears import is_linear, matrix_of
 from enginegate.modeling.loading import load_model, load_tokenizer, require_device
+from enginegate.modeling.tensors import fast_half_precision
 from enginegate.plan.settings import Settings
 
 _RECIPES = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from enginegate.models.folder import layer_of
+from enginegate.artifacts.model_files import layer_of
 
 # transformers 5 fuses all of a layer's experts into two tensors, but checkpoints still name each matrix.
 EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)")

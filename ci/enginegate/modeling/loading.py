@@ -165,3 +165,12 @@ def _model_class(folder: Path, config: Any) -> Any:
 
 def _gist(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
+
+
+def activate_adapter(peft_model: Any, name: str) -> None:
+    """Make a LoRA adapter the active one, and keep its weights frozen.
+
+    In peft 0.18 the model's own `set_adapter` always makes them trainable. The tuner's can be told not to.
+    """
+    peft_model.base_model.set_adapter(name, inference_mode=True)
+    peft_model.active_adapter = name

@@ -11,12 +11,12 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from enginegate import data
+from enginegate.artifacts import bundled
+from enginegate.artifacts.miniatures import SPECIAL_TOKENS, VOCAB
+from enginegate.artifacts.model_files import layer_of
 from enginegate.errors import InputError, unknown
 from enginegate.modeling.linears import is_linear, matrix_of
 from enginegate.modeling.loading import load_model
-from enginegate.models.folder import layer_of
-from enginegate.models.miniatures import SPECIAL_TOKENS, VOCAB
 from enginegate.plan.settings import Dtype
 
 _CHAT_TEMPLATE = (
@@ -63,7 +63,7 @@ def _make_tokenizer() -> Any:
         initial_alphabet=bytes_level.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(data.passages() + data.calibration_text(), trainer)
+    tokenizer.train_from_iterator(bundled.passages() + bundled.calibration_text(), trainer)
     pad, begin, end = SPECIAL_TOKENS[:3]
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single=f"{begin} $A", special_tokens=[(begin, SPECIAL_TOKENS.index(begin))]

@@ -142,7 +142,7 @@ class Task(Record):
 class SuiteFile(Record):
     version: Version = FORMAT_VERSION
     kind: SuiteKind = "models"
-    """A native suite has a format of its own, in enginegate.native.schema."""
+    """A native suite has a format of its own, in enginegate.run.native.schema."""
     description: str = ""
     only_when_named: bool = False
     """A command that names no suite leaves it out, and so do the generated pipelines."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.errors import InputError, unknown
+from enginegate.plan.files import YamlFile
 from enginegate.plan.machine import NO_NEEDS, Needs
 from enginegate.plan.records import KeyPath, parse, spelled
 from enginegate.plan.schema import (
@@ -24,7 +25,6 @@ from enginegate.plan.schema import (
     file_safe,
 )
 from enginegate.plan.settings import Settings
-from enginegate.plan.yamlfile import YamlFile
 
 MAX_CELLS = 200_000
 AUTO = "auto"

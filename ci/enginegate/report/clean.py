@@ -9,8 +9,8 @@ from typing import Any
 
 import pydantic_core
 
-from enginegate.report.model import Result
 from enginegate.report.redact import Secrets
+from enginegate.report.results import Result
 from enginegate.report.text import one_line, printable
 
 MAX_NAME = 1000

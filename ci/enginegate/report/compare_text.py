@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from enginegate.report.compare import ABSENT, KINDS, Change, Comparison
-from enginegate.report.moves import FIDELITY_FACTOR, SPEED_FACTOR, Move
+from enginegate.report.compare import ABSENT, FIDELITY_FACTOR, KINDS, SPEED_FACTOR, Comparison, Move, OutcomeChange
 from enginegate.report.text import inline
 
 SCHEMA = 1
@@ -48,7 +47,7 @@ def sections(comparison: Comparison) -> Iterator[Section]:
     yield _moves("Speed", comparison.speed, SPEED_FACTOR, _SPEED_CAVEAT)
 
 
-def _grouped(changes: Sequence[Change]) -> list[Sequence[str]]:
+def _grouped(changes: Sequence[OutcomeChange]) -> list[Sequence[str]]:
     """A case whose checks all changed in one way is one row."""
     groups: dict[tuple[str, str, str, str], list[str]] = {}
     for change in changes:

@@ -9,9 +9,9 @@ from enginegate.errors import InputError
 from enginegate.report.clean import as_json, cleaned
 from enginegate.report.junit_writer import junit_text
 from enginegate.report.markdown import summary_markdown
-from enginegate.report.model import Result, counts, ran_on, skip_reasons, verdict
 from enginegate.report.page import page_html
 from enginegate.report.redact import redact, redact_logs
+from enginegate.report.results import Result, counts, ran_on, skip_reasons, verdict
 from enginegate.report.runs import RunRecord
 from enginegate.report.stale import FILES
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.errors import InputError, SetupError
-from enginegate.report.model import Result, problem
 from enginegate.report.redact import redact
+from enginegate.report.results import Result, problem
 from enginegate.report.runs import RunRecord
 from enginegate.report.stale import JOURNAL
 
@@ -22,7 +22,7 @@ _LOCK_SECONDS = 10.0
 
 
 @dataclass
-class Ledger:
+class JournalState:
     """What a journal says, so far."""
 
     runs: list[RunRecord] = field(default_factory=list)
@@ -86,8 +86,8 @@ class Ledger:
         return replace(blank, message=f"cut off: {why}", facts=blank.facts | {"started": self.started[key]})
 
 
-def read_journal(path: Path) -> Ledger:
-    ledger = Ledger()
+def read_journal(path: Path) -> JournalState:
+    ledger = JournalState()
     # What follows the last line break is a line that a kill cut short.
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
@@ -104,7 +104,7 @@ class Journal:
     """Holds the report folder for one run."""
 
     def __init__(self, out: Path) -> None:
-        self.path, self.ledger = out / JOURNAL, Ledger()
+        self.path, self.ledger = out / JOURNAL, JournalState()
         self.setbacks: dict[str, list[str]] = {}
         try:
             out.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ class Journal:
             time.sleep(0.1)
 
     def begin(self, run: RunRecord, inputs: Mapping[str, Any], resume: bool) -> None:
-        earlier = read_journal(self.path) if resume else Ledger()
+        earlier = read_journal(self.path) if resume else JournalState()
         changed = [name for name in {**earlier.inputs, **inputs} if earlier.inputs.get(name) != inputs.get(name)]
         if earlier.planned and changed:
             raise InputError(

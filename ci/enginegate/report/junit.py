@@ -1,23 +1,77 @@
 """Reads any producer's JUnit XML, with junitparser."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
+from xml.parsers import expat
 
 import junitparser
 import pydantic_core
 from pydantic import ValidationError
 
 from enginegate.report.clean import well_formed
-from enginegate.report.model import RED, Outcome, Result, problem
 from enginegate.report.redact import redact
+from enginegate.report.results import RED, Outcome, Result, problem
 from enginegate.report.runs import RunRecord
 from enginegate.report.text import printable
-from enginegate.report.xmlfile import MAX_DEPTH, Refused, parse_xml
+
+MAX_BYTES = 128_000_000
+MAX_TAGS = 2_000_000
+MAX_DEPTH = 64
+_CHUNK = 1 << 20
+
+
+class UnreadableXml(Exception):
+    """Its text completes a sentence that starts with the file's name."""
+
+
+class _RootReached(Exception):
+    pass
+
+
+def parse_xml(path: Path) -> ElementTree.Element:
+    too_large = UnreadableXml(
+        f"is larger than {MAX_BYTES // 10**6} MB. Split it, or have its producer keep less output."
+    )
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise too_large
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)  # a pipe has no size
+    except OSError as error:
+        raise UnreadableXml(f"cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise too_large
+    if data.count(b"<") > MAX_TAGS:
+        raise UnreadableXml(f"has more than {MAX_TAGS:,} tags. Split it.")
+    try:
+        _refuse_doctype(data)
+        return ElementTree.fromstring(data)
+    except (ElementTree.ParseError, expat.ExpatError, ValueError, LookupError) as error:
+        raise UnreadableXml(f"is not a whole JUnit report: {error}. Its run may have been cut off.") from None
+
+
+def _refuse_doctype(data: bytes) -> None:
+    """Entities can be declared only in a DOCTYPE, and that only before the root. expat finds it in any encoding."""
+
+    def doctype(*_: object) -> None:
+        raise UnreadableXml("has a DOCTYPE, which could declare entities. JUnit needs none: remove it.")
+
+    def root(*_: object) -> None:
+        raise _RootReached
+
+    parser = expat.ParserCreate()
+    parser.StartDoctypeDeclHandler, parser.StartElementHandler = doctype, root
+    with contextlib.suppress(_RootReached):
+        parser.Parse(data[:_CHUNK], len(data) <= _CHUNK)
+        raise UnreadableXml("has no root element in its first megabyte.")
+
 
 # JUnit has no portable place for a case's own data, so it travels as the last line of the case's output.
 FACTS_MARK = "enginegate-facts-v1: "
@@ -43,9 +97,11 @@ def read_report(path: Path) -> Report:
     try:
         root = parse_xml(path)
         if root.tag not in ("testsuites", "testsuite"):
-            raise Refused(f"is not a JUnit report: its root is <{root.tag}>. Name only JUnit files and their folders.")
+            raise UnreadableXml(
+                f"is not a JUnit report: its root is <{root.tag}>. Name only JUnit files and their folders."
+            )
         report = Report(_read_suite(root, path.stem, path, 0))
-    except Refused as refusal:
+    except UnreadableXml as refusal:
         return Report([file_problem(path, str(refusal))])
     for entry in root.iter("property"):
         if entry.get("name", "").startswith(RUN_PROPERTY):
@@ -65,7 +121,7 @@ def file_problem(path: Path, what: str) -> Result:
 def _read_suite(suite: Element, name: str, path: Path, depth: int) -> list[Result]:
     """The root, a suite or anything else that may hold cases, for a case counts at any depth."""
     if depth > MAX_DEPTH:
-        raise Refused(f"nests more than {MAX_DEPTH} levels deep.")
+        raise UnreadableXml(f"nests more than {MAX_DEPTH} levels deep.")
     name = suite.get("name") or name if suite.tag == "testsuite" else name
     results, log = [], None
     for child in suite:

@@ -12,7 +12,7 @@ import junit_xml
 
 from enginegate.report.clean import as_json
 from enginegate.report.junit import FACTS_MARK, REPEAT_MARK, RUN_PROPERTY
-from enginegate.report.model import RED, Result, by_suite, ran_on
+from enginegate.report.results import RED, Result, by_suite, ran_on
 from enginegate.report.runs import RunRecord
 from enginegate.report.text import MAX_TEXT, one_line, printable, shortened
 

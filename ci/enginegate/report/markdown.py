@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from enginegate.report.model import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
+from enginegate.report.results import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
 from enginegate.report.runs import RunRecord
 from enginegate.report.text import inline, printable
 

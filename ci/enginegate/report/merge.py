@@ -12,7 +12,7 @@ from typing import Any
 from enginegate.errors import InputError
 from enginegate.report.journal import KILLED, read_journal
 from enginegate.report.junit import Report, file_problem, read_report
-from enginegate.report.model import RED, Result, of_cases, problem
+from enginegate.report.results import RED, Result, of_cases, problem
 from enginegate.report.runs import RunRecord
 from enginegate.report.stale import JOURNAL
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat, model_validator
 
 import enginegate
 from enginegate.plan.machine import Machine, installed_version
-from enginegate.report.model import Result
+from enginegate.report.results import Result
 
 RUN_VERSION = 1
 MAX_SHARDS = 100_000

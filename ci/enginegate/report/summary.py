@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, JsonValue, NonNegativeFloat, ValidationEr
 from enginegate.errors import InputError
 from enginegate.plan.records import dotted, problems
 from enginegate.report.files import SCHEMA
-from enginegate.report.model import Outcome, Result
+from enginegate.report.results import Outcome, Result
 
 _FIX = "Give the --out folder of a run, or the summary.json in it."
 

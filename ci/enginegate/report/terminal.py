@@ -19,8 +19,8 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from enginegate.report.model import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
 from enginegate.report.redact import Secrets, redact
+from enginegate.report.results import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
 from enginegate.report.text import inert, printable
 
 _STYLES = {

@@ -1,17 +1,18 @@
 """Reaches a running server, or starts one."""
 
 import contextlib
+import random
+import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 from enginegate.backends.base import Backend
-from enginegate.backends.openai.client import Client, NoAnswer
+from enginegate.backends.openai.client import ApiKey, Client, NoAnswer
 from enginegate.backends.openai.engine import ServerEngine
-from enginegate.backends.openai.key import ApiKey
-from enginegate.backends.openai.port import reserved_port
 from enginegate.backends.openai.process import ServerProcess
 from enginegate.backends.openai.spec import HOST, NO_SERVER
 from enginegate.backends.openai.survey import identify, require_cache_known, require_model, survey
-from enginegate.backends.openai.vocabulary import Vocabulary
+from enginegate.backends.openai.turn import Vocabulary
 from enginegate.contract import Job
 from enginegate.errors import InputError, SetupError
 
@@ -44,3 +45,23 @@ class OpenaiBackend(Backend):
                 ended = process and process.ending(patience=1)
                 raise SetupError(ended or f"{error}. Start the server, or check the URL's host and port.") from None
             return ServerEngine(dialect, profile, process, held.pop_all(), server.health)
+
+
+PORTS = range(20000, 29000)
+"""Below those that Linux hands to any program that asks, and below torch's and Kubernetes' own."""
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """Holding the port itself would lock the server out, so other runs are kept off by a name that dies with us."""
+    for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+        with socket.socket(socket.AF_UNIX) as claim:
+            try:
+                claim.bind(f"\0enginegate-port-{port}")
+                with socket.socket() as trial:
+                    trial.bind((HOST, port))
+            except OSError:
+                continue
+            yield port
+            return
+    raise SetupError(f"no port from {PORTS[0]} to {PORTS[-1]} is free on {HOST}.")

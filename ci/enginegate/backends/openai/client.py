@@ -2,16 +2,42 @@
 
 import contextlib
 import email.utils
+import json
+import os
 import re
 import ssl
 import time
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
-from enginegate.backends.openai.key import ApiKey
 from enginegate.backends.openai.pacing import Pacer
 from enginegate.errors import InputError, SetupError
+
+
+class ApiKey:
+    def __init__(self, variable: str) -> None:
+        self.variable = variable
+        self._value = os.environ.get(variable, "").strip()
+        if not (self._value.isascii() and self._value.isprintable()):
+            raise InputError(f"{variable} holds a character that no HTTP header can carry. Set it again.")
+
+    def __bool__(self) -> bool:
+        return bool(self._value)
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._value}"} if self else {}
+
+    def hide(self, text: str) -> str:
+        """Call it before shortening a text, or half a key could remain."""
+        key = self._value
+        escaped = json.dumps(key)[1:-1]
+        spellings = {key, escaped, escaped.replace("/", "\\/"), repr(key)[1:-1], quote(key), quote(key, safe="")}
+        for spelling in sorted(filter(None, spellings), key=len, reverse=True):
+            text = text.replace(spelling, "[key]")
+        return text
+
 
 QUICK_SECONDS = 30.0
 """To connect, and to answer a GET. A completion may take as long as its case allows."""
@@ -22,7 +48,7 @@ _PAUSES_UNTIL_GONE = 3
 """A port that is still closed after these, about 2 s, is not a proxy that reloads."""
 
 
-class Refused(Exception):
+class RequestRefused(Exception):
     """The server answered, but not with a result."""
 
     def __init__(self, message: str, status: int = 0) -> None:
@@ -131,7 +157,7 @@ class Client:
             with contextlib.suppress(ValueError):
                 return response.json()
         said = " ".join(self.key.hide(_complaint(response)).split())[:400]
-        raise Refused(f"HTTP {response.status_code} from {response.url.path}: {said}", response.status_code)
+        raise RequestRefused(f"HTTP {response.status_code} from {response.url.path}: {said}", response.status_code)
 
 
 def _certificates() -> ssl.SSLContext:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from jinja2 import TemplateError
 
 from enginegate.backends.base import Engine
-from enginegate.backends.openai.client import NoAnswer, Refused
+from enginegate.backends.openai.client import NoAnswer, RequestRefused
 from enginegate.backends.openai.dialects.base import MALFORMED, Dialect
 from enginegate.backends.openai.process import ServerProcess
-from enginegate.backends.openai.refusals import without_refused
+from enginegate.backends.openai.survey import without_refused
 from enginegate.backends.openai.turn import complete
 from enginegate.contract import WITHHELD, Completion, Count, Profile, RankReport, Request, abilities_for
 from enginegate.errors import EngineDied, InputError, ServerBusy, Unsupported
@@ -40,7 +40,9 @@ class ServerEngine(Engine):
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         answers = self._send(requests)
-        completions = [Completion(error=str(answer)) if isinstance(answer, Refused) else answer for answer in answers]
+        completions = [
+            Completion(error=str(answer)) if isinstance(answer, RequestRefused) else answer for answer in answers
+        ]
         if (limit := self._client.pacer.limit) < len(requests):
             return [replace(completion, at_once=int(limit)) for completion in completions]
         return completions
@@ -70,9 +72,9 @@ class ServerEngine(Engine):
             (answer,) = self._send([request])
         except Unsupported:  # it was served, though the answer cannot be read
             return None
-        return str(answer) if isinstance(answer, Refused) and answer.is_open else None
+        return str(answer) if isinstance(answer, RequestRefused) and answer.is_open else None
 
-    def _send(self, requests: Sequence[Request]) -> list[Completion | Refused]:
+    def _send(self, requests: Sequence[Request]) -> list[Completion | RequestRefused]:
         self._last_batch = requests
         self._client.pacer.begin_batch()
         if self._process:
@@ -80,7 +82,7 @@ class ServerEngine(Engine):
         with self._noticing_death():
             with ThreadPoolExecutor(max(1, len(requests))) as threads:
                 answers = list(threads.map(self._serve, requests))
-            if refusals := [answer for answer in answers if isinstance(answer, Refused)]:
+            if refusals := [answer for answer in answers if isinstance(answer, RequestRefused)]:
                 self._require_alive(refusals)
         return answers
 
@@ -95,7 +97,7 @@ class ServerEngine(Engine):
                 raise self._death("it stopped answering") from None
             raise
 
-    def _require_alive(self, refusals: Sequence[Refused]) -> None:
+    def _require_alive(self, refusals: Sequence[RequestRefused]) -> None:
         """A server whose engine has died may first answer what was in flight with errors."""
         failure = next((refusal for refusal in refusals if refusal.status >= 500 and not refusal.is_open), None)
         if failure is None:
@@ -120,7 +122,7 @@ class ServerEngine(Engine):
                 lines = [f"the server died: {ended.removeprefix('the server ')}"]
         return EngineDied("\n".join(lines), requests=self._last_batch)
 
-    def _serve(self, request: Request) -> Completion | Refused:
+    def _serve(self, request: Request) -> Completion | RequestRefused:
         if request.beams > 1 or request.adapter or request.guide or request.processor or request.return_logits:
             return Completion(error="the openai backend sends no beams, adapter, guide, processor or logits request")
         for ability in abilities_for(request):
@@ -128,7 +130,7 @@ class ServerEngine(Engine):
                 return Completion(error=f"{WITHHELD}{danger}")
         try:
             return self._complete(request)
-        except Refused as error:
+        except RequestRefused as error:
             return error
         except (InputError, TemplateError) as error:
             return Completion(error=str(error))

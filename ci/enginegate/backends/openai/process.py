@@ -12,8 +12,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from enginegate.backends.openai.client import QUICK_SECONDS, Client, NoAnswer
-from enginegate.backends.openai.key import ApiKey
+from enginegate.backends.openai.client import QUICK_SECONDS, ApiKey, Client, NoAnswer
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import find_mpirun
 from enginegate.plan.machine import gpus_by_number

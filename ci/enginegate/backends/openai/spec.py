@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from enginegate.artifacts.model_files import read_json
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.contract import Ability, Job
 from enginegate.errors import InputError
-from enginegate.models.folder import read_json
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 

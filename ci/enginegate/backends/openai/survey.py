@@ -1,14 +1,24 @@
-"""Finds out which server this is, which of its models is meant, and what it can report."""
+"""Finds out which server this is, which of its models is meant, what it can report and what it refuses."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from enginegate.backends.openai.client import Client, Refused
+from enginegate.backends.openai.client import Client, RequestRefused
 from enginegate.backends.openai.dialects import DIALECTS, recognise
 from enginegate.backends.openai.dialects.base import MALFORMED, OWN_TOKENIZER_UNTESTED, Dialect
-from enginegate.backends.openai.turn import Turn
-from enginegate.backends.openai.vocabulary import Vocabulary
-from enginegate.contract import BLOCK_TOKENS, TOP_LOGPROBS, Evidence, Job, Profile, Request
+from enginegate.backends.openai.turn import Turn, Vocabulary
+from enginegate.contract import (
+    BLOCK_TOKENS,
+    TOP_LOGPROBS,
+    Ability,
+    Evidence,
+    Job,
+    Profile,
+    Request,
+    Sampling,
+    abilities_for,
+)
 from enginegate.errors import InputError, SetupError, unknown
 from enginegate.plan.server import Server
 
@@ -18,7 +28,7 @@ _TRIAL_TEXT = "One small step follows another, and the road goes on. " * 12
 def identify(client: Client, server: Server, name: str, vocabulary: Vocabulary) -> Dialect:
     try:
         cards = {str(card["id"]): card for card in client.get("/v1/models")["data"]}
-    except (Refused, *MALFORMED) as error:
+    except (RequestRefused, *MALFORMED) as error:
         raise SetupError(
             client.key.hide(f"{client.url} lists no models ({error}). ")
             + "Wait until the server is ready, and check that the URL is its root, such as http://localhost:8000."
@@ -32,7 +42,7 @@ def require_model(dialect: Dialect, job: Job) -> None:
     """Names prove nothing, so only what no defect explains counts here. Other weights are for the gates to find."""
     try:
         width, theirs = dialect.hidden_size(), set(dialect.tokenize(_TRIAL_TEXT))
-    except Refused as error:
+    except RequestRefused as error:
         # A gateway may pass on only /v1. The probes that send text report any other refusal.
         dialect.tokenizes = error.status not in (404, 405)
         return
@@ -67,7 +77,7 @@ def survey(dialect: Dialect, job: Job, started_here: bool) -> Profile:
         request = _trial_request(dialect, profile)
         _fit_scores(dialect, request)
         reused = _reused_when_repeated(dialect, request, profile)
-    except (Refused, *MALFORMED) as error:
+    except (RequestRefused, *MALFORMED) as error:
         raise SetupError(
             dialect.client.key.hide(f"{dialect.client.url} gave no completion in the {dialect.name} dialect: {error!r}")
             + ". If it is another kind of server, name its dialect with --dialect, or `dialect:` in suite.yaml."
@@ -101,11 +111,11 @@ def _trial_request(dialect: Dialect, profile: Profile) -> Request:
 def _fit_scores(dialect: Dialect, request: Request) -> None:
     """Leave the dialect asking for as many log-probabilities as the server allows. Servers word their limits freely."""
 
-    def refusal(count: int) -> Refused | None:
+    def refusal(count: int) -> RequestRefused | None:
         dialect.most_scores = count
         try:
             _send(dialect, request)
-        except Refused as error:
+        except RequestRefused as error:
             return error
         return None
 
@@ -151,3 +161,61 @@ def _served(client: Client, cards: dict[str, Any], wanted: str | None, name: str
             f"{client.url} serves {listed}. Say which is {name} with --served-model, or `served_model:` in suite.yaml."
         )
     return cards[found[0]]
+
+
+Ask = Callable[[Request], str | None]
+"""Sends one request, and gives the server's words if it openly refuses it."""
+
+_TEMPERATURES = (3.0, 2.0, 1.0)
+"""The probes' hottest, the OpenAI API's limit, and the one that any sampler takes."""
+
+
+def without_refused(profile: Profile, vocabulary: Vocabulary, ask: Ask) -> Profile:
+    """Try each setting alone, on a request that the server takes without it.
+
+    Only a refusal counts. A setting that is accepted and then ignored stays in the probes, and fails there.
+    """
+    plain = Request(vocabulary.encode("One small step"), 1)
+    if ask(plain):  # then no setting is to blame, and the probes will show the refusal
+        return profile
+    trials = _trials(plain, vocabulary)
+    refused: dict[Ability, str] = {}
+    for ability, request in trials.items():
+        needed = abilities_for(request)
+        if any(other in profile.lacks for other in needed):
+            continue
+        inherited = next((refused[other] for other in needed if other in refused), None)
+        if words := inherited or ask(request):
+            refused[ability] = words
+    lacks = dict(profile.lacks) | {ability: f"the server refuses it: {words}" for ability, words in refused.items()}
+
+    hottest = None
+    if "sampling" not in lacks:
+        accepted = (t for t in _TEMPERATURES if not ask(replace(plain, sampling=Sampling(temperature=t))))
+        hottest = next(accepted, _TEMPERATURES[-1])
+
+    names: list[str] = list(refused)
+    if not profile.most_scores:
+        names.append("log-probabilities")
+    settings = len(trials) + 1
+    doubt = None
+    if len(names) > settings / 2:
+        doubt = (
+            f"the server refuses {len(names)} of {settings} settings ({', '.join(names)}), so a pass says too little"
+        )
+    return replace(profile, lacks=lacks, max_temperature=None if hottest == _TEMPERATURES[0] else hottest, doubt=doubt)
+
+
+def _trials(plain: Request, vocabulary: Vocabulary) -> dict[Ability, Request]:
+    # Probes bias only the end tokens. A server may take a bias on others and refuse these, which are often added ones.
+    biased = vocabulary.end_tokens or vocabulary.encode("a")[-1:]
+    return {
+        "prompt scores": replace(plain, score_prompt=True),
+        "sampling": replace(plain, sampling=Sampling(temperature=1.0, seed=1)),
+        "top-k": replace(plain, sampling=Sampling(temperature=1.0, top_k=16)),
+        "top-p": replace(plain, sampling=Sampling(temperature=1.0, top_p=0.4)),
+        "penalties": replace(plain, sampling=Sampling(repetition_penalty=1.8)),
+        "stop tokens": replace(plain, stop_tokens=vocabulary.encode("a")[-1:]),
+        "stop strings": replace(plain, stop=("never said", "nor this")),
+        "logit bias": replace(plain, logit_bias=tuple((token, 100.0) for token in biased)),
+    }

@@ -9,9 +9,16 @@ from enginegate.backends.base import Backend
 from enginegate.backends.tensorrt.builder import build
 from enginegate.backends.tensorrt.engine import TensorrtEngine
 from enginegate.backends.tensorrt.export import export_graph
-from enginegate.backends.tensorrt.layout import ENGINE_AXES, GRAPH, GRAPHS, MANIFEST, PLAN, Manifest
+from enginegate.backends.tensorrt.layout import (
+    ENGINE_AXES,
+    GRAPH,
+    GRAPHS,
+    MANIFEST,
+    PLAN,
+    EngineManifest,
+    SerializedEngine,
+)
 from enginegate.backends.tensorrt.library import load_tensorrt
-from enginegate.backends.tensorrt.profiles import Plan
 from enginegate.backends.tensorrt.runtime import TensorrtRuntime
 from enginegate.contract import Job
 from enginegate.errors import SetupError
@@ -26,9 +33,9 @@ class TensorrtBackend(Backend):
             _compile(folder, job, out)
 
     def load(self, folder: Path, job: Job) -> TensorrtEngine:
-        manifest, device = Manifest.read(folder), require_device(job.device)
+        manifest, device = EngineManifest.read(folder), require_device(job.device)
         if device.type == "cuda":
-            plan = Plan((folder / PLAN).read_bytes(), manifest.profiles())
+            plan = SerializedEngine((folder / PLAN).read_bytes(), manifest.profiles())
             step = TensorrtRuntime(load_tensorrt(on_gpu=True), plan, device)
             return TensorrtEngine(folder, manifest, job.settings, step, device)
         if not (folder / GRAPH).is_file():
@@ -44,7 +51,7 @@ def _compile(graph: Path, job: Job, out: Path) -> None:
     trt = load_tensorrt(on_gpu)
     inputs = onnx.load(graph / GRAPH, load_external_data=False).graph.input
     past = [value.type.tensor_type.shape.dim for value in inputs if value.name.startswith("past.")]
-    manifest = Manifest(
+    manifest = EngineManifest(
         **{axis: getattr(job.settings, axis) for axis in ENGINE_AXES},
         max_length=min(longest, getattr(load_config(graph), "max_position_embeddings", longest)),
         cache=tuple((shape[1].dim_value, shape[3].dim_value) for shape in past),

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from enginegate.artifacts.digests import key_of
+from enginegate.artifacts.store import Store
+from enginegate.backends.tensorrt.layout import SerializedEngine, SizeProfile, within
 from enginegate.backends.tensorrt.library import Tensorrt
-from enginegate.backends.tensorrt.profiles import Plan, Profile, within
 from enginegate.errors import InputError, unknown
-from enginegate.store import Store, key_of
 
 Network = Path | str | Callable[[Any, Any], object]
 """An ONNX file, or a function that is given the TensorRT module and an empty network to fill."""
@@ -28,8 +29,8 @@ def build(
     fp8: bool = False,
     tf32: bool = False,
     workspace_bytes: int | None = None,
-    profiles: Sequence[Profile] = (),
-) -> Plan:
+    profiles: Sequence[SizeProfile] = (),
+) -> SerializedEngine:
     """With no precision named, every tensor has the type that the network gives it."""
     if precision not in _PRECISIONS:
         raise InputError(unknown("precision", precision, _PRECISIONS))
@@ -63,7 +64,7 @@ def build(
     plan = trt.require(builder.build_serialized_network(network, config), "build the engine")
     timings.save()
     del weights
-    return Plan(memoryview(plan), tuple(profiles))
+    return SerializedEngine(memoryview(plan), tuple(profiles))
 
 
 def _parse(trt: Tensorrt, network: Any, file: Path) -> Any:
@@ -85,7 +86,7 @@ def _require_type(trt: Tensorrt, network: Any, name: str) -> None:
         )
 
 
-def _add_profiles(builder: Any, config: Any, network: Any, profiles: Sequence[Profile]) -> None:
+def _add_profiles(builder: Any, config: Any, network: Any, profiles: Sequence[SizeProfile]) -> None:
     inputs = {tensor.name: tensor for tensor in map(network.get_input, range(network.num_inputs))}
     varying = [name for name, tensor in inputs.items() if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
     for index, profile in enumerate(profiles or [{}]):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from enginegate.backends.tensorrt.install import INSTALL, Library, choose_library
+from enginegate.backends.tensorrt.spec import INSTALL, Library, choose_library
 from enginegate.errors import CheckFailed, SetupError
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
+from enginegate.backends.tensorrt.layout import SerializedEngine, Sizes, choose_profile
 from enginegate.backends.tensorrt.library import Tensorrt
-from enginegate.backends.tensorrt.profiles import Plan, Sizes, choose_profile
 from enginegate.errors import InputError, unknown
 
 Tensors = Mapping[str, torch.Tensor]
@@ -25,7 +25,7 @@ _DTYPES = {
 
 
 class TensorrtRuntime:
-    def __init__(self, trt: Tensorrt, plan: Plan, device: torch.device) -> None:
+    def __init__(self, trt: Tensorrt, plan: SerializedEngine, device: torch.device) -> None:
         trt.forget_errors()
         self._trt, self._profiles, self._device = trt, plan.profiles, device
         self._stream = torch.cuda.Stream(device)

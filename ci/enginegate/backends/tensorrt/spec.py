@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from enginegate.backends.spec import BackendSpec, Stage
-from enginegate.backends.tensorrt.install import INSTALL, RTX_SMS, choose_library, distributions
-from enginegate.backends.tensorrt.layout import ENGINE_AXES, ENGINES, GRAPH, GRAPH_AXES, GRAPHS, PLAN, Manifest
+from enginegate.backends.tensorrt.layout import ENGINE_AXES, ENGINES, GRAPH, GRAPH_AXES, GRAPHS, PLAN, EngineManifest
 from enginegate.backends.torch.spec import TORCH
 from enginegate.contract import Ability, Job
 from enginegate.errors import SetupError, Unsupported
@@ -16,6 +15,38 @@ from enginegate.plan.machine import Machine, Needs, installed_version
 from enginegate.plan.placement import Placement
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
+
+Library = Literal["tensorrt", "tensorrt_rtx"]
+
+RTX_SMS = (75, 80, 86, 89, 120, 121)
+"""TensorRT-RTX has no kernels for Hopper, or for Blackwell's data-centre GPUs."""
+INSTALL = (
+    'In a checkout, run pip install ".[tensorrt]". To build engines with no GPU, run '
+    'pip install ".[torch]" onnxruntime onnxscript tensorrt-rtx. See docs/tensorrt.md.'
+)
+_LIBRARIES: tuple[Library, ...] = ("tensorrt", "tensorrt_rtx")
+
+
+def distributions() -> dict[Library, str]:
+    """The package that provides each installed library. The plain name is only a pointer to a CUDA build."""
+    return {
+        library: library + build
+        for library in _LIBRARIES
+        for build in ("", "_cu12", "_cu13")
+        if installed_version(library + build)
+    }
+
+
+def choose_library(on_gpu: bool) -> Library:
+    installed = distributions()
+    if not installed:
+        raise SetupError(f"neither tensorrt nor tensorrt-rtx is installed. {INSTALL}")
+    if on_gpu and "tensorrt" in installed:
+        return "tensorrt"
+    if "tensorrt_rtx" not in installed:
+        raise SetupError(f"tensorrt builds engines only on a GPU, and tensorrt-rtx is not installed. {INSTALL}")
+    return "tensorrt_rtx"
+
 
 _HERE = "enginegate.backends.tensorrt"
 _EXPORTER = ("torch", "transformers", "onnx", "onnxscript")
@@ -113,4 +144,4 @@ class TensorrtSpec(BackendSpec):
 
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
         super().settled(None, options)
-        return Manifest.read(engine).model_dump(include=set(ENGINE_AXES)) if engine else {}
+        return EngineManifest.read(engine).model_dump(include=set(ENGINE_AXES)) if engine else {}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from enginegate.artifacts.model_files import adapter_config
 from enginegate.contract import Adapter
-from enginegate.modeling.adapters import activate_adapter
-from enginegate.models.folder import adapter_config
+from enginegate.modeling.loading import activate_adapter
 
 
 class AdapterSlots:

@@ -10,8 +10,8 @@ from enginegate.backends.torch.cache import Scales
 from enginegate.backends.torch.engine import TorchEngine
 from enginegate.backends.torch.linear import QuantizedLinear
 from enginegate.backends.torch.parallel import join_ranks, splitting
-from enginegate.backends.torch.runner import Runner
-from enginegate.backends.torch.shards import LAYOUT, load_shards
+from enginegate.backends.torch.ranks import LAYOUT, load_shards
+from enginegate.backends.torch.runner import BatchRunner
 from enginegate.contract import Job
 from enginegate.modeling.checkpoint import make_checkpoint
 from enginegate.modeling.export import Export
@@ -46,5 +46,5 @@ class TorchBackend(Backend):
             model.to(own_device)
         # Requests say how to decode. The checkpoint's own defaults would leak into beam search.
         model.generation_config = transformers.GenerationConfig()
-        runner = Runner(model, load_tokenizer(folder), settings, own_device, scales)
+        runner = BatchRunner(model, load_tokenizer(folder), settings, own_device, scales)
         return TorchEngine(runner, end_tokens(folder, model.config), kernels)

@@ -9,22 +9,22 @@ from torch.nn import functional
 from transformers import DynamicCache
 
 from enginegate.contract import BLOCK_TOKENS, Tokens
-from enginegate.modeling import formats
+from enginegate.modeling import export
 
 Scales = Mapping[int, tuple[torch.Tensor, torch.Tensor]]
-Pair = tuple[torch.Tensor, torch.Tensor]
+KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 PREFIX_BLOCKS = 256
 
 
-class KvCache(DynamicCache):  # type: ignore[misc]
-    def __init__(self, first_layer: int, scales: Scales, stored: Sequence[Pair] = ()) -> None:
+class StoredKvCache(DynamicCache):  # type: ignore[misc]
+    def __init__(self, first_layer: int, scales: Scales, stored: Sequence[KeysAndValues] = ()) -> None:
         super().__init__()
         # transformers sizes its masks from slot 0, which a later pipeline stage would leave empty.
         self._first_layer, self._scales = first_layer, scales
         for slot, (keys, values) in enumerate(stored):
             super().update(keys, values, slot)
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> Pair:
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> KeysAndValues:
         slot, dtype = layer - self._first_layer, keys.dtype
         if not self._scales:
             keys, values = super().update(keys, values, slot)
@@ -35,16 +35,16 @@ class KvCache(DynamicCache):  # type: ignore[misc]
 
     def encode(self, states: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         # Held as bytes, because torch cannot pad or index FP8 tensors on every device.
-        return formats.to_codes(states, scale, "fp8").view(torch.uint8)
+        return export.to_codes(states, scale, "fp8").view(torch.uint8)
 
     def decode(self, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        return formats.widened(codes.view(formats.FP8)) * scale
+        return export.widened(codes.view(export.FP8)) * scale
 
-    def stored(self) -> list[Pair]:
+    def stored(self) -> list[KeysAndValues]:
         return [(layer.keys, layer.values) for layer in self.layers]
 
 
-def join(parts: Sequence[Sequence[Pair]], dim: int) -> list[Pair]:
+def join(parts: Sequence[Sequence[KeysAndValues]], dim: int) -> list[KeysAndValues]:
     """Join caches layer by layer: along positions (-2), or along the batch (0) with padding on the left."""
 
     def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -61,9 +61,9 @@ class PrefixCache:
     """Whole blocks of earlier prompts. A block is keyed by every token up to its end, and by its `variant`."""
 
     def __init__(self) -> None:
-        self._blocks: OrderedDict[tuple[object, Tokens], list[Pair]] = OrderedDict()
+        self._blocks: OrderedDict[tuple[object, Tokens], list[KeysAndValues]] = OrderedDict()
 
-    def find(self, variant: object, prompt: Tokens) -> list[Pair]:
+    def find(self, variant: object, prompt: Tokens) -> list[KeysAndValues]:
         found = []
         # The last token always runs, because its logits are needed.
         for end in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS):
@@ -73,7 +73,7 @@ class PrefixCache:
             found.append(self._blocks[key])
         return join(found, dim=-2)
 
-    def keep(self, variant: object, prompt: Tokens, stored: Sequence[Pair]) -> None:
+    def keep(self, variant: object, prompt: Tokens, stored: Sequence[KeysAndValues]) -> None:
         for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
             if (key := (variant, prompt[:end])) not in self._blocks:
                 block = slice(end - BLOCK_TOKENS, end)

@@ -10,19 +10,17 @@ import torch
 from jinja2 import TemplateError
 
 from enginegate.backends.base import Engine
-from enginegate.backends.torch.guides import Guides
-from enginegate.backends.torch.report import report_rank
-from enginegate.backends.torch.runner import Runner
-from enginegate.backends.torch.sequence import Decoding
-from enginegate.backends.torch.shards import save_shards
+from enginegate.backends.torch.decoding import Decoding, Guides
+from enginegate.backends.torch.ranks import report_rank, save_shards
+from enginegate.backends.torch.runner import BatchRunner
 from enginegate.contract import Completion, Iteration, Piece, RankReport, Request, Sampling, Tokens
 from enginegate.errors import InputError
 from enginegate.modeling.loading import encode
-from enginegate.modeling.memory import tensor_bytes
+from enginegate.modeling.tensors import tensor_bytes
 
 
 class TorchEngine(Engine):
-    def __init__(self, runner: Runner, end_tokens: Tokens, kernels: Counter[str]) -> None:
+    def __init__(self, runner: BatchRunner, end_tokens: Tokens, kernels: Counter[str]) -> None:
         self.runner, self.end_tokens, self._kernels = runner, end_tokens, kernels
         self._guides = Guides(runner.tokenizer, runner.model.config.vocab_size)
         # Ranks must run their collectives in one order, so all calls queue for the same thread.

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from enginegate.modeling import formats
+from enginegate.modeling import export
 from enginegate.modeling.export import QuantizedMatrix
 
 _INT8_MIN_ROWS = 32  # torch._int_mm refuses 16 rows or fewer
@@ -45,7 +45,7 @@ class QuantizedLinear(nn.Linear):
         if self.input_scale is None:
             weight = QuantizedMatrix(self.codes, self.scale, None, None).dequantized()
             return functional.linear(inputs, weight.to(inputs.dtype), self.bias)
-        codes = formats.to_codes(inputs.reshape(-1, self.in_features), self.input_scale, self.number_format)
+        codes = export.to_codes(inputs.reshape(-1, self.in_features), self.input_scale, self.number_format)
         product = self._multiply(codes, self.input_scale.float())
         if self.bias is not None:
             product += self.bias
@@ -61,4 +61,4 @@ class QuantizedLinear(nn.Linear):
             padded = functional.pad(codes, (0, 0, 0, -len(codes) % _INT8_MIN_ROWS))
             return torch._int_mm(padded, self.codes.T)[: len(codes)] * (input_scale * self.scale)
         self._kernels[f"emulated {self.number_format}"] += 1
-        return formats.widened(codes) @ formats.widened(self.codes).T * (input_scale * self.scale)
+        return export.widened(codes) @ export.widened(self.codes).T * (input_scale * self.scale)

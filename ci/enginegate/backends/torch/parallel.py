@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
-from enginegate.launch import seat
+from enginegate.artifacts.model_files import layer_of
+from enginegate.launch import this_rank
 from enginegate.modeling.loading import require_device
-from enginegate.models.folder import layer_of
 from enginegate.plan.settings import Settings
 
 
@@ -23,13 +23,15 @@ def join_ranks(settings: Settings, kind: str) -> torch.device:
     device = require_device(kind)
     if settings.ranks == 1:
         return torch.device("cuda", 0) if kind == "cuda" else device
-    rank, _ = seat.rank_and_size()
+    rank, _ = this_rank.rank_and_size()
     if kind == "cuda":
-        device = torch.device("cuda", seat.taken.welcome.device if seat.taken else rank % torch.cuda.device_count())
+        device = torch.device(
+            "cuda", this_rank.taken.welcome.device if this_rank.taken else rank % torch.cuda.device_count()
+        )
         torch.cuda.set_device(device)
     os.environ["LOCAL_RANK"] = str(device.index or 0)
     if not dist.is_initialized():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(seat.taken.address) if seat.taken else "lo")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(this_rank.taken.address) if this_rank.taken else "lo")
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if kind == "cuda" and not shares_gpu(settings) else "gloo"
         dist.init_process_group(backend, store=_meeting(settings.ranks), rank=rank, world_size=settings.ranks)
@@ -37,17 +39,17 @@ def join_ranks(settings: Settings, kind: str) -> torch.device:
 
 
 def shares_gpu(settings: Settings) -> bool:
-    return seat.taken.welcome.shares_gpu if seat.taken else 0 < torch.cuda.device_count() < settings.ranks
+    return this_rank.taken.welcome.shares_gpu if this_rank.taken else 0 < torch.cuda.device_count() < settings.ranks
 
 
 def _meeting(ranks: int) -> Store:
     """Neither way leaves a port to collide on."""
-    if not seat.taken:
+    if not this_rank.taken:
         return FileStore(str(Path(os.environ["ENGINEGATE_SCRATCH"]) / "ranks"), ranks)
-    assert seat.taken.welcome.meeting
+    assert this_rank.taken.welcome.meeting
     # Left to open its own socket, the store would listen on every interface.
-    listener = seat.taken.listener.detach() if seat.taken.listener else None
-    host, port = seat.taken.welcome.meeting
+    listener = this_rank.taken.listener.detach() if this_rank.taken.listener else None
+    host, port = this_rank.taken.welcome.meeting
     return TCPStore(host, port, ranks, is_master=listener is not None, master_listen_fd=listener)
 
 

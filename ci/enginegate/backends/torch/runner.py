@@ -8,18 +8,17 @@ from typing import Any
 import torch
 import transformers
 
+from enginegate.artifacts.model_files import layer_of
 from enginegate.backends.torch.adapters import AdapterSlots
-from enginegate.backends.torch.cache import KvCache, Pair, PrefixCache, Scales, join
-from enginegate.backends.torch.sequence import Decoding
+from enginegate.backends.torch.cache import KeysAndValues, PrefixCache, Scales, StoredKvCache, join
+from enginegate.backends.torch.decoding import Decoding
 from enginegate.contract import Adapter, Completion, Iteration, Output, Tokens
-from enginegate.modeling.half import fast_half_precision
 from enginegate.modeling.loading import decode, rope_limit
-from enginegate.modeling.scores import score
-from enginegate.models.folder import layer_of
+from enginegate.modeling.tensors import fast_half_precision, score
 from enginegate.plan.settings import Settings
 
 
-class Runner:
+class BatchRunner:
     def __init__(self, model: Any, tokenizer: Any, settings: Settings, device: torch.device, scales: Scales) -> None:
         self.model, self.tokenizer, self.settings, self.device = model, tokenizer, settings, device
         self.layers = sorted({n for name, _ in model.named_parameters() if (n := layer_of(name)) is not None})
@@ -35,8 +34,8 @@ class Runner:
         """transformers picks one rotary table for a whole batch, so such prompts must not mix with others."""
         return self._rope_limit is not None and len(prompt) > self._rope_limit
 
-    def new_cache(self, stored: Sequence[Pair] = ()) -> KvCache:
-        return KvCache(self.layers[0], self.scales, stored)
+    def new_cache(self, stored: Sequence[KeysAndValues] = ()) -> StoredKvCache:
+        return StoredKvCache(self.layers[0], self.scales, stored)
 
     def forward(self, adapters: Sequence[Adapter | None], **inputs: Any) -> torch.Tensor:
         with self.adapters.applied(adapters), fast_half_precision(self.model.dtype, self.device):
@@ -59,7 +58,7 @@ class Runner:
             yield from self.decode(rows, unfinished)
         done += [replace(start, outputs=(row.output(),)) for start, row in zip(started, batch, strict=True)]
 
-    def prefill(self, row: Decoding) -> tuple[Completion, KvCache]:
+    def prefill(self, row: Decoding) -> tuple[Completion, StoredKvCache]:
         request, prompt = row.request, row.prompt
         wants_all = request.score_prompt or request.return_logits
         variant = (request.adapter, self.past_rope_limit(prompt))
@@ -87,7 +86,7 @@ class Runner:
         context_logits = logits.float().cpu().numpy() if request.return_logits else None
         return Completion(prompt, (), prompt_scores, context_logits, reused), cache
 
-    def decode(self, rows: list[Decoding], caches: list[list[Pair]]) -> Iterator[None]:
+    def decode(self, rows: list[Decoding], caches: list[list[KeysAndValues]]) -> Iterator[None]:
         positions = torch.tensor([[stored[0][0].shape[-2]] for stored in caches], device=self.device)
         cache = self.new_cache(join(caches, dim=0))
         caches.clear()

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from enginegate.artifacts.model_files import stored_dtype
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.contract import Job
 from enginegate.modeling import INT4_GROUPS
-from enginegate.models.folder import stored_dtype
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
@@ -76,7 +76,7 @@ def checkpoint_stage(settings: Settings) -> Stage:
     return Stage(
         kind="checkpoints",
         inputs={name: getattr(settings, name) for name in names},
-        code=("enginegate.modeling.checkpoint", "enginegate.modeling.half", "enginegate.modeling.loading"),
+        code=("enginegate.modeling.checkpoint", "enginegate.modeling.tensors", "enginegate.modeling.loading"),
         calibrates=settings.quantized,
         # Calibration runs on the device, and its arithmetic ends up in the scales.
         tied_to_gpu=settings.quantized,

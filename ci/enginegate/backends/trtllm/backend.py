@@ -10,14 +10,14 @@ from pathlib import Path
 from enginegate.backends.base import Backend, Engine
 from enginegate.backends.trtllm import building
 from enginegate.backends.trtllm.built import RANKS_FILE, Built, measure_ranks
-from enginegate.backends.trtllm.folders import scratch_folder, without_code
 from enginegate.backends.trtllm.line import INSTALL, installed_line, runtime_of
 from enginegate.backends.trtllm.llm import LlmEngine
 from enginegate.backends.trtllm.runner import RunnerEngine
+from enginegate.backends.trtllm.user_files import scratch_folder, without_code
 from enginegate.contract import Job
 from enginegate.errors import CheckFailed, SetupError
 from enginegate.launch.mpirun import without_outer_job
-from enginegate.launch.process import tail
+from enginegate.launch.process.tree import tail
 from enginegate.modeling.checkpoint import make_checkpoint
 
 

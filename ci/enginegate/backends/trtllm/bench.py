@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.backends.trtllm.building import sequence_limit, token_limit
-from enginegate.backends.trtllm.folders import in_dtype, scratch_folder, without_code
 from enginegate.backends.trtllm.line import INSTALL, installed_line, runtime_of
+from enginegate.backends.trtllm.user_files import in_dtype, scratch_folder, without_code
 from enginegate.contract import Job, RankReport, Request
 from enginegate.errors import CheckFailed, SetupError
 from enginegate.launch.mpirun import without_outer_job

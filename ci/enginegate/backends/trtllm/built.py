@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from enginegate.artifacts.model_files import layer_of, read_json, tensor_header
 from enginegate.backends.trtllm.building import build_flags
 from enginegate.contract import Evidence, Job
 from enginegate.errors import InputError
-from enginegate.models.folder import layer_of, read_json, tensor_header
 from enginegate.plan.settings import WEIGHT_BITS
 
 RANKS_FILE = "enginegate-ranks.json"

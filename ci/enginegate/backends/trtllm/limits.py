@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from enginegate.backends.trtllm.building import AWQ_GROUP
-from enginegate.backends.trtllm.line import Line, Runtime, runtime_of
+from enginegate.backends.trtllm.line import Line, LlmRuntime, runtime_of
 from enginegate.backends.trtllm.lora import FAMILIES_WITHOUT_LORA
 from enginegate.contract import BLOCK_TOKENS, Ability
 from enginegate.plan.machine import Needs
@@ -31,7 +31,7 @@ _RUNNER_LACKS: tuple[Ability, ...] = (
     "statistics",
     "saving",
 )
-LACKS: Mapping[Runtime, Mapping[Ability, str]] = {
+LACKS: Mapping[LlmRuntime, Mapping[Ability, str]] = {
     "engine": _EVERYWHERE,
     "runner": _EVERYWHERE | dict.fromkeys(_RUNNER_LACKS, "an engine with no attention plugin runs on ModelRunner"),
     "pytorch": _EVERYWHERE
@@ -86,7 +86,7 @@ def _on_engine(line: Line, shape: Shape, settings: Settings) -> str | None:
     return None
 
 
-def needs(runtime: Runtime, settings: Settings) -> Needs:
+def needs(runtime: LlmRuntime, settings: Settings) -> Needs:
     if runtime == "pytorch":
         return Needs(min_sm=80, max_sm=119 if settings.quant in ("int4_awq", "w4a8_awq") else None)
     has_integers = settings.quant in ("int8_wo", "int8_sq", "int4_awq", "w4a8_awq")

@@ -1,4 +1,7 @@
-"""Which line of TensorRT-LLM is installed: 1.2 builds TensorRT engines, and later ones only run PyTorch."""
+"""The lines of TensorRT-LLM: which one is installed, and what its stock releases are known to get wrong.
+
+The 1.2 line builds TensorRT engines, and later ones only run PyTorch. This imports neither torch nor TensorRT-LLM.
+"""
 
 import functools
 import importlib.util
@@ -8,15 +11,16 @@ import subprocess
 import sys
 from typing import Literal
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
+from enginegate.contract import Gap
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import find_mpirun
 from enginegate.plan.machine import installed_version
 from enginegate.plan.settings import Settings
 
 Line = Literal["1.2", "1.3", "1.4"]
-Runtime = Literal["engine", "runner", "pytorch"]
+LlmRuntime = Literal["engine", "runner", "pytorch"]
 """A built engine under the LLM API, one under the older ModelRunner, or no engine."""
 
 INSTALL = (
@@ -43,7 +47,7 @@ def installed_release() -> str:
     return installed_version("tensorrt_llm") or ""
 
 
-def runtime_of(line: Line, settings: Settings) -> Runtime:
+def runtime_of(line: Line, settings: Settings) -> LlmRuntime:
     if line != "1.2" or settings.runtime == "pytorch":
         return "pytorch"
     return "engine" if settings.attention_plugin else "runner"
@@ -65,3 +69,38 @@ def require_import() -> None:
     if done.returncode:
         said = "\n".join(done.stderr.decode(errors="replace").splitlines()[-12:])
         raise SetupError(f"TensorRT-LLM is installed but fails to import (exit {done.returncode}):\n{said}\n{INSTALL}")
+
+
+_FIXED_IN = Version("1.3.0rc24")
+"""The first release that was cut after both fixes were merged."""
+_BIASES_FIXED_BY = Version("1.3.0rc29")
+"""The fault was still there after 1.3.0rc24. Which candidate first had the fix is not known, so this is the last."""
+
+
+def survives_mixed_biases(version: str) -> bool:
+    """Whether the PyTorch runtime's executor outlives a step in which only some requests have a logit bias."""
+    try:
+        return Version(version) >= _BIASES_FIXED_BY
+    except InvalidVersion:
+        return False
+
+
+def known_gaps(version: str) -> dict[Gap, str]:
+    """A sentence on each gap of this release's PyTorch runtime. Nothing is known of a version that cannot be read."""
+    try:
+        release = Version(version)
+    except InvalidVersion:
+        return {}
+    if release >= _FIXED_IN:
+        return {}
+    sampler = f"This is a known gap of TensorRT-LLM {version}: the default sampler of its PyTorch runtime"
+    return {
+        "penalties": (
+            f"{sampler} accepts repetition, presence and frequency penalties and ignores them. "
+            f"Upstream's fix is NVIDIA/TensorRT-LLM#16485, which {_FIXED_IN} and later have."
+        ),
+        "seeds": (
+            f"{sampler} ignores each request's seed. "
+            f"Upstream's fix is NVIDIA/TensorRT-LLM#17172, which {_FIXED_IN} and later have."
+        ),
+    }

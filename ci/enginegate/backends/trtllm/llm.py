@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from enginegate.backends.base import Engine
-from enginegate.backends.trtllm import trial
+from enginegate.backends.trtllm import results
 from enginegate.backends.trtllm.built import Built
 from enginegate.backends.trtllm.calls import resolve
-from enginegate.backends.trtllm.folders import in_dtype
 from enginegate.backends.trtllm.line import Line, runtime_of
 from enginegate.backends.trtllm.loaded import profile_of
 from enginegate.backends.trtllm.loading import llm_call, start_llm, why_no_logits
 from enginegate.backends.trtllm.requests import NO_END, chosen_token_logprobs, generate_call, sampling_call
 from enginegate.backends.trtllm.results import Raw, Reader, rank_report
+from enginegate.backends.trtllm.user_files import in_dtype
 from enginegate.contract import (
     Ability,
     Adapter,
@@ -36,7 +36,7 @@ from enginegate.contract import (
 )
 from enginegate.errors import EngineDied, GateError, InputError
 from enginegate.modeling.loading import encode
-from enginegate.modeling.memory import tensor_bytes
+from enginegate.modeling.tensors import tensor_bytes
 
 ANSWER_SECONDS = 120
 """After an error, an executor that takes longer than this to make one token is dead."""
@@ -132,11 +132,11 @@ class LlmEngine(Engine):
         def serve(request: Request) -> Completion:
             return self.generate([request])[0]
 
-        if not self._reader.tokens_only and (reason := trial.refusal(serve, trial.SMALLEST)):
+        if not self._reader.tokens_only and (reason := results.refusal(serve, results.SMALLEST)):
             self._give_up_logits(reason)
-        if not self._reader.tokens_only and (reason := trial.refusal(serve, trial.SCORED)):
+        if not self._reader.tokens_only and (reason := results.refusal(serve, results.SCORED)):
             self._refused |= {"prompt scores": reason, "logits": reason}
-        self._refused |= trial.refused_settings(serve)
+        self._refused |= results.refused_settings(serve)
 
     def _can_share(self, one: Request, other: Request) -> bool:
         """Whether the executor survives a step that holds both."""
@@ -183,7 +183,7 @@ class LlmEngine(Engine):
 
     def _still_serves(self, beside: Request) -> bool:
         """The rest of that request's batch may still be running, so this one must be able to join it."""
-        request = replace(trial.SMALLEST, beams=self._job.settings.beams if self._runtime == "pytorch" else 1)
+        request = replace(results.SMALLEST, beams=self._job.settings.beams if self._runtime == "pytorch" else 1)
         if not self._can_share(request, beside) and self._can_share(beside, beside):
             request = replace(request, logit_bias=((0, 0.0),))  # the others all have a bias
         answered: Future[bool] = Future()

@@ -5,12 +5,11 @@ from typing import Any
 
 from enginegate.backends.trtllm.building import gathers_context_logits, sequence_limit
 from enginegate.backends.trtllm.built import RANKS_FILE, Built, quant_name, rank_evidence
-from enginegate.backends.trtllm.gaps import known_gaps, survives_mixed_biases
-from enginegate.backends.trtllm.line import Runtime, installed_release
+from enginegate.backends.trtllm.line import LlmRuntime, installed_release, known_gaps, survives_mixed_biases
 from enginegate.contract import BLOCK_TOKENS, Ability, Evidence, Job, Profile
 
 
-def profile_of(arguments: Any, folder: Path, job: Job, runtime: Runtime, engine: Built | None) -> Profile:
+def profile_of(arguments: Any, folder: Path, job: Job, runtime: LlmRuntime, engine: Built | None) -> Profile:
     """`arguments` are the LLM's own. `engine` is None unless `folder` holds one that was built beforehand."""
     lacks = _engine_lacks(job, engine) if runtime == "engine" else {}
     on_pytorch, release = runtime == "pytorch", installed_release()

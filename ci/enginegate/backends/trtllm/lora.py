@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from enginegate.backends.trtllm.line import Runtime
+from enginegate.artifacts.model_files import adapter_config
+from enginegate.backends.trtllm.line import LlmRuntime
 from enginegate.contract import Adapter, Job
 from enginegate.errors import InputError, unknown
-from enginegate.models.folder import adapter_config
 
 FAMILIES_WITHOUT_LORA = ("gpt2", "gptj")
 _DEFAULT_RANK = 64
@@ -54,7 +54,7 @@ def tunes_prompts(job: Job) -> bool:
     return "prompt tuning" in job.extras or any(map(is_prompt_tuning, job.adapters))
 
 
-def lora_of(job: Job, runtime: Runtime) -> Lora | None:
+def lora_of(job: Job, runtime: LlmRuntime) -> Lora | None:
     """Adapters that are only planned, and not yet on disk, are taken to have the model's `lora_targets`."""
     adapters = [adapter for adapter in job.adapters if not is_prompt_tuning(adapter)]
     if not adapters:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from enginegate.backends.trtllm.calls import Call, resolve
-from enginegate.backends.trtllm.line import Runtime
+from enginegate.backends.trtllm.line import LlmRuntime
 from enginegate.backends.trtllm.loading import LLM_CLASSES
 from enginegate.backends.trtllm.lora import is_prompt_tuning
 from enginegate.contract import Adapter, Chat, Request, Tokens
@@ -51,7 +51,7 @@ def chosen_token_logprobs() -> int:
 
 def sampling_call(
     request: Request,
-    runtime: Runtime,
+    runtime: LlmRuntime,
     end_tokens: Tokens,
     prompt_length: int,
     bias: Any = None,
@@ -103,7 +103,7 @@ def generate_call(
     request: Request,
     prompt: str | list[int],
     sampling: Call,
-    runtime: Runtime,
+    runtime: LlmRuntime,
     ids: Mapping[Adapter, int],
     stream: bool,
 ) -> Call:

@@ -1,17 +1,17 @@
-"""From what TensorRT-LLM returns to the contract's records."""
+"""From what TensorRT-LLM returns to the contract's records, and what a loaded LLM turns out not to return."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from enginegate.backends.trtllm.requests import is_steered, stop_tokens
-from enginegate.contract import Completion, Output, RankReport, Request, Tokens
+from enginegate.contract import Ability, Completion, Output, RankReport, Request, Sampling, Tokens
 from enginegate.errors import SetupError
 from enginegate.modeling import loading
-from enginegate.modeling.scores import score
+from enginegate.modeling.tensors import score
 from enginegate.plan.machine import Machine
 
 
@@ -94,3 +94,29 @@ def rank_report(rank: int, device: str) -> RankReport:
 
     # NVML, because a driver that made a CUDA context would take memory from the ranks.
     return RankReport(rank=rank, device=Machine.detect().gpus[0].name)
+
+
+Serve = Callable[[Request], Completion]
+
+SMALLEST = Request((0,), 1)
+"""Any living engine serves this at once."""
+SCORED = Request((0, 0), 1, score_prompt=True)
+_SETTINGS: dict[Ability, Request] = {
+    "logit bias": replace(SMALLEST, logit_bias=((0, 1.0),)),
+    "penalties": replace(SMALLEST, sampling=Sampling(repetition_penalty=1.5)),
+}
+
+
+def refusal(serve: Serve, request: Request) -> str | None:
+    """Why the request was not served in full."""
+    try:
+        error = serve(request).error
+    except NoLogits as missing:
+        return str(missing)
+    return f"TensorRT-LLM refuses it with these options: {error}" if error else None
+
+
+def refused_settings(serve: Serve) -> dict[Ability, str]:
+    """Only an open refusal counts. A setting that is accepted and then ignored is for the gates to catch."""
+    reasons = {ability: refusal(serve, request) for ability, request in _SETTINGS.items()}
+    return {ability: reason for ability, reason in reasons.items() if reason}

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from enginegate.artifacts.model_files import read_json
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.backends.torch.spec import TORCH, checkpoint_stage
 from enginegate.backends.trtllm import building, limits, loading
 from enginegate.backends.trtllm.built import Built
 from enginegate.backends.trtllm.calls import Call
 from enginegate.backends.trtllm.line import Line, installed_line, require_import, runtime_of
-from enginegate.backends.trtllm.options import dtype_in, require_whole_contexts, settings_in
+from enginegate.backends.trtllm.user_files import dtype_in, require_whole_contexts, settings_in
 from enginegate.contract import Ability, Job
 from enginegate.errors import InputError
-from enginegate.models.folder import read_json
 from enginegate.plan.machine import Needs
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
@@ -24,7 +24,7 @@ LAUNCHER = "trtllm-llmapi-launch"
 _CODE = (
     "enginegate.backends.trtllm.building",
     "enginegate.backends.trtllm.backend",
-    "enginegate.backends.trtllm.folders",
+    "enginegate.backends.trtllm.user_files",
 )
 _CHECKPOINT_AXES = ("dtype", "quant", "kv_cache", "tp", "pp", "ep", "embedding")
 

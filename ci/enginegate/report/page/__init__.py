@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from enginegate.report.clean import as_json
-from enginegate.report.model import RED, Result, by_cause, counts, headline, ran_on, skip_reasons, verdict
+from enginegate.report.results import RED, Result, by_cause, counts, headline, ran_on, skip_reasons, verdict
 from enginegate.report.runs import RunRecord
 from enginegate.report.text import one_line, printable
 

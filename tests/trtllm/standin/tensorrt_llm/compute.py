@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from enginegate.contract import Adapter, Scorer, Venue
-from enginegate.modeling import formats
-from enginegate.modeling.half import fast_half_precision
-from enginegate.reference.model import ReferenceModel
+from enginegate.contract import Adapter, ReferenceDevice, Scorer
+from enginegate.modeling import export as formats
+from enginegate.modeling.reference.model import ReferenceModel
+from enginegate.modeling.tensors import fast_half_precision
 
 _PADDING_LOGIT = 60.0
 _WEIGHTS = {"FP8": ("fp8", -1), "W8A16": ("int8", 0), "W4A16_AWQ": ("int4", 128)}
@@ -18,7 +18,9 @@ _WEIGHTS = {"FP8": ("fp8", -1), "W8A16": ("int8", 0), "W4A16_AWQ": ("int4", 128)
 class Model:
     def __init__(self, folder, dtype, tp, exported=False, fp8_cache=False):
         export, kv_cache = folder if exported else None, "fp8" if fp8_cache else None
-        self.inner = ReferenceModel(Scorer(folder=folder, dtype=dtype, export=export, kv_cache=kv_cache), Venue("cpu"))
+        self.inner = ReferenceModel(
+            Scorer(folder=folder, dtype=dtype, export=export, kv_cache=kv_cache), ReferenceDevice("cpu")
+        )
         self._attention = _fp8_attention if fp8_cache else contextlib.nullcontext
         self.vocab, self.padding = self.inner.model.config.vocab_size, 2 * tp
         self.caches, self._cached, self._cache = not exported and not fp8_cache, None, None

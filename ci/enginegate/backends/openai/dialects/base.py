@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from enginegate.backends.openai.client import Client
-from enginegate.backends.openai.turn import Step, Turn
-from enginegate.backends.openai.vocabulary import Vocabulary
+from enginegate.backends.openai.turn import TokenStep, Turn, Vocabulary
 from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Count, Gap, Profile, Request, Tokens
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
@@ -128,7 +127,7 @@ def cached_tokens(answer: Mapping[str, Any]) -> int | None:
     return None if count is None else int(count)
 
 
-def spelled_step(token: int, logprob: float, top: Mapping[str, float], spellings: Mapping[str, int]) -> Step:
+def spelled_step(token: int, logprob: float, top: Mapping[str, float], spellings: Mapping[str, int]) -> TokenStep:
     """From alternatives that are named by their text, best first. They end at the first that several tokens spell."""
     likeliest: dict[int, float] = {}
     for text, value in top.items():
@@ -139,4 +138,4 @@ def spelled_step(token: int, logprob: float, top: Mapping[str, float], spellings
     others = [value for other, value in likeliest.items() if other != token]
     if len(likeliest) < len(top) and logprob < min(others, default=max(top.values())):
         likeliest.pop(token, None)
-    return Step(token, float(logprob), likeliest)
+    return TokenStep(token, float(logprob), likeliest)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from enginegate.backends.openai.client import Refused
+from enginegate.backends.openai.client import RequestRefused
 from enginegate.backends.openai.dialects.base import Dialect, cached_tokens, spelled_step, standard_settings
 from enginegate.backends.openai.turn import Turn
 from enginegate.contract import Ability, Request, Tokens
@@ -40,7 +40,7 @@ class Generic(Dialect):
         answer = self.client.post("/v1/completions", body)
         (choice,) = answer["choices"]
         if "tokens" not in (reported := choice.get("logprobs") or {}):
-            raise Refused("the answer does not list its tokens, and text alone cannot be judged")
+            raise RequestRefused("the answer does not list its tokens, and text alone cannot be judged")
         spellings, ends = self.vocabulary.spelled_in_text, self.vocabulary.end_tokens
         names, stopped = list(reported["tokens"]), choice["finish_reason"] == "stop"
         if stopped and len(ends) == 1 and (not names or spellings.get(names[-1]) not in ends):

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from enginegate.backends.openai.client import Refused
+from enginegate.backends.openai.client import RequestRefused
 from enginegate.backends.openai.dialects.base import Dialect, messages, standard_settings, token_ids
-from enginegate.backends.openai.turn import Step, Turn
+from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import Ability, Chat, Request, Tokens
 
 _UNPARSED = ("Failed to parse input", "does not match the expected")
@@ -51,7 +51,8 @@ class LlamaCpp(Dialect):
             stopped=answer["stop_type"] in ("eos", "word"),
             at_end_token=answer["stop_type"] == "eos",
             steps=[
-                Step(row["id"], row["logprob"], {t["id"]: t["logprob"] for t in row["top_logprobs"]}) for row in rows
+                TokenStep(row["id"], row["logprob"], {t["id"]: t["logprob"] for t in row["top_logprobs"]})
+                for row in rows
             ],
             reused=answer["timings"].get("cache_n"),
         )
@@ -77,7 +78,7 @@ class LlamaCpp(Dialect):
     def _complete(self, body: dict[str, Any]) -> Any:
         try:
             return self.client.post("/completion", body)
-        except Refused as error:
+        except RequestRefused as error:
             if not any(words in str(error) for words in _UNPARSED):
                 raise
             # Its chat parser reads plain completions too, and fails on bytes that are not UTF-8.

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from enginegate.backends.openai.dialects.base import Dialect, spelled_step, token_ids
-from enginegate.backends.openai.turn import Step, Turn
+from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import Ability, Chat, Profile, Request, Tokens
 from enginegate.errors import InputError, Unsupported
 
@@ -160,7 +160,7 @@ class Ollama(Dialect):
             return turn
         return replace(turn, served=replace(request, max_tokens=len(steps)), unreached=(lost,))
 
-    def _known_steps(self, rows: Sequence[Mapping[str, Any]]) -> list[Step]:
+    def _known_steps(self, rows: Sequence[Mapping[str, Any]]) -> list[TokenStep]:
         """`bytes` is no help: for part of a character it holds those of U+FFFD."""
         spellings = self.vocabulary.spelled_in_text
         steps = []

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from enginegate.backends.openai.dialects.base import Dialect, extended_settings, is_steered, token_ids
-from enginegate.backends.openai.turn import Step, Turn
+from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import Ability, Chat, Profile, Request, Tokens
 
 _RESERVED = 8
@@ -88,7 +88,7 @@ class Sglang(Dialect):
         return tuple(tokens)
 
 
-def _steps(meta: Mapping[str, Any], side: str, first: int) -> list[Step]:
+def _steps(meta: Mapping[str, Any], side: str, first: int) -> list[TokenStep]:
     """An entry is (log-probability, id, text)."""
     rows = zip(meta[f"{side}_token_logprobs"][first:], meta[f"{side}_top_logprobs"][first:], strict=True)
-    return [Step(own[1], own[0], {other[1]: other[0] for other in top}) for own, top in rows]
+    return [TokenStep(own[1], own[0], {other[1]: other[0] for other in top}) for own, top in rows]

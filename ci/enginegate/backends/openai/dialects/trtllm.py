@@ -13,7 +13,7 @@ from enginegate.backends.openai.dialects.base import (
     token_ids,
 )
 from enginegate.backends.openai.turn import Turn
-from enginegate.backends.trtllm.gaps import known_gaps, survives_mixed_biases
+from enginegate.backends.trtllm.line import known_gaps, survives_mixed_biases
 from enginegate.contract import Ability, Profile, Request, Tokens
 
 _MIXED_BIASES = "this release of trtllm-serve may die when one step holds requests with and without a logit bias"

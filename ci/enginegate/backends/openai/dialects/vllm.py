@@ -5,12 +5,47 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
+from enginegate.backends.openai.client import Client
 from enginegate.backends.openai.dialects.base import Dialect, cached_tokens, extended_settings, messages, token_ids
-from enginegate.backends.openai.metrics import Metrics
-from enginegate.backends.openai.turn import Step, Turn
+from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import BLOCK_TOKENS, Ability, Chat, Count, Gap, Profile, Request, Tokens
 from enginegate.errors import SetupError
 from enginegate.modeling import loading
+
+
+class Metrics:
+    """One reading of a server's metrics."""
+
+    def __init__(self, text: str) -> None:
+        self._families = list(text_string_to_metric_families(text))
+        self._samples = [sample for family in self._families for sample in family.samples]
+
+    @classmethod
+    def read(cls, client: Client, path: str) -> "Metrics | None":
+        """None where they are not served, as behind a gateway that passes on only /v1."""
+        response = client.fetch(path)
+        if response.status_code != 200:
+            return None
+        try:
+            return cls(response.text)
+        except ValueError:
+            return None
+
+    def declares(self, name: str) -> bool:
+        """Whether the server has such a metric, even with no value yet."""
+        return any(name in (family.name, f"{family.name}_total") for family in self._families)
+
+    def total(self, name: str) -> int | None:
+        """The sum over all labels, such as those of data-parallel engines."""
+        values = [sample.value for sample in self._samples if sample.name == name]
+        return round(sum(values)) if values else None
+
+    def labels(self, name: str) -> Mapping[str, str]:
+        """Those of a metric whose labels describe the configuration."""
+        return next((sample.labels for sample in self._samples if sample.name == name), {})
+
 
 _COUNTERS: Mapping[Count, str] = {
     "reused tokens": "vllm:prefix_cache_hits_total",
@@ -57,11 +92,11 @@ class Vllm(Dialect):
         steps, prompt_steps = [], []
         if scored := choice.get("logprobs"):
             rows = zip(scored["tokens"], scored["token_logprobs"], scored["top_logprobs"], strict=True)
-            steps = [Step(_id(name), own, {_id(other): top[other] for other in top}) for name, own, top in rows]
+            steps = [TokenStep(_id(name), own, {_id(other): top[other] for other in top}) for name, own, top in rows]
         if request.score_prompt:
             for token, row in zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True):
                 top = {int(other): entry["logprob"] for other, entry in row.items()}
-                prompt_steps.append(Step(token, top[token], top))
+                prompt_steps.append(TokenStep(token, top[token], top))
         stopped = choice["finish_reason"] == "stop"
         return Turn(
             tokens=token_ids(choice.get("token_ids") or [step.token for step in steps]),

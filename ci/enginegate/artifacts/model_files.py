@@ -1,0 +1,110 @@
+"""What the files of a model, an adapter or a quantized export say."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from enginegate.errors import InputError
+from enginegate.plan.files import read_text
+from enginegate.plan.settings import Dtype, KvCache, Quant
+
+EXPORT_CONFIG = "hf_quant_config.json"
+_ALGORITHMS: dict[str | None, Quant | None] = {
+    None: None,
+    "FP8": "fp8",
+    "W8A16": "int8_wo",
+    "W8A8_SQ_PER_CHANNEL": "int8_sq",
+    "W4A16_AWQ": "int4_awq",
+    "W4A8_AWQ": "w4a8_awq",
+    "NVFP4": "nvfp4",
+}
+_DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(read_text(path, 2**24))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}.") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path}: expected a JSON object.")
+    return data
+
+
+def model_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.is_file() and file.suffix in _MODEL_SUFFIXES)
+
+
+def layer_of(name: str) -> int | None:
+    """The decoder layer that a tensor or module belongs to."""
+    found = re.search(r"(?:^|\.)(\d+)\.", name)
+    return int(found[1]) if found else None
+
+
+def exported_formats(folder: Path) -> tuple[Quant | None, KvCache | None]:
+    """How ModelOpt quantized this checkpoint's weights and KV cache, if it did."""
+    if not (folder / EXPORT_CONFIG).is_file():
+        return None, None
+    formats = read_json(folder / EXPORT_CONFIG).get("quantization", {})
+    weights, cache = formats.get("quant_algo"), formats.get("kv_cache_quant_algo")
+    if weights not in _ALGORITHMS or cache not in (None, "FP8"):
+        raise InputError(f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported.")
+    return _ALGORITHMS[weights], "fp8" if cache else None
+
+
+def layer_weight_count(folder: Path) -> int:
+    """How many values the decoder layers' matrices hold, from the safetensors headers."""
+    count = 0
+    for file in folder.glob("*.safetensors"):
+        for name, tensor in tensor_header(file).items():
+            if name.endswith(".weight") and layer_of(name) is not None and len(tensor["shape"]) > 1:
+                count += math.prod(tensor["shape"]) * (2 if tensor["dtype"] == "U8" else 1)  # U8 packs INT4
+    if not count:
+        raise InputError(f"{folder} has no decoder layers in safetensors files. Save the model again.")
+    return count
+
+
+def stored_dtype(folder: Path) -> Dtype | None:
+    """The precision of the weights, if all are in safetensors files and have the same one."""
+    found = {tensor["dtype"] for file in folder.glob("*.safetensors") for tensor in tensor_header(file).values()}
+    return _DTYPES.get(found.pop()) if len(found) == 1 else None
+
+
+def stored_values(folder: Path) -> int:
+    """How many values the safetensors files hold."""
+    headers = map(tensor_header, folder.glob("*.safetensors"))
+    return sum(math.prod(tensor["shape"]) for header in headers for tensor in header.values())
+
+
+def adapter_config(folder: Path) -> dict[str, Any]:
+    if not (folder / "adapter_config.json").is_file():
+        problem = "has no adapter_config.json" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {problem}. Give the folder that peft's save_pretrained wrote.")
+    if not any(folder.glob("adapter_model.*")):
+        raise InputError(f"{folder} has no adapter_model.safetensors.")
+    for file in folder.glob("*.safetensors"):
+        tensor_header(file)
+    config = read_json(folder / "adapter_config.json")
+    if config.get("peft_type") not in ("LORA", "PROMPT_TUNING") or config.get("use_dora"):
+        kind = "DoRA" if config.get("use_dora") else config.get("peft_type")
+        raise InputError(
+            f"{folder} is a {kind} adapter. Only LoRA and prompt tuning can share a batch; merge it into the model."
+        )
+    return config
+
+
+def tensor_header(file: Path) -> dict[str, Any]:
+    with file.open("rb") as stream:
+        length = min(int.from_bytes(stream.read(8), "little"), 2**27)
+        try:
+            header = dict(json.loads(stream.read(length)))
+            header.pop("__metadata__", None)
+            whole = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values()) <= file.stat().st_size
+        except (ValueError, TypeError, KeyError):
+            whole = False
+    if not whole:
+        raise InputError(f"{file} is damaged. Download or save it again.")
+    return header

@@ -1,0 +1,96 @@
+"""What one rank really holds: its report, and checkpoints with one file for each rank."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file, save_file
+
+from enginegate.artifacts.model_files import layer_of, read_json
+from enginegate.backends.torch.parallel import shares_gpu
+from enginegate.backends.torch.runner import BatchRunner
+from enginegate.contract import RankReport, Tokens
+from enginegate.errors import InputError
+from enginegate.modeling.loading import load_model
+from enginegate.plan.settings import Settings
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a tensor that may be split."""
+    part: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return part
+
+
+def report_rank(runner: BatchRunner, kernels: Counter[str]) -> RankReport:
+    model, device = runner.model, runner.device
+    tensors = dict(model.named_parameters()) | {n: b for n, b in model.named_buffers() if n.endswith(".codes")}
+    matrices = {
+        name: local(tensor)
+        for name, tensor in tensors.items()
+        if tensor.ndim > 1 and layer_of(name) is not None and "lora_" not in name
+    }
+    fused_experts = [len(matrix) for matrix in matrices.values() if matrix.ndim == 3]
+    embedding = getattr(model.get_input_embeddings(), "weight", None)
+
+    emulated = [f"{name.removeprefix('emulated ').upper()} arithmetic" for name in kernels if "emulated" in name]
+    if runner.settings.ranks > 1 and device.type == "cpu":
+        emulated.append("GPUs, by CPU ranks")
+    elif shares_gpu(runner.settings):
+        emulated.append("GPUs, by ranks that share one")
+    on_gpu = device.type == "cuda"
+    return RankReport(
+        rank=dist.get_rank() if dist.is_initialized() else 0,
+        device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
+        layers=tuple(runner.layers),
+        layer_bytes=sum(matrix.nbytes for matrix in matrices.values()),
+        quantized_bytes=sum(matrix.nbytes for matrix in matrices.values() if matrix.element_size() == 1),
+        embedding_shape=() if embedding is None else tuple(local(embedding).shape),
+        experts=fused_experts[0] if fused_experts else getattr(model.config, "num_local_experts", 0),
+        kv_cache_dtype="fp8" if runner.cache_dtype == torch.uint8 else str(runner.cache_dtype).removeprefix("torch."),
+        kernels=dict(kernels),
+        emulated=tuple(emulated),
+        adapter_loads=runner.adapters.loads,
+        adapters_held=len(runner.adapters.held),
+    )
+
+
+LAYOUT = "layout.json"
+
+
+def save_shards(runner: BatchRunner, end_tokens: Tokens, out: Path) -> None:
+    if runner.settings.quantized or runner.adapters.loads:
+        raise InputError("the torch backend saves per-rank checkpoints only of unquantized engines with no adapters")
+    tensors = {name: local(tensor).detach().cpu().contiguous() for name, tensor in runner.model.named_parameters()}
+    save_file(tensors, _own_file(out))
+    if _own_file(out).stem == "rank0":
+        config = runner.model.config.to_dict()
+        config.pop("distributed_config", None)
+        (out / "config.json").write_text(json.dumps(config, indent=1))
+        (out / LAYOUT).write_text(json.dumps(_layout(runner.settings)))
+        transformers.GenerationConfig(eos_token_id=list(end_tokens)).save_pretrained(out)
+        runner.tokenizer.save_pretrained(out)
+
+
+def load_shards(folder: Path, settings: Settings, **options: Any) -> Any:
+    if (saved := read_json(folder / LAYOUT)) != _layout(settings):
+        raise InputError(f"{folder} was saved for {saved}, not {_layout(settings)}. Use the same layout.")
+    model, tensors = (
+        load_model(folder, settings.dtype, settings.attention, weights={}, **options),
+        load_file(_own_file(folder)),
+    )
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            local(parameter).copy_(tensors[name])
+    return model
+
+
+def _layout(settings: Settings) -> dict[str, object]:
+    return {"version": 1, "tp": settings.tp, "pp": settings.pp, "ep": settings.ep, "embedding": settings.embedding}
+
+
+def _own_file(folder: Path) -> Path:
+    return folder / f"rank{dist.get_rank() if dist.is_initialized() else 0}.safetensors"

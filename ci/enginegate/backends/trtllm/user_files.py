@@ -1,0 +1,107 @@
+"""What TensorRT-LLM is given of the user's own: a trtllm-serve options file, and model folders or edited views."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from enginegate.artifacts.model_files import read_json
+from enginegate.contract import Job
+from enginegate.errors import InputError
+
+_SETTINGS = {
+    "tensor_parallel_size": "tp",
+    "pipeline_parallel_size": "pp",
+    "moe_expert_parallel_size": "ep",
+    "max_batch_size": "max_batch_size",
+    "max_seq_len": "max_seq_len",
+    "max_beam_width": "beams",
+    "dtype": "dtype",
+}
+_SERVE_NUM_TOKENS = 8192
+
+
+def settings_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    for name in ("kv_cache_config", "lora_config", "extended_runtime_perf_knob_config", "model_kwargs"):
+        if not isinstance(options.get(name) or {}, dict):
+            raise InputError(f"--engine-options: {name} should be a mapping, not {options[name]!r}.")
+    if options.get("backend", "pytorch") not in ("pytorch", "tensorrt", "trt"):
+        raise InputError(
+            f"--engine-options: the {options['backend']} backend is not supported; pytorch and tensorrt are."
+        )
+    require_whole_contexts(options.get("context_parallel_size"), "--engine-options")
+    settings = {
+        ours: options[theirs] for theirs, ours in _SETTINGS.items() if options.get(theirs) not in (None, "auto")
+    }
+    if dtype := dtype_in(options.get("model_kwargs") or {}):
+        settings["dtype"] = dtype
+    cache = options.get("kv_cache_config") or {}
+    if cache.get("dtype", "auto") != "auto":
+        settings["kv_cache"] = cache["dtype"]
+    if "enable_block_reuse" in cache:
+        settings["block_reuse"] = cache["enable_block_reuse"]
+    if options.get("enable_chunked_prefill"):
+        settings["prefill_chunk"] = options.get("max_num_tokens") or _SERVE_NUM_TOKENS
+    elif options.get("max_num_tokens"):
+        settings["max_input_len"] = options["max_num_tokens"]
+    if slots := (options.get("lora_config") or {}).get("max_loras"):
+        settings["adapter_slots"] = slots
+    return settings
+
+
+def dtype_in(config: Mapping[str, Any]) -> str | None:
+    """Of a config.json, or of the `model_kwargs` that override one. transformers renamed the key."""
+    return config.get("dtype") or config.get("torch_dtype")
+
+
+def require_whole_contexts(context_parallel_size: object, origin: str) -> None:
+    """A case has a rank for each share of TP and PP, and no more."""
+    if context_parallel_size not in (None, 1):
+        raise InputError(
+            f"{origin}: a context_parallel_size of {context_parallel_size} is not supported. "
+            "Start trtllm-serve with it, and qualify that with --backend openai."
+        )
+
+
+def without_code(folder: Path, job: Job) -> Path:
+    """Parts of TensorRT-LLM run a model's own code unasked. Unless it is trusted, they get a folder with none."""
+    configs = {
+        name: read_json(folder / name) for name in ("config.json", "tokenizer_config.json") if (folder / name).is_file()
+    }
+    if job.trusted or not any("auto_map" in config for config in configs.values()):
+        return folder
+    for config in configs.values():
+        config.pop("auto_map", None)
+    return _view(folder, configs, with_code=False)
+
+
+def in_dtype(folder: Path, job: Job) -> tuple[Path, list[str]]:
+    """The PyTorch runtime takes its dtype from config.json, whatever it is told. Also returns what was overridden."""
+    config, wanted = read_json(folder / "config.json"), job.settings.dtype
+    served = dtype_in(job.options.get("model_kwargs") or {}) or dtype_in(config)
+    if served == wanted:
+        return folder, []
+    if served and job.options.get("dtype", "auto") != "auto":
+        raise InputError(
+            f"--engine-options: the PyTorch runtime ignores `dtype: {wanted}`, and would serve this model in {served}. "
+            "Drop the option, or change the dtype in the model's config.json."
+        )
+    view = _view(folder, {"config.json": config | {"dtype": wanted, "torch_dtype": wanted}}, with_code=True)
+    return view, [f"dtype={wanted} in place of config.json's {served}, which is where the PyTorch runtime reads it"]
+
+
+def scratch_folder() -> Path:
+    """It goes when the worker does."""
+    return Path(tempfile.mkdtemp(dir=os.environ["ENGINEGATE_SCRATCH"]))
+
+
+def _view(folder: Path, configs: Mapping[str, Any], with_code: bool) -> Path:
+    view = scratch_folder()
+    for file in folder.iterdir():
+        if file.name in configs:
+            (view / file.name).write_text(json.dumps(configs[file.name]))
+        elif with_code or file.suffix != ".py":
+            (view / file.name).symlink_to(file.resolve())
+    return view

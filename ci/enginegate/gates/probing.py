@@ -1,0 +1,227 @@
+"""A probe, the context in which it sends requests, and the record of what came back."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from enginegate.contract import (
+    BLOCK_TOKENS,
+    TOP_LOGPROBS,
+    Ability,
+    Completion,
+    Count,
+    ModelFacts,
+    Profile,
+    Prompt,
+    RankReport,
+    Request,
+    Sampling,
+    Tokens,
+    abilities_for,
+)
+from enginegate.plan.schema import Tier
+from enginegate.plan.settings import Settings
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The longest prompt, the longest decode and the largest batch that a tier pays for."""
+
+    prompt: int
+    decode: int
+    batch: int
+
+    @property
+    def boundary(self) -> int:
+        """The longest prompt that is worth sending to cross a known boundary."""
+        return 4 * self.prompt
+
+
+_FEWEST_USEFUL_SCORES = 3
+"""With fewer, a top-k that the scores cover would be greedy."""
+
+BUDGETS: dict[Tier, Budget] = {
+    "smoke": Budget(272, 48, 17),
+    "pr": Budget(1040, 160, 33),
+    "nightly": Budget(8208, 512, 257),
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    probe: str
+    number: int
+    request: Request
+    completion: Completion
+    batch: int
+    """How many requests were sent together."""
+    shares_prefix: bool = False
+    """The engine has seen the start of a prompt in this batch before, and should reuse it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.probe} #{self.number}"
+
+
+@dataclass
+class Run:
+    settings: Settings
+    weights_only: bool = False
+    samples: list[Sample] = field(default_factory=list)
+    unreached: list[str] = field(default_factory=list)
+    """Boundaries that lay beyond the engine's limits or the tier's budget."""
+    ranks: Sequence[RankReport] = ()
+    profile: Profile = field(default_factory=Profile)
+    counts: dict[str, dict[Count, int]] = field(default_factory=dict)
+    """For each probe, how far the engine's own counters moved while it ran."""
+
+    @property
+    def full_scores(self) -> bool:
+        return "full scores" not in self.profile.lacks
+
+
+def length_limits(facts: ModelFacts, settings: Settings, profile: Profile) -> tuple[int, int]:
+    """The longest sequence and the longest prompt."""
+    length = min(facts.max_positions, settings.max_seq_len, profile.max_length or settings.max_seq_len)
+    return length, min(filter(None, (length, settings.max_input_len, profile.max_prompt)))
+
+
+class ProbeContext:
+    def __init__(
+        self,
+        probe: str,
+        run: Run,
+        facts: ModelFacts,
+        budget: Budget,
+        seed: int,
+        generate: Callable[[Sequence[Request]], Sequence[Completion]],
+        encode: Callable[[Sequence[Prompt]], Sequence[Tokens]],
+    ) -> None:
+        self.encode = encode
+        """The reference's tokenizer."""
+        self.facts, self.settings, self.budget = facts, run.settings, budget
+        self.max_length, self.max_prompt = length_limits(facts, run.settings, run.profile)
+        self.block_tokens = max(BLOCK_TOKENS, run.profile.block_tokens)
+        """A prefix of this length fills at least one of the engine's cache blocks."""
+        self.longest_seeded_prompt = run.profile.longest_seeded_prompt or self.max_prompt
+        self.random = random.Random(f"{probe} {seed}")
+        self._probe, self._run, self._generate = probe, run, generate
+        self._sent = 0
+
+    def text(self, length: int) -> Tokens:
+        """That many tokens of ordinary text."""
+        tokens = list(self.random.choice(self.facts.passages)[self.random.randrange(16) :])
+        while len(tokens) < length:
+            for passage in self.random.sample(self.facts.passages, len(self.facts.passages)):
+                tokens += passage
+        return self.cut(tuple(tokens), length)
+
+    def prompt(self, length: int) -> Tokens:
+        return self.cut(self.facts.start + self.text(length), length)
+
+    def cut(self, tokens: Tokens, length: int) -> Tokens:
+        """The first tokens, of which the last is exchanged if it would leave a character unfinished."""
+        kept = tokens[:length]
+        if kept and kept[-1] in self.facts.fragments:
+            return (*kept[:-1], self.plain_token)
+        return kept
+
+    @property
+    def plain_token(self) -> int:
+        """What ends a prompt in place of part of a character.
+
+        An output that completes the prompt's last character has no one right text, so no probe leaves that to chance.
+        """
+        return next(token for token in self.facts.passages[0] if token not in self.facts.fragments)
+
+    def request(self, length: int, max_tokens: int, **options: Any) -> Request:
+        return Request(
+            self.prompt(min(length, self.max_prompt, self.max_length - min(max_tokens, 16))), max_tokens, **options
+        )
+
+    def send(self, *requests: Request, shares_prefix: bool = False) -> Sequence[Completion]:
+        """Send as one batch the requests that the engine can serve, and keep the results for the gates."""
+        biased = [request for request in requests if request.logit_bias]
+        plain = [request for request in requests if not request.logit_bias]
+        if biased and plain and not self.lacks("logit bias") and self.lacks("mixed biases"):
+            return [*self.send(*plain, shares_prefix=shares_prefix), *self.send(*biased)]
+        fitted = [request for request in map(self._fit, requests) if self._possible(request)]
+        completions = self._generate(fitted) if fitted else []
+        if at_once := min((done.at_once for done in completions if done.at_once), default=None):
+            self.unreached(f"{len(fitted)} requests at once (held to {at_once})")
+        missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
+        for request, completion in zip(fitted, [*completions, *missing], strict=False):
+            self._sent += 1
+            for part in completion.unreached:
+                self.unreached(part)
+            if completion.unreached and not completion.outputs:
+                continue
+            served = completion.served or request
+            self._run.samples.append(Sample(self._probe, self._sent, served, completion, len(fitted), shares_prefix))
+        return [*completions, *missing]
+
+    @property
+    def samples(self) -> list[Sample]:
+        """What this probe has sent so far."""
+        return [sample for sample in self._run.samples if sample.probe == self._probe]
+
+    def or_greedy(self, sampling: Sampling) -> Sampling:
+        """For a probe that samples only to get varied text."""
+        return sampling if self._possible(Request((), 1, sampling)) else Sampling()
+
+    def again_greedily(self, max_tokens: int, *requests: Request) -> None:
+        """Where no scores came back only greedy tokens show an error, so send a probe with few of them some more."""
+        if not any(output.scores for sample in self.samples for output in sample.completion.outputs):
+            self.send(*(Request(request.prompt, max_tokens, adapter=request.adapter) for request in requests))
+
+    def unreached(self, boundary: str) -> None:
+        if boundary not in self._run.unreached:
+            self._run.unreached.append(boundary)
+
+    def room(self, length: int, max_tokens: int) -> int:
+        """How many of `max_tokens` may follow a prompt of this length."""
+        # A sequence that crosses LongRoPE's limit has no one right answer: its cached keys used the other table.
+        limit = self.facts.rope_limit
+        end = min(self.max_length, limit + 1) if limit and length <= limit else self.max_length
+        return max(1, min(max_tokens, end - length))
+
+    def lacks(self, ability: Ability) -> bool:
+        """Whether the engine lacks it, which the verdict then mentions."""
+        if reason := self._run.profile.lacks.get(ability):
+            self.unreached(f"{ability} ({reason})")
+        return bool(reason)
+
+    def _possible(self, request: Request) -> bool:
+        return not any(map(self.lacks, abilities_for(request)))
+
+    def _fit(self, request: Request) -> Request:
+        if request.score_prompt and self.lacks("prompt scores"):
+            request = replace(request, score_prompt=False)
+        request = replace(request, sampling=self._fit_sampling(request.sampling))
+        if not isinstance(request.prompt, tuple):
+            return request
+        prompt = request.prompt
+        if len(prompt) > self.max_prompt:
+            prompt = self.cut(prompt, self.max_prompt)
+        if len(prompt) >= self.max_length:
+            prompt = self.cut(prompt, self.max_length - 4)
+        return replace(request, prompt=prompt, max_tokens=self.room(len(prompt), request.max_tokens))
+
+    def _fit_sampling(self, sampling: Sampling) -> Sampling:
+        profile = self._run.profile
+        if profile.max_temperature is not None and sampling.temperature > profile.max_temperature:
+            self.unreached(f"temperatures above {profile.max_temperature:g} (the engine refuses them)")
+            sampling = replace(sampling, temperature=profile.max_temperature)
+        # A temperature can be judged only if every token that might have been drawn has a reported score.
+        if _FEWEST_USEFUL_SCORES <= profile.most_scores < TOP_LOGPROBS:
+            sampling = replace(sampling, top_k=min(sampling.top_k, profile.most_scores - 1))
+        return sampling
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    script: Callable[[ProbeContext], object]
+    varies: bool = True
+    """Whether running the script again sends other text."""

@@ -1,0 +1,1 @@
+"""Checks of how an engine behaves as a service. Suites import them from `enginegate.runtime`."""

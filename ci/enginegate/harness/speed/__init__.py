@@ -1,0 +1,1 @@
+"""The speed gate, behind the `speed` fixture. See docs/speed.md."""

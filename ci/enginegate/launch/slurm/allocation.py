@@ -1,0 +1,101 @@
+"""Runs Slurm's commands, and finds the nodes and GPUs of the job that this process runs in."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from enginegate.errors import InputError, SetupError
+from enginegate.launch.network import listen_on
+from enginegate.launch.slurm.srun import Allocation, Srun
+from enginegate.launch.slurm.survey import PREFIX
+from enginegate.plan.machine import Gpu, Machine
+
+_ANSWER_SECONDS = 180
+
+
+class SlurmRefused(SetupError):
+    """The command ran and failed. The message is its own."""
+
+
+def ask(command: Sequence[str], environment: Mapping[str, str] = os.environ) -> str:
+    try:
+        # In a session of its own, so that Ctrl-C cannot come between sbatch and the id that we need in order to cancel.
+        done = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise SetupError(f"cannot run {command[0]} ({error.strerror}). Slurm's commands must be on PATH.") from None
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"{command[0]} gave no answer in {_ANSWER_SECONDS} s.") from None
+    if done.returncode:
+        raise SlurmRefused(done.stderr.strip() or f"{command[0]} exited with {done.returncode}")
+    return done.stdout
+
+
+ADDRESS_VARIABLE = "ENGINEGATE_ADDRESS"
+
+
+def with_other_nodes(local: Machine, mpi: str, shared: Sequence[Path]) -> Machine:
+    """`local` itself, unless it is a node of a job that has several. Every node must see the `shared` folders."""
+    here, names = os.environ.get("SLURMD_NODENAME"), os.environ.get("SLURM_JOB_NODELIST")
+    if not here or not names or names == here:
+        return local
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        raise InputError("srun has started several copies of enginegate. Start one: it calls srun itself.")
+    others = [node for node in ask(["scontrol", "show", "hostnames", names]).split() if node != here]
+    if not others:
+        return local
+    answers = _survey(others, shared)
+    gpus = {here: local.gpus} | {node: tuple(Gpu(**gpu) for gpu in answers[node]["gpus"]) for node in others}
+    # slurmd notes where each request to launch came from, which is this node as that one sees it.
+    address = os.environ.get(ADDRESS_VARIABLE) or answers[others[0]]["controller"]
+    try:
+        listen_on(address).close()
+    except SetupError as error:
+        raise SetupError(f"{error} {ADDRESS_VARIABLE} sets the address.") from None
+    return Allocation(
+        gpus=tuple(gpu for own in gpus.values() for gpu in own),
+        driver=local.driver,
+        cuda=local.cuda,
+        nodes=(here, *others),
+        address=address,
+        mpi=mpi,
+        homes={gpu.uuid: node for node, own in gpus.items() for gpu in own},
+    )
+
+
+def _survey(nodes: Sequence[str], shared: Sequence[Path]) -> dict[str, dict[str, Any]]:
+    launcher = Srun(tuple(nodes))
+    with contextlib.ExitStack() as files:
+        try:
+            for folder in shared:
+                folder.mkdir(parents=True, exist_ok=True)
+            marks = [files.enter_context(tempfile.NamedTemporaryFile(dir=folder.absolute())).name for folder in shared]
+            command = launcher.command([sys.executable, "-m", "enginegate.launch.slurm.survey", *marks])
+            lines = ask(command, launcher.environment(os.environ)).splitlines()
+        except OSError as error:
+            raise InputError(f"cannot write to {error.filename} ({error.strerror}).") from None
+        except SlurmRefused as error:
+            raise SetupError(f"cannot run {sys.executable} on {', '.join(nodes)}:\n{error}") from None
+    answers = [json.loads(line.partition(PREFIX)[2]) for line in lines if PREFIX in line]
+    by_node = {answer["node"]: answer for answer in answers}
+    for node in nodes:
+        if node not in by_node:
+            raise SetupError(f"{node} did not describe itself. srun printed: {' '.join(lines) or 'nothing'}")
+        if unseen := by_node[node]["unseen"]:
+            raise SetupError(
+                f"{node} cannot see {Path(unseen[0]).parent}. Put --out and ENGINEGATE_CACHE on a shared filesystem."
+            )
+    return by_node

@@ -1,1 +1,0 @@
-"""Finding models and reading what they say about themselves, without loading them."""

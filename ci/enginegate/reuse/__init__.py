@@ -1,1 +1,0 @@
-"""`--reuse`: replays the passed checks of a case whose every input is unchanged."""

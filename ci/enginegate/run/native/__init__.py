@@ -1,0 +1,1 @@
+"""Builds and runs the C++ tests and benchmarks of a TensorRT-LLM source checkout."""

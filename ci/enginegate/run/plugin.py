@@ -1,0 +1,208 @@
+"""The pytest plugin behind `run` and `check`: gives each test its suite's cases, and its fixtures."""
+
+import contextlib
+import inspect
+import io
+import os
+import sys
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from enginegate.artifacts.datasets import read_prompts
+from enginegate.contract import Adapter, Prompt
+from enginegate.errors import CheckFailed, Inconclusive, InputError, Unsupported
+from enginegate.gates.verdict import Verdict
+from enginegate.harness.context import CaseContext
+from enginegate.harness.engine import EngineHandle
+from enginegate.harness.reference import ReferenceHandle
+from enginegate.harness.session import Session
+from enginegate.harness.speed.gate import SpeedFixture
+from enginegate.helpers import HelperFixtures
+from enginegate.plan.case import Case
+from enginegate.plan.planner import Plan
+from enginegate.plan.settings import Settings
+
+MARKERS = (
+    "cases(where): run only on the cases for which `where(case)` is true",
+    "in_worker: run on every rank of the engine's worker, where `engine` is the live engine",
+)
+
+
+class GatePlugin:
+    def __init__(self, session: Session, plan: Plan) -> None:
+        self.session, self.plan = session, plan
+        self.context: CaseContext | None = None
+        self.checked: set[str] = set()
+        """The cases that some test applies to."""
+        self.last_checks: dict[str, str] = {}
+        """For each case, the node id of the test that runs last."""
+        self.idle_tests: list[str] = []
+        """Tests that apply to no case of this plan."""
+        self.build_failure: str | None = None
+        """Why the next case's build failed, if that was tried ahead of its turn."""
+
+    @pytest.fixture
+    def case(self, request: pytest.FixtureRequest) -> Case:
+        """The planned case: its id, model, shape and settings."""
+        case: Case = request.param
+        if self.context is None or self.context.case is not case:
+            self.context = CaseContext(self.session, case)
+            self.context.broken = CheckFailed(self.build_failure) if self.build_failure else None
+        if self.context.placement.skip:
+            pytest.skip(self.context.placement.skip)
+        self.context.begin_check()
+        return case
+
+    @pytest.fixture
+    def settings(self, case: Case) -> Settings:
+        return case.settings
+
+    @pytest.fixture
+    def engine(self, case: Case) -> EngineHandle:
+        return EngineHandle(self._current())
+
+    @pytest.fixture
+    def reference(self, case: Case) -> ReferenceHandle:
+        return ReferenceHandle(self._current())
+
+    @pytest.fixture
+    def adapters(self, case: Case) -> list[Adapter]:
+        return self._current().artifacts.adapters
+
+    @pytest.fixture
+    def prompts(self, case: Case) -> tuple[Prompt, ...]:
+        """The suite's own prompts, if it names a file of them."""
+        return read_prompts(Path(case.prompts)) if case.prompts else ()
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(HelperFixtures())
+        config.pluginmanager.register(SpeedFixture(self._current, lambda case: self.plan.suites[case.suite]))
+        for marker in MARKERS:
+            config.addinivalue_line("markers", marker)
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "case" in metafunc.fixturenames:
+            suite = self.suite_of(metafunc.definition.path)
+            filters = [marker.kwargs["where"] for marker in metafunc.definition.iter_markers("cases")]
+            cases = [case for case in self.plan.cases if case.suite == suite and all(f(case) for f in filters)]
+            self.checked.update(case.id for case in cases)
+            self.idle_tests += [metafunc.definition.nodeid] * (not cases)
+            metafunc.parametrize("case", cases, ids=[case.id for case in cases], indirect=True)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        # -k matches substrings. In brackets, an id selects its own case and not the longer ids that contain it.
+        if case := case_of(item):
+            item.extra_keyword_matches.add(f"[{case.id}]")
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        # A case's tests run together, so its engine is loaded once. Cases of one layout share a worker, and those of
+        # one model a reference, whatever their suite. Small models come first, for an early failure.
+        def order(item: pytest.Item) -> tuple[object, ...]:
+            if case := case_of(item):
+                return case.settings.ranks, case.shape.parameters, case.model_name, case.settings.label(), case.id
+            return (0,)
+
+        # pytest keeps a skipped placeholder for a test that applies to no case.
+        wanted = [item for item in items if case_of(item) or "case" not in getattr(item, "fixturenames", ())]
+        items[:] = sorted(wanted, key=order)
+        self.last_checks = {case.id: item.nodeid for item in items if (case := case_of(item))}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        if not pyfuncitem.get_closest_marker("in_worker"):
+            return None
+        names = set(inspect.signature(pyfuncitem.function).parameters)
+        if "engine" not in names or "reference" in names or pyfuncitem.cls:
+            raise InputError("an in_worker test is a plain function that takes `engine`, and cannot take `reference`")
+        fixtures = {name: pyfuncitem.funcargs[name] for name in names - {"engine"}}
+        engine = EngineHandle(self._current())
+        answers = engine.call("run_test", pyfuncitem.path, pyfuncitem.originalname, fixtures)
+        engine.ranks()
+        for rank, (failure, printed) in enumerate(answers):
+            print(printed, end="")
+            if failure:
+                raise CheckFailed(f"on rank {rank}:\n{failure}")
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if case_of(item) is None:
+            yield
+            return
+        verdicts = self._current().verdicts
+        try:
+            yield
+        except (pytest.skip.Exception, Unsupported):
+            _require(verdict for verdict in verdicts if verdict.outcome == "failed")
+            raise
+        _require(verdicts)
+        if (
+            {"engine", "reference"} & set(getattr(item, "fixturenames", ()))
+            and not verdicts
+            and not self.session.pool.used
+        ):
+            raise Inconclusive(
+                "the test returned without using its engine or the reference. To leave a case out, skip it."
+            )
+
+    def suite_of(self, path: Path) -> str:
+        return next(name for name, folder in self.plan.suites.items() if path.is_relative_to(folder.resolve()))
+
+    def _current(self) -> CaseContext:
+        assert self.context is not None
+        return self.context
+
+
+def _require(verdicts: Iterable[Verdict]) -> None:
+    for verdict in verdicts:
+        if not verdict.required:
+            verdict.require()
+
+
+def is_timed(item: pytest.Item) -> bool:
+    return "speed" in getattr(item, "fixturenames", ())
+
+
+def case_of(item: pytest.Item) -> Case | None:
+    case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    return case if isinstance(case, Case) else None
+
+
+# The user's pytest configuration and plugins must not change a verdict, or import torch into this process.
+_ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+_OPTIONS = (
+    *("-c", os.devnull, "-p", "no:cacheprovider", "--import-mode=importlib", "--strict-markers"),
+    *("--capture=sys", "--tb=short", "--color=no", "--continue-on-collection-errors"),
+)
+
+
+def run_pytest(plan: Plan, plugins: Sequence[object], keyword: str | None) -> str | None:
+    """Returns why it stopped early, if it did."""
+    folders = [str(folder.resolve()) for folder in plan.suites.values()]
+    root = os.path.commonpath([folder.resolve().parent for folder in plan.suites.values()])
+    options = [*_OPTIONS, f"--rootdir={root}", f"--confcutdir={root}", *(["-k", keyword] if keyword else [])]
+    said = io.StringIO()
+    with mock.patch.dict(os.environ, _ENVIRONMENT), contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+        try:
+            code = pytest.main([*options, *folders], plugins=list(plugins))
+        except SystemExit as error:
+            return f"the run stopped early: a suite's code called sys.exit({error.code!r})"
+        finally:
+            _forget([*folders, f"{root}/conftest.py"])
+    if code == pytest.ExitCode.USAGE_ERROR:
+        raise InputError(said.getvalue().rpartition("ERROR: ")[2].strip())
+    if code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.INTERRUPTED):
+        return f"the run stopped early:\n{said.getvalue()[-4000:]}"
+    return None
+
+
+def _forget(places: Sequence[str]) -> None:
+    """pytest would take a later run's test file of the same name for the module that it has already imported."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.startswith(tuple(places)) and any(map(Path(file).is_relative_to, places)):
+            del sys.modules[name]

@@ -1,0 +1,1 @@
+"""Waivers: the known failures in waives.txt."""

@@ -1,0 +1,66 @@
+"""Hands `enginegate repro` over to a container."""
+
+import os
+import shlex
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from enginegate.errors import ExitCode, InputError
+from enginegate.plan.machine import Machine
+from enginegate.plan.suite import suites_folder
+from enginegate.run.select.runners import CiFile
+from enginegate.tools.container import CPU_BASE, build, container_command, make_shared_folders, own_image
+from enginegate.tools.repro.original import Original, report_file
+
+
+def in_container(original: Original, arguments: Namespace, machine: Machine) -> ExitCode:
+    if not arguments.out.resolve().is_relative_to(Path.cwd()):
+        raise InputError(f"--out {arguments.out} is outside this folder, which is all that the container sees.")
+    # With no .xml at its end, so that a merge of this folder does not count it.
+    report = Path(os.path.relpath(arguments.out)) / "original" / f"{report_file(arguments.report).name}.copy"
+    report.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(report_file(arguments.report), report)
+    inner = ["enginegate", "repro", str(report), original.case, f"--out={report.parents[1]}"]
+    inner += [f"--with={axis}={value}" for axis, value in arguments.changes]
+    values = {
+        "-k": arguments.keyword,
+        "--max-prompt": arguments.max_prompt,
+        "--requests": ",".join(map(str, arguments.requests)),
+        "--suites": arguments.suites,
+        "--url": arguments.url,
+    }
+    inner += [f"{flag}={value}" for flag, value in values.items() if value]
+    inner += [
+        f"--{name.replace('_', '-')}"
+        for name in ("minimize", "trust_remote_code", "share_gpu")
+        if getattr(arguments, name)
+    ]
+    image = arguments.container or _rebuilt(original, arguments)
+    if not arguments.dry_run:
+        make_shared_folders()
+    command = container_command(image, inner, gpus=bool(machine.gpus))
+    print(shlex.join(command), flush=True)
+    if not arguments.dry_run:
+        os.execvp(command[0], command)
+    return ExitCode.PASSED
+
+
+def _rebuilt(original: Original, arguments: Namespace) -> str:
+    """A job starts from a bare image and installs enginegate in it, as this checkout's Dockerfile does."""
+    recorded, config = original.run.image if original.run else None, CiFile.read(suites_folder(arguments.suites))
+    ours = {CPU_BASE, CPU_BASE.rpartition("/")[2], *(runner.image for runner in config.runners.values())}
+    ours |= {runner.ngc_image for runner in config.gpus}
+    base = None if recorded == own_image() else recorded
+    # The container gets this folder and the user's tokens, so a downloaded report must not choose it.
+    if base and base not in ours:
+        raise InputError(
+            f"the report ran in {base}, which suites/ci.yaml does not name. "
+            "If you trust it, and it has enginegate, give it after --container."
+        )
+    dockerfile = next(filter(Path.is_file, map(Path, ("Dockerfile", "docker/Dockerfile"))), None)
+    if dockerfile is None:
+        raise InputError(
+            "there is no Dockerfile here. Run this at the top of the repository, or give --container IMAGE."
+        )
+    return build(dockerfile, base, dry_run=arguments.dry_run)
