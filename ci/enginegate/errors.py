@@ -9,6 +9,8 @@ INSTALL_HINT = 'Install the torch extra (pip install ".[torch]" in a checkout), 
 
 
 class ExitCode(IntEnum):
+    """How a command ends. docs/commands.md says when each applies."""
+
     PASSED = 0
     FAILED = 1
     BAD_INPUT = 2
@@ -39,8 +41,12 @@ class SetupError(GateError):
     """This machine cannot do what was asked, so nothing is known about the engine."""
 
 
-class GpuFull(SetupError):
-    """The reference does not fit beside what the GPU already holds."""
+class OutOfMemory(GateError):
+    """A GPU had no room. Each subclass says who ran out, and so whose fault it is."""
+
+
+class GpuFull(SetupError, OutOfMemory):
+    """Something did not fit beside what the GPU already held, which is no fault of the engine's."""
 
 
 class ServerBusy(SetupError):
@@ -57,6 +63,10 @@ class CheckFailed(GateError, AssertionError):
     exit_code = ExitCode.FAILED
 
 
+class EngineOutOfMemory(CheckFailed, OutOfMemory):
+    """The engine or its build ran out of memory on a GPU that no other run was using."""
+
+
 class EngineDied(CheckFailed):
     """The engine stopped for good while it served requests. A backend's `generate` raises this, in plain words."""
 
@@ -68,6 +78,14 @@ class EngineDied(CheckFailed):
 
 class NotRun(GateError):
     """The engine died in an earlier check of the case, so this one has nothing to ask."""
+
+
+def says_out_of_memory(text: str) -> bool:
+    """Whether another program's error means that a GPU is full. Past this point, the error's class says so.
+
+    torch's allocator, the driver and cuBLAS each have their own words for it, and a crashed process leaves only a log.
+    """
+    return "out of memory" in text or "ALLOC_FAILED" in text
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ import pytest
 
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import Mpirun, find_mpirun
-from enginegate.launch.worker import Limits, TooSlow, Worker, WorkerLost, WorkerPool
+from enginegate.launch.worker import Incidents, Limits, TooSlow, Worker, WorkerLost, WorkerPool
 
 ENVIRONMENT = {"PYTHONPATH": f"{Path(__file__).parent}:{Path(__file__).parents[2] / 'ci'}"}
 leftovers = runpy.run_path(str(Path(__file__).with_name("behaviours.py")))["leftovers"]
@@ -63,7 +63,7 @@ def test_a_rank_that_runs_out_of_memory_is_named(pool):
 
 
 def test_silence_is_a_hang_and_slowness_is_not(tmp_path):
-    worker = Worker(1, tmp_path / "log", ENVIRONMENT, patience=Limits(silence=3))
+    worker = Worker(1, tmp_path / "log", ENVIRONMENT, limits=Limits(silence=3))
     assert worker.call("behaviours:work", 3, timeout=60) == ["done"]
     with pytest.raises(WorkerLost, match="hung: no answer, and no sign of progress"):
         worker.call("time:sleep", 600, timeout=600)
@@ -118,11 +118,13 @@ def test_a_launch_that_fails_is_tried_again_and_says_so(tmp_path):
         def command(self, ranks, program):
             return next(tries, None) or super().command(ranks, program)
 
-    patience = Limits(retries=1)
-    worker = Worker(1, tmp_path / "log", launcher=FailsOnce(*astuple(find_mpirun())), patience=patience)
+    incidents = Incidents()
+    worker = Worker(
+        1, tmp_path / "log", launcher=FailsOnce(*astuple(find_mpirun())), limits=Limits(retries=1), incidents=incidents
+    )
     assert worker.call("builtins:abs", -1, timeout=30) == [1]
     worker.close()
-    assert [error.split(".")[0] for error in patience.retried] == ["mpirun could not start the worker"]
+    assert [error.split(".")[0] for error in incidents.retried] == ["mpirun could not start the worker"]
 
 
 def test_a_rank_refuses_the_wrong_world_size(tmp_path):

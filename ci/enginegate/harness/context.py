@@ -86,7 +86,7 @@ class CaseContext:
             except WorkerLost as error:
                 if not isinstance(error, WorkerDied) or tries > patience.retries:
                     raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
-                patience.retried.append(f"the reference failed: {error}")
+                self.session.pool.incidents.retried.append(f"the reference failed: {error}")
 
     def blame(self, what: str, error: WorkerLost) -> GateError:
         """Memory that others held is no fault of the engine's."""

@@ -76,7 +76,7 @@ class EngineHandle:
         worker, started = self.worker(), time.monotonic()
         completions: list[Completion] = self._call(worker, "invoke", "generate", list(requests), serving=requests)[0]
         self.context.engine_seconds += time.monotonic() - started
-        self.context.session.patience.retried += self._call(worker, "invoke", "take_retries")[0]
+        self.context.session.pool.incidents.retried += self._call(worker, "invoke", "take_retries")[0]
         self.context.generated_tokens += sum(len(output.tokens) for done in completions for output in done.outputs)
         return completions
 

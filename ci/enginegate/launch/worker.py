@@ -2,55 +2,80 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
+from typing_extensions import TypeVarTuple, Unpack
 
-from enginegate.errors import GateError, SetupError
+from enginegate.errors import GateError, OutOfMemory, SetupError, says_out_of_memory
 from enginegate.launch.messages import Moved, Raised, WorkerCall
 from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.network import bound_waits
 from enginegate.launch.process.postmortem import excerpt, stacks
 from enginegate.launch.process.progress import SAMPLE_SECONDS, Progress
 from enginegate.launch.rank_group import MpiRankGroup, NotStarted, RankGroup
+from enginegate.launch.remote import name_of
 from enginegate.launch.slurm.rank_group import SrunRankGroup
 from enginegate.launch.slurm.srun import Srun
 
 _ECHO_SECONDS = 0.5
+"""After one rank raises, how long to wait for news that another had died first."""
 _EXIT_SECONDS = 4.0
+"""How long ranks get to leave by themselves."""
+_LOGGING_SECONDS = 2.0
+"""After a death, mpirun needs a moment to log the signal."""
+
+
+Arguments = TypeVarTuple("Arguments")
+Returned = TypeVar("Returned")
 
 
 class WorkerLost(GateError):
-    """A rank raised, died or hung. The whole job has been ended."""
+    """A rank raised, died or hung. All its ranks have been ended."""
 
 
 class WorkerDied(WorkerLost):
-    pass
+    """A rank's process ended without an answer."""
+
+
+class WorkerOutOfMemory(WorkerLost, OutOfMemory):
+    """A rank raised or died because its GPU was full."""
 
 
 class TooSlow(SetupError):
     """The ranks were still at work when time ran out, which says nothing against the engine."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Limits:
+    """How long a worker may be silent, and how often it may be started again."""
+
     silence: float = 600.0
     """Seconds with no sign of progress after which a call counts as hung."""
     retries: int = 0
     """Further tries after an error that involves no engine."""
+
+
+@dataclass
+class Incidents:
+    """What went wrong with workers without deciding a check. The check's result takes these up."""
+
     retried: list[str] = field(default_factory=list)
-    """The errors that led to one."""
+    """The errors that led to another try."""
     leaked: set[int] = field(default_factory=set)
     """Processes of ended workers whose GPU memory we gave up waiting for."""
 
 
 class Worker:
+    """A group of ranks that runs the functions that the controller names. After any failure it is ended whole."""
+
     def __init__(
         self,
         ranks: int,
@@ -59,23 +84,29 @@ class Worker:
         preload: Sequence[str] = (),
         launcher: Mpirun | Srun | None = None,
         wrapper: Sequence[str] = (),
-        patience: Limits | None = None,
+        limits: Limits | None = None,
+        incidents: Incidents | None = None,
     ) -> None:
         """Start the ranks without waiting for them, so that several workers can start at once.
 
         A `wrapper` keeps the ranks for its own engine, and runs our program once, outside MPI, to drive them.
         """
-        self.ranks, self.driven, self.alive = 1 if wrapper else ranks, bool(wrapper), True
-        self._log_prefix, self._patience = log_prefix.absolute(), patience or Limits()
+        self.ranks = 1 if wrapper else ranks
+        self.driven = bool(wrapper)
+        self.remote = isinstance(launcher, Srun)
+        self.alive = True
+        self._started = False
+        self._log_prefix = log_prefix.absolute()
+        self._limits = limits or Limits()
+        self._incidents = incidents or Incidents()
         log_prefix.parent.mkdir(parents=True, exist_ok=True)
-        self.remote, self._started = isinstance(launcher, Srun), False
         common = (ranks, self._log_prefix, environment or {}, preload)
-        self._start: Callable[[], RankGroup] = (
-            functools.partial(SrunRankGroup, *common, launcher, wrapper)
-            if isinstance(launcher, Srun)
-            else functools.partial(MpiRankGroup, *common, launcher or find_mpirun(), wrapper)
-        )
-        self._job: RankGroup = self._start()
+        self._start: Callable[[], RankGroup]
+        if isinstance(launcher, Srun):
+            self._start = functools.partial(SrunRankGroup, *common, launcher, wrapper)
+        else:
+            self._start = functools.partial(MpiRankGroup, *common, launcher or find_mpirun(), wrapper)
+        self._group: RankGroup = self._start()
 
     def log(self, rank: int | None = None) -> Path:
         return Path(f"{self._log_prefix}.{'mpirun' if rank is None else f'rank{rank}'}.log")
@@ -86,32 +117,41 @@ class Worker:
 
     @property
     def pids(self) -> list[int]:
-        return [pid for _, pid in sorted(self._job.pids.items())]
+        return [pid for _, pid in sorted(self._group.pids.items())]
 
     def processes(self) -> list[psutil.Process]:
         """Everything that this job has started and that still runs, on this host. An srun outlives its tasks."""
-        return self._job.tree.members()
+        return self._group.tree.members()
 
     def census(self) -> tuple[list[int], int]:
         """The ranks that the launcher has running, and how many workers they have spawned through mpi4py."""
-        return self._job.launched(), self._job.usage().spawned
+        return self._group.launched(), self._group.usage().spawned
+
+    def ping(self, timeout: float) -> None:
+        """Wait until every rank answers."""
+        self.call(os.getpid, timeout=timeout)
 
     def await_start(self, timeout: float) -> None:
         """Until the ranks have joined and done their imports. `call` would wait for that too."""
         if not self._started:
-            self.call("builtins:int", timeout=timeout)
+            self.ping(timeout)
             self._started = True
 
-    def call(self, function: str, *arguments: Any, timeout: float) -> list[Any]:
-        """Run `module:function` on every rank and return the results in rank order."""
+    def call(
+        self, function: Callable[[Unpack[Arguments]], Returned] | str, *arguments: Unpack[Arguments], timeout: float
+    ) -> list[Returned]:
+        """Run a function on every rank, and return the results in rank order.
+
+        Give `module:function` as text only where it is not known before the run. See `launch.remote` for the rest.
+        """
         if not self.alive:
             raise WorkerLost("the worker has already ended")
         try:
             self._connect()
-            for link in self._job.links.values():
-                bound_waits(link, min(timeout, self._patience.silence))
+            for link in self._group.links.values():
+                bound_waits(link, min(timeout, self._limits.silence))
                 with contextlib.suppress(OSError):  # a dead or stuck rank is reported when its answer is due
-                    link.send(WorkerCall(function, arguments))
+                    link.send(WorkerCall(name_of(function), arguments))
             return self._collect(timeout)
         except BaseException:
             # The other ranks may be stuck in a collective, so no failure leaves a worker fit for use.
@@ -119,75 +159,89 @@ class Worker:
             raise
 
     def close(self, at_once: bool = False) -> None:
-        for link in self._job.links.values():
+        for link in self._group.links.values():
             with contextlib.suppress(OSError):
                 link.send(None)
-        self._end(patience=_EXIT_SECONDS if self._job.links and not at_once else 0)
+        self._end(patience=_EXIT_SECONDS if self._group.links and not at_once else 0)
 
     def _end(self, patience: float) -> None:
         if self.alive:
             self.alive = False
-            self._job.end(patience)
-            self._patience.leaked |= self._job.on_gpu_still
+            self._group.end(patience)
+            self._incidents.leaked |= self._group.on_gpu_still
 
     def _connect(self) -> None:
-        for _ in range(self._patience.retries):
+        for _ in range(self._limits.retries):
             try:
-                return self._job.connect()
+                return self._group.connect()
             except NotStarted as error:
-                self._patience.retried.append(str(error))
-                self._job.end(patience=0)
-                self._job = self._start()
-        return self._job.connect()
+                self._incidents.retried.append(str(error))
+                self._group.end(patience=0)
+                self._group = self._start()
+        return self._group.connect()
 
     def _collect(self, timeout: float) -> list[Any]:
-        deadline, kills = time.monotonic() + timeout, self._job.kills_for_memory()
-        progress = Progress(self._job.usage, self.logs)
-        waiting: dict[Any, int] = {link: rank for rank, link in sorted(self._job.links.items())}
+        deadline = time.monotonic() + timeout
+        kills = self._group.kills_for_memory()
+        progress = Progress(self._group.usage, self.logs)
+        waiting: dict[Any, int] = {link: rank for rank, link in sorted(self._group.links.items())}
         results: dict[int, Any] = {}
         raised: int | None = None
-        while waiting and (left := deadline - time.monotonic()) > 0 and progress.silence() < self._patience.silence:
+        while waiting and (left := deadline - time.monotonic()) > 0 and progress.silence() < self._limits.silence:
             ready = wait(list(waiting), timeout=min(left, SAMPLE_SECONDS))
             for rank in [waiting[link] for link in ready]:
                 try:
-                    answer = self._job.links[rank].recv()
+                    answer = self._group.links[rank].recv()
                 except (EOFError, OSError):
                     raise self._died(rank, kills) from None
                 progress.moved()
                 if not isinstance(answer, Moved):
                     results[rank] = answer
-                    del waiting[self._job.links[rank]]
+                    del waiting[self._group.links[rank]]
                 if isinstance(answer, Raised) and (raised is None or answer.when < results[raised].when):
                     # This may only be the echo of another rank's death, which then outranks it.
-                    raised, deadline = rank, time.monotonic() + _ECHO_SECONDS
+                    raised = rank
+                    deadline = time.monotonic() + _ECHO_SECONDS
         if raised is not None:
-            raise results[raised].explained or WorkerLost(
-                f"{self._name(raised)} raised {results[raised].summary}\n{excerpt(self.log(raised))}"
-            )
+            raise self._raised(raised, results[raised])
         if waiting:
             raise self._out_of_time(sorted(waiting.values()), timeout, progress.silence())
         return [results[rank] for rank in range(self.ranks)]
 
-    def _died(self, rank: int, kills: int) -> WorkerDied:
-        self._end(patience=2)  # mpirun then has time to log the signal
-        rank, killing = self._job.first_to_die(rank), self._job.kills_for_memory() > kills
-        why = " The kernel killed a process because the host ran out of memory." * killing
-        return WorkerDied(f"{self._name(rank)} died.{why}\n{excerpt(self.log(rank))}\n{excerpt(self.log())}")
+    def _raised(self, rank: int, raised: Raised) -> GateError:
+        if raised.explained:
+            return raised.explained
+        message = f"{self._name(rank)} raised {raised.summary}\n{excerpt(self.log(rank))}"
+        return WorkerOutOfMemory(message) if says_out_of_memory(message) else WorkerLost(message)
+
+    def _died(self, noticed: int, kills_before: int) -> WorkerLost:
+        self._end(patience=_LOGGING_SECONDS)
+        rank = self._group.first_to_die(noticed)
+        headline = f"{self._name(rank)} died."
+        if self._group.kills_for_memory() > kills_before:
+            headline += " The kernel killed a process because the host ran out of memory."
+        logs = f"{excerpt(self.log(rank))}\n{excerpt(self.log())}"
+        kind = WorkerOutOfMemory if says_out_of_memory(logs) else WorkerDied
+        return kind(f"{headline}\n{logs}")
 
     def _name(self, rank: int) -> str:
-        return f"rank {rank} of {self.ranks}{self._job.where(rank)}"
+        return f"rank {rank} of {self.ranks}{self._group.where(rank)}"
 
     def _out_of_time(self, late: list[int], timeout: float, silence: float) -> GateError:
-        details = stacks(self._job.ask_for_stacks, {rank: self.log(rank) for rank in range(self.ranks)})
+        details = stacks(self._group.ask_for_stacks, {rank: self.log(rank) for rank in range(self.ranks)})
         who = f"rank {', '.join(map(str, late))} of {self.ranks}"
-        if silence >= min(self._patience.silence, timeout / 2):
+        if silence >= min(self._limits.silence, timeout / 2):
             return WorkerLost(f"{who} hung: no answer, and no sign of progress for {silence:.0f} s.\n{details}")
         return TooSlow(f"{who} was still at work at the deadline of {timeout:g} s. Raise the timeout.\n{details}")
 
 
 class WorkerPool:
-    def __init__(self, logs: Path, patience: Limits | None = None) -> None:
-        self._logs, self._patience = logs, patience
+    """Keeps one warm worker for each role, because starting one costs more than most checks."""
+
+    def __init__(self, logs: Path, limits: Limits | None = None) -> None:
+        self.incidents = Incidents()
+        self._logs = logs
+        self._limits = limits
         self._workers: dict[str, tuple[object, Worker]] = {}
         # A resumed run keeps the logs that it finds.
         self._launches = max((int(log.name.partition("-")[0]) for log in logs.glob("[0-9]*-*.mpirun.log")), default=0)
@@ -208,7 +262,8 @@ class WorkerPool:
         known, worker = self._workers.get(role, (None, None))
         if worker is None or known != layout or not worker.alive:
             self.end(role)
-            worker = Worker(ranks, self._new_log_prefix(role), environment, preload, launcher, wrapper, self._patience)
+            log_prefix = self._new_log_prefix(role)
+            worker = Worker(ranks, log_prefix, environment, preload, launcher, wrapper, self._limits, self.incidents)
             self._workers[role] = (layout, worker)
         self.used[worker] = None
         return worker

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 Outcome = Literal["passed", "failed", "errored", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "errored", "skipped")
@@ -12,8 +12,53 @@ RED: tuple[Outcome, ...] = ("failed", "errored")
 RunVerdict = Literal["passed", "failed", "inconclusive"]
 
 
+class Facts(TypedDict, total=False):
+    """What enginegate knows of one of its own checks. docs/reports.md describes each fact.
+
+    This is a typed dict because reports store it as JSON, and a merge must pass on facts that it does not know.
+    """
+
+    # Known from the plan.
+    case: str
+    model: str
+    configuration: str
+    backend: str
+    repeat: str
+    # Measured while the check ran.
+    run: str
+    started: float
+    lane: int
+    logs: list[str]
+    retries: list[str]
+    device: str | None
+    emulated: list[str]
+    reference_dtype: str
+    seed: int
+    revision: str | None
+    stages: dict[str, float]
+    engine_seconds: float
+    generated_tokens: int
+    gpu_used_gb: list[float]
+    longest_prompt: int
+    findings: list[dict[str, Any]]
+    speed: list[dict[str, Any]]
+    divergence: dict[str, Any]
+    in_flight: dict[str, Any]
+    # These help to decide the run's verdict.
+    unexercised: list[str]
+    after_failure: bool
+    waiver: str
+    set_aside: bool
+    shard_missing: bool
+    # Where a result came from, if not from this start of the run.
+    reused: str
+    resumed: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The outcome of one check, or of a test in another producer's report."""
+
     suite: str
     name: str
     outcome: Outcome
@@ -22,8 +67,7 @@ class Result:
     message: str = ""
     """Why it did not pass."""
     output: str = ""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """For our own checks; docs/reports.md lists them."""
+    facts: Facts = field(default_factory=Facts)
 
 
 def problem(suite: str, name: str, message: str) -> Result:

@@ -89,7 +89,7 @@ class ResultsPlugin:
         self.scribe.start(nodeid, self._started)
         self._gates.session.pool.used.clear()
         self._gates.session.stopwatch.lap()
-        self._gates.session.patience.retried[:] = self._journal.setbacks.get(nodeid, ())
+        self._gates.session.pool.incidents.retried[:] = self._journal.setbacks.get(nodeid, ())
         self._result = self._journal.ledger.planned[nodeid]
 
     @pytest.hookimpl(tryfirst=True)
@@ -119,7 +119,7 @@ class ResultsPlugin:
 
     def _with_leaks(self, result: Result) -> Result:
         """Otherwise the next case would run out of memory, and get the blame."""
-        leaked = self._gates.session.patience.leaked
+        leaked = self._gates.session.pool.incidents.leaked
         if not leaked:
             return result
         message = f"the driver still holds GPU memory for ended processes {', '.join(map(str, sorted(leaked)))}."
@@ -156,7 +156,9 @@ class ResultsPlugin:
         session, context, case = self._gates.session, self._gates.context, case_of(item)
         logs = [f"{log.parent.name}/{log.name}" for worker in session.pool.used for log in worker.logs]
         facts = result.facts | {"started": self._started}
-        facts |= {name: list(value) for name, value in (("logs", logs), ("retries", session.patience.retried)) if value}
+        facts |= {
+            name: list(value) for name, value in (("logs", logs), ("retries", session.pool.incidents.retried)) if value
+        }
         facts |= {name: value for name, value in item.user_properties if name == "speed"}
         lines = [printed]
         if context and context.case is case:

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +25,7 @@ from enginegate.contract import (
     Scorer,
     Tokens,
 )
-from enginegate.errors import GpuFull
+from enginegate.errors import GpuFull, says_out_of_memory
 from enginegate.modeling import loading
 from enginegate.modeling.export import Export
 from enginegate.modeling.reference import audit
@@ -144,8 +143,7 @@ def _with_model(venue: ReferenceDevice, scorer: Scorer, work: Callable[[Referenc
         try:
             return work(_model(venue, scorer))
         except RuntimeError as error:
-            # The allocator, the driver and cuBLAS each have their own way to say it.
-            if venue.device == "cpu" or not re.search("out of memory|ALLOC_FAILED", str(error)):
+            if venue.device == "cpu" or not says_out_of_memory(str(error)):
                 raise
         _models.clear()
         _offloading = True
