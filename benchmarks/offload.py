@@ -12,6 +12,7 @@ from enginegate.backends.torch.spec import TORCH
 from enginegate.gates import probes
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
+from enginegate.harness.loader import reference_worker
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.harness.session import Session
 from enginegate.modeling.synthetic import make_miniature
@@ -52,7 +53,7 @@ def with_a_cap(context: CaseContext) -> bool:
         run = EngineHandle(context).run(probes.ragged_batch(), probes.evicted_adapters(context.artifacts.adapters))
         started = time.monotonic()
         verdict = ReferenceHandle(context).judge(run)
-        seconds, (offloaded, peak) = time.monotonic() - started, context.ask_reference("memory")
+        seconds, (offloaded, peak) = time.monotonic() - started, context.ask_reference(reference_worker.memory)
         print(f"cap {cap_gb} GB: offloaded {offloaded}, peak {peak / 1e9:.2f} GB, {verdict.outcome} in {seconds:.0f} s")
         print(f"  {verdict.findings[0]}", flush=True)
         return verdict.outcome == "passed" and offloaded == (cap_gb is not None)

@@ -11,7 +11,13 @@ import pytest
 from enginegate.run.plugin import GatePlugin, case_of
 
 WITHOUT = os.environ.get("BENCHMARK_WITHOUT", "").split()
-FORGET = "from enginegate.modeling.reference import host; host.release(); host._answers.clear(); host._tokenizer.cache_clear()"
+FORGET = """
+from enginegate.modeling.reference import worker
+
+worker.release()
+worker._answers.clear()
+worker._tokenizer.cache_clear()
+"""
 
 
 def gates_of(config):

@@ -46,6 +46,8 @@ def _for_worker(request: pytest.FixtureRequest, name: str) -> Callable[..., Any]
 
 
 class HelperFixtures:
+    """The pytest plugin that supplies `build_engine`, `run_engine` and `similar`."""
+
     @pytest.fixture
     def build_engine(self, request: pytest.FixtureRequest) -> Callable[..., Any]:
         """Builds an ONNX file, or the network that a function defines, into a TensorRT engine."""

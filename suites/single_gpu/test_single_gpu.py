@@ -1,30 +1,9 @@
-import pytest
+from enginegate import checks
 
-from enginegate.gates import probes
+TRIGGERED_IN_SMOKE = ("pythia-14m", "mini-phi3", "tinyllama")
 
-
-def test_generation_matches_reference(engine, reference):
-    reference.judge(engine.run(probes.ragged_batch())).require()
-
-
-@pytest.mark.cases(where=lambda case: case.settings.beams > 1)
-def test_beams_match_reference(engine, reference):
-    reference.judge(engine.run(probes.beams())).require()
-
-
-@pytest.mark.cases(
-    where=lambda case: case.tier != "smoke" or case.model_name in ("pythia-14m", "mini-phi3", "tinyllama")
-)
-@pytest.mark.parametrize("probe", probes.TRIGGERS, ids=lambda probe: probe.__name__)
-def test_trigger(engine, reference, probe):
-    reference.judge(engine.run(probe())).require()
-
-
-@pytest.mark.cases(where=lambda case: case.tasks)
-def test_task_accuracy(engine, reference):
-    reference.judge_accuracy(engine).require()
-
-
-@pytest.mark.cases(where=lambda case: case.prompts)
-def test_own_prompts(engine, reference, prompts):
-    reference.judge(engine.run(probes.user_prompts(prompts))).require()
+test_generation_matches_reference = checks.standard("ragged_batch")
+test_beams_match_reference = checks.standard("beams")
+test_trigger = checks.triggers(where=lambda case: case.tier != "smoke" or case.model_name in TRIGGERED_IN_SMOKE)
+test_task_accuracy = checks.standard("task_accuracy")
+test_own_prompts = checks.standard("user_prompts")

@@ -12,8 +12,8 @@ GPUS = [Gpu("GPU-0", "H100", 80, 90)]
 
 
 def holds(session, role):
-    module, name = {"engine": ("backends", "_engine"), "reference": ("reference", "_models")}[role]
-    question = f"bool(__import__('sys').modules['enginegate.{module}.host'].{name})"
+    module, name = {"engine": ("backends", "_engine"), "reference": ("modeling.reference", "_models")}[role]
+    question = f"bool(__import__('sys').modules['enginegate.{module}.worker'].{name})"
     return session.pool.running(role).call("builtins:eval", question, timeout=60)[0]
 
 
@@ -23,11 +23,11 @@ def test_the_engine_and_then_the_reference_make_room_and_come_back(open_case, se
     ReferenceHandle(context).judge(engine.run(probes.stopping())).require()
     assert {"generate", "reference", "control"} <= session.stopwatch.lap().keys()
     monkeypatch.setattr(
-        "enginegate.harness.session.used_memory_gb",
+        "enginegate.harness.loader.used_memory_gb",
         lambda _: 20 * holds(session, "engine") + 50 * holds(session, "reference"),
     )
     for wanted, kept in ((10, [True, True]), (30, [False, True]), (31, [False, False])):
-        session.make_room(context.case, GPUS, wanted)
+        session.loader.make_room(context.case, GPUS, wanted)
         assert [holds(session, role) for role in ("engine", "reference")] == kept
     ReferenceHandle(context).judge(engine.run(probes.rare_tokens())).require()
 
@@ -35,10 +35,10 @@ def test_the_engine_and_then_the_reference_make_room_and_come_back(open_case, se
 @pytest.mark.integration
 def test_an_engine_that_crashes_as_it_makes_room_fails(open_case, session):
     context = open_case("llama")
-    crash = "import os; from enginegate.backends import host; host._engine.close = os.abort"
+    crash = "import os; from enginegate.backends import worker; worker._engine.close = os.abort"
     EngineHandle(context).worker().call("builtins:exec", crash, timeout=60)
     with pytest.raises(CheckFailed, match="failed as it was unloaded"):
-        session.make_room(context.case, GPUS, 100)
+        session.loader.make_room(context.case, GPUS, 100)
 
 
 def test_a_checkpoint_in_the_cases_precision_is_not_copied(open_case, llama):

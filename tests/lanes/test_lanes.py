@@ -64,7 +64,7 @@ def test_cases_run_at_once_and_a_dead_lane_costs_one_case(suites, command):
 
 
 def test_a_suite_that_does_not_opt_in_keeps_its_shared_state(suites, cli, monkeypatch):
-    monkeypatch.setattr("enginegate.run.parallel.packing.cores", lambda: 64)
+    monkeypatch.setattr("enginegate.run.parallel.host.cores", lambda: 64)
     tests = f"import os\ndef test_it(case): assert os.getpid() == {os.getpid()}"
     assert cli("run", "--suites", suites(FOUR_CASES, tests)).returncode == 0
 

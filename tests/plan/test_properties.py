@@ -41,7 +41,7 @@ def plan(tmp_path_factory):
             (folder / name).mkdir(exist_ok=True)
             (folder / name / "suite.yaml").write_text(yaml.safe_dump(suite, sort_keys=False))
         planner = Planner(
-            folder, tier=tier, backend="torch", machine=Machine(), shape_of=shape_of, unsupported=lambda *_: None
+            folder, tier=tier, backend="torch", machine=Machine(), shape_of=shape_of, refusal=lambda _: None
         )
         return planner.plan(list(suites))
 

@@ -75,7 +75,7 @@ def test_automatic_tp_follows_the_declared_machine_and_not_the_runner(cli, suite
 
 
 def test_a_run_refuses_a_plan_for_another_line(cli, suites, monkeypatch):
-    monkeypatch.setattr("enginegate.cli.run.installed_line", lambda: "1.2")
+    monkeypatch.setattr("enginegate.backends.trtllm.spec.installed_line", lambda: "1.2")
     done = cli("run", "--suites", suites(THREE_BUILDS), "--line", "1.3")
     assert (done.returncode, "but 1.2 is installed" in done.stderr) == (3, True)
 

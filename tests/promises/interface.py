@@ -1,7 +1,6 @@
 """Describes the public interface of whichever enginegate is imported, as data that two releases can compare."""
 
 import argparse
-import dataclasses
 import enum
 import importlib
 import inspect
@@ -46,7 +45,9 @@ def describe(value):
     if issubclass(value, enum.Enum):
         return {f"{member.name}={member.value}": [] for member in value}
     uses = {}
-    if dataclasses.is_dataclass(value) or hasattr(value, "model_fields") or inspect.isfunction(value.__init__):
+    if hasattr(value, "model_fields"):
+        uses["()"] = [f"*{name}" if field.is_required() else f"*{name}=" for name, field in value.model_fields.items()]
+    elif inspect.isfunction(value.__init__):
         uses["()"] = parameters(value)
     for owner in reversed(value.__mro__):
         if owner.__module__.startswith("enginegate"):

@@ -12,7 +12,7 @@ import pytest
 from enginegate.artifacts.sources import shape_of
 from enginegate.backends.torch.spec import TORCH
 from enginegate.cli.arguments import build_parser
-from enginegate.cli.slurm_flags import deadline, for_the_shards
+from enginegate.cli.slurm_flags import for_the_shards
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import without_outer_job
 from enginegate.launch.network import AuthenticatedListener, dial
@@ -28,6 +28,7 @@ from enginegate.report.results import problem
 from enginegate.report.runs import RunRecord
 from enginegate.tools.slurm.arrays import GONE, ArrayTask, log_of
 from enginegate.tools.slurm.shards import Shards, Size, size_for
+from enginegate.tools.slurm.submit import deadline
 
 GPUS = described_machine("4xH100").gpus
 HOMES = dict(zip((gpu.uuid for gpu in GPUS), "aabb", strict=True))

@@ -7,7 +7,6 @@ import pytest
 from enginegate.backends.torch.spec import TORCH
 from enginegate.errors import InputError, Unsupported
 from enginegate.harness.speed import hardware
-from enginegate.harness.speed import hardware as memory
 from enginegate.harness.speed.baselines import Baselines
 from enginegate.harness.speed.gate import Speed
 from enginegate.plan.machine import Gpu
@@ -76,11 +75,10 @@ def test_bad_arguments_are_explained_before_anything_is_built(open_case, tmp_pat
 def test_the_gpus_of_a_case_are_watched(open_case, session, monkeypatch):
     context, used = open_case("llama"), {"GPU-a": 0.5, "GPU-b": 0.5}
     context.placement = Placement(tuple(Gpu(uuid, "H100", 80, 90) for uuid in ("GPU-a", "GPU-b", "GPU-a")))
-    for module in (hardware, memory):
-        monkeypatch.setattr(module, "used_memory_gb", used.get)
+    monkeypatch.setattr(hardware, "used_memory_gb", used.get)
     assert hardware.key_of(context, SMALL).hardware().startswith("2 x H100")
     assert not hardware.others_on_gpus(context, look_now=True)
-    with memory.Peak(context.placement.gpus) as peak:
+    with hardware.Peak(context.placement.gpus) as peak:
         used["GPU-b"] = 30
     assert "30 GB of GPU-b" in hardware.others_on_gpus(context, look_now=True)
     used["GPU-b"] = 1

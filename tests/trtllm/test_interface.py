@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from enginegate.backends import refusal
 from enginegate.backends.spec import planned_job
 from enginegate.backends.trtllm.calls import Call
 from enginegate.backends.trtllm.diagnosis import request_calls, steps_used
@@ -22,7 +23,7 @@ FIRST_ROW = ("phi-2", "phi-3-mini-4k", "phi-3-mini-128k", "phi-3-small-8k", "phi
 
 
 def plan(line, tier="nightly"):
-    options = {"backend": "trtllm", "shape_of": None, "unsupported": TrtllmSpec(line=line).unsupported}
+    options = {"backend": "trtllm", "shape_of": None, "refusal": lambda case: refusal(TrtllmSpec(line=line), case)}
     return Planner(SUITES, tier=tier, machine=described_machine("8xH100"), **options).plan()
 
 

@@ -1,194 +1,344 @@
-"""x"""
+"""The one answer to "have the inputs changed?", for the store, `--resume` and `--reuse`.
 
+Each function gives a digest of one kind of input. All go by content, and never by a version, a size or a date.
+"""
+
+import contextlib
+import functools
 import importlib.metadata
 import importlib.util
 import json
 import os
 import platform
 import re
-import site
-import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import enginegate
 from enginegate.artifacts.datasets import data_files
-from enginegate.artifacts.digests import REMEMBERED_ABOVE, key_of
+from enginegate.artifacts.digests import key_of
+from enginegate.artifacts.imports import PACKAGE_FOLDER, reachable_source
 from enginegate.artifacts.model_files import model_files
 from enginegate.artifacts.sources import config_file, local_folder, locate_adapter
 from enginegate.artifacts.store import Store
+from enginegate.errors import InputError
 from enginegate.plan.case import Case
-from enginegate.plan.schema import BACKEND_GROUP
-from enginegate.report.stale import JOURNAL
+from enginegate.plan.schema import BACKEND_GROUP, Model
 
-_ENGINES = {
+_ENGINE_MODULES = {
     "tensorrt_llm": "tensorrt_llm",
     "tensorrt": "tensorrt",
     "tensorrt_rtx": "tensorrt_rtx",
     "nvidia_modelopt": "modelopt",
     **{name: name for name in ("torch", "transformers", "tokenizers", "peft", "accelerate", "onnxruntime", "triton")},
 }
-"""Each distribution's module."""
+"""The distributions that compute an engine's answers, and the module of each."""
 _VARIABLES = (
     *("TRTLLM_", "TLLM_", "TRT_", "NCCL_", "CUBLAS", "CUDNN_", "CUDA_", "NVIDIA_TF32", "PYTORCH_", "TORCH", "TRITON_"),
     *("TRANSFORMERS_", "FORCE_", "ONEDNN_", "MKL_", "OMPI_MCA_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONOPTIMIZE"),
 )
+"""The starts of the environment variables that can change what an engine computes."""
 _PLANNING_FILES = ("suite.yaml", "models.yaml", "ci.yaml", "waives.txt", "durations.json", "baselines.json")
-"""What these say of a case is in the case itself, so adding a case keeps the others' verdicts."""
-_OWN = Path(enginegate.__file__).resolve().parent
+_REPORT_FILE = "journal.jsonl"
+"""A folder with this file is a run's output."""
+_UNKNOWN = "unknown"
 
 
 class CannotFingerprint(Exception):
     """Some code could change with nothing to show for it. The message names it."""
 
 
-def installed(backend: str, store: Store) -> str:
-    """Raises OutOfSight for an engine that is edited in place."""
-    engines = dict(_ENGINES)
-    for entry in importlib.metadata.entry_points(group=BACKEND_GROUP, name=backend):
-        engines[_name_of(entry.dist) if entry.dist else entry.name] = entry.module.partition(".")[0]
-    records, homes = [], dict[str, Path]()
+# What a build depends on.
+
+
+def packages(names: Iterable[str], store: Store) -> dict[str, str]:
+    """Each named package, by the hashes in its RECORD, or by its files if no wheel installed what would be imported."""
+    digests = {}
+    for name in names:
+        normalised = _normalised(name)
+        distributions = _variants(normalised)
+        content: list[object] = [_record(distribution) for distribution in distributions]
+        if folder := _loose_folder(_ENGINE_MODULES.get(normalised, normalised), distributions):
+            content.append(_tree(folder, _code_files(folder), store))
+        digests[name] = key_of(content)
+    return digests
+
+
+def code(modules: Iterable[str], store: Store) -> str:
+    """The source of some modules, and of every module that they import and that no other package installed."""
+    files = reachable_source(modules, libraries=set(_ENGINE_MODULES.values()))
+    return key_of({module: store.digests.of(file) if file else None for module, file in files.items()})
+
+
+def weights(folder: Path, store: Store) -> str:
+    """A model's or an adapter's weights, config and tokenizer."""
+    try:
+        return store.digest(model_files(folder))
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from None
+
+
+# What a verdict depends on besides.
+
+
+def software(store: Store) -> dict[str, str]:
+    """All the code in this environment, under the names that a message would use."""
+    records = []
     sources = [Path(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    for distribution in importlib.metadata.distributions():
-        name, record, source = _name_of(distribution), distribution.read_text("RECORD"), _editable(distribution)
+    for name, distribution in _distributions():
         if name == "enginegate":
             continue
-        if source and name in engines:
+        if name in _ENGINE_MODULES:
+            records.append((name, packages([name], store)[name]))
+            continue
+        records.append((name, _record(distribution)))
+        if source := _editable_source(distribution):
+            sources.append(source)
+    own_files = (file for file in _files(PACKAGE_FOLDER) if "suites" not in file.relative_to(PACKAGE_FOLDER).parts)
+    loose = [_tree(folder, _code_files(folder), store) for folder in sources if folder.is_dir()]
+    return {
+        "enginegate": _tree(PACKAGE_FOLDER, own_files, store),
+        "the installed packages": key_of([platform.python_version(), sorted(records)]),
+        "the code on PYTHONPATH or in editable packages": key_of(loose),
+    }
+
+
+def installed(backend: str, store: Store) -> str:
+    """`software` and the variables that steer it. Raises CannotFingerprint for an engine that is edited in place.
+
+    Such an engine may load kernels from anywhere in its checkout, which is too loose for replaying a pass.
+    """
+    modules = dict(_ENGINE_MODULES)
+    for entry in importlib.metadata.entry_points(group=BACKEND_GROUP, name=backend):
+        name = _name_of(entry.dist) if entry.dist else entry.name
+        modules[name] = entry.module.partition(".")[0]
+    for name, module in modules.items():
+        distributions = _variants(name)
+        if any(_name_of(one) == name and _editable_source(one) for one in distributions):
             raise CannotFingerprint(f"{name} is an editable install")
-        sources += [source] if source else []
-        if record:
-            homes.setdefault(name, Path(str(distribution.locate_file(""))).resolve())
-        records.append((name, _wheel_digest(record) if record else distribution.version))
-    for name, module in engines.items():
-        spec = importlib.util.find_spec(module)
-        if spec and spec.origin and Path(spec.origin).parent.parent.resolve() not in _homes(name, homes):
-            raise CannotFingerprint(f"{module} is imported from {Path(spec.origin).parent}, which no wheel installed")
-    return key_of(
-        {
-            "packages": sorted(records),
-            "enginegate": _contents(
-                _OWN, (f for f in _files(_OWN) if "suites" not in f.relative_to(_OWN).parts), store
-            ),
-            "sources": [_contents(root, _python_files(root), store) for root in sources if root.is_dir()],
-            "python": platform.python_version(),
-            "variables": {
-                name: value
-                for name, value in os.environ.items()
-                if name.startswith(_VARIABLES) and name != "CUDA_VISIBLE_DEVICES"
-            },
-        }
-    )
+        if folder := _loose_folder(module, distributions):
+            raise CannotFingerprint(f"{module} is imported from {folder}, which no wheel installed")
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    variables.pop("CUDA_VISIBLE_DEVICES", None)  # the GPUs count by their kind
+    return key_of([software(store), variables])
 
 
-def of_suites(root: Path, store: Store) -> str:
-    """All that lies in the suites folder, since any test may read any of it."""
-    files = (file for file in _files(root) if file.name not in _PLANNING_FILES)
-    return key_of(_contents(root, files, store))
+def suites(folder: Path, store: Store, *, with_planning_files: bool) -> str:
+    """All that lies in the suites folder, since any test may read any of it.
+
+    What the planning files say of a case is in the case itself. Without them, adding a case keeps the others' digests.
+    """
+    files = [file for file in _files(folder) if with_planning_files or file.name not in _PLANNING_FILES]
+    return _tree(folder, files, store)
 
 
-def imported(root: Path, store: Store) -> str:
-    """What the tests have imported that neither a package nor the suites folder holds."""
-    libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    known = (root, _OWN, *map(Path, libraries))
-    prefixes = tuple({f"{place}{os.sep}" for path in known for place in (path, path.resolve())})
-    modules = (module for name, module in list(sys.modules.items()) if name != "__main__")
-    files = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
-    others = [Path(file) for file in files if isinstance(file, str) and not file.startswith(prefixes)]
-    return store.digest(filter(Path.is_file, others))
+def imported(files: Iterable[Path], began: float, store: Store) -> dict[str, str]:
+    """The digest of each module that tests have loaded since a run `began`, under its path from the current folder."""
+    digests = {}
+    for file in files:
+        with contextlib.suppress(OSError):
+            if file.stat().st_ctime < began:
+                digests[os.path.relpath(file)] = store.digests.of(file)
+            elif not file.is_relative_to(tempfile.gettempdir()):  # libraries such as torch write modules there
+                digests[os.path.relpath(file)] = _UNKNOWN  # it may have been edited after it was loaded
+    return digests
 
 
-def _homes(name: str, homes: dict[str, Path]) -> set[Path]:
-    """A module may come from a variant of its distribution, such as onnxruntime_gpu or tensorrt_cu13."""
-    return {home for other, home in homes.items() if other == name or other.startswith(f"{name}_")}
+def changed_imports(digests: Mapping[str, str], store: Store) -> list[str]:
+    """The files in an earlier answer of `imported` that are no longer as they were."""
+    return [path for path, digest in digests.items() if _digest_or_none(Path(path), store) != digest]
+
+
+class CaseFiles:
+    """The weights, adapters, prompts and data sets of cases. Files that several cases share are read once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._digests: dict[tuple[Path, ...], str] = {}
+        self._revisions: dict[Model, str] = {}
+
+    def digest(self, case: Case, revision: str | None = None) -> str:
+        """All of a case's files, which may have to be fetched. A hub model counts by its commit.
+
+        `revision` is the commit that a run used. Otherwise it is the one that a run would use now.
+        """
+        files = self._digest(self._all(case))
+        if case.model.source and not local_folder(case.model):
+            return key_of([files, revision or self.revision(case.model)])
+        return key_of([files, None])
+
+    def local(self, case: Case) -> dict[str, str]:
+        """The files that are on this machine, under the names that a message would use. Nothing is fetched."""
+        digests = {}
+        for name, place in _local_places(case).items():
+            try:
+                digests[name] = self._digest(_files_at(place))
+            except OSError:  # the case will say what is wrong with them
+                digests[name] = _UNKNOWN
+        return digests
+
+    def stamps(self, case: Case) -> list[tuple[object, ...]]:
+        """Which local files the case's names stand for just now, to notice a swap during a run. Reads none."""
+        files = [file for place in _local_places(case).values() for file in _files_at(place)]
+        return [(str(file), file.stat().st_ino, file.stat().st_ctime_ns) for file in files]
+
+    def changed_since(self, case: Case, moment: float) -> bool:
+        """Whether a file was written after a moment. One in the hub's cache may be new, but is never edited."""
+        return any(file.stat().st_ctime >= moment for file in self._all(case) if not _in_hub_cache(file))
+
+    def revision(self, model: Model) -> str:
+        """The hub's commit that a run would use now."""
+        if model.revision and re.fullmatch(r"[0-9a-f]{40}", model.revision):
+            return model.revision
+        if model not in self._revisions:
+            self._revisions[model] = config_file(model).parent.name
+        return self._revisions[model]
+
+    def _digest(self, files: Iterable[Path]) -> str:
+        key = tuple(files)
+        if key not in self._digests:
+            self._digests[key] = self._store.digest(key)
+        return self._digests[key]
+
+    def _all(self, case: Case) -> list[Path]:
+        folders = [local_folder(case.model), *map(locate_adapter, case.model.adapters)]
+        files = [file for folder in folders if folder for file in model_files(folder)]
+        files += data_files(case.tasks, case.settings)
+        if case.prompts:
+            files.append(Path(case.prompts))
+        return files
+
+
+def _local_places(case: Case) -> dict[str, Path]:
+    places = {f"the model {case.model_name}": local_folder(case.model)}
+    for adapter in case.model.adapters:
+        places[f"the adapter {adapter.source}"] = local_folder(adapter)
+    for task in case.tasks:
+        places[f"the data set {task.data}"] = Path(task.data)
+    if case.prompts:
+        places[f"the prompts in {case.prompts}"] = Path(case.prompts)
+    return {name: place for name, place in places.items() if place and place.exists()}
+
+
+def _files_at(place: Path) -> list[Path]:
+    """A file itself, or the files of a folder. Of a model's folder, only those that make the model."""
+    if not place.is_dir():
+        return [place]
+    if (place / "config.json").exists() or (place / "adapter_config.json").exists():
+        return model_files(place)
+    return sorted(_files(place))
+
+
+def _in_hub_cache(file: Path) -> bool:
+    return "snapshots" in file.parts and file.is_symlink()
+
+
+# Installed packages.
+
+
+def _distributions() -> Iterator[tuple[str, importlib.metadata.Distribution]]:
+    for distribution in importlib.metadata.distributions():
+        yield _name_of(distribution), distribution
+
+
+def _variants(name: str) -> list[importlib.metadata.Distribution]:
+    """A distribution and its variants, such as onnxruntime_gpu, or tensorrt_cu13_libs, which holds the real code."""
+    named = [(other, found) for other, found in _distributions() if other == name or other.startswith(f"{name}_")]
+    return [found for _, found in sorted(named, key=lambda pair: pair[0])]
 
 
 def _name_of(distribution: importlib.metadata.Distribution) -> str:
     # The folder's name holds it. Parsing the metadata of a few hundred packages takes a second.
     folder = getattr(distribution, "_path", None)
-    name = folder.name.partition("-")[0] if folder and folder.suffix == ".dist-info" else distribution.name
-    return (name or "").lower().replace("-", "_")
+    if folder and folder.suffix == ".dist-info":
+        return _normalised(folder.name.partition("-")[0])
+    return _normalised(distribution.name or "")
 
 
-def _editable(distribution: importlib.metadata.Distribution) -> Path | None:
+def _normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "_", name).lower()
+
+
+def _editable_source(distribution: importlib.metadata.Distribution) -> Path | None:
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    return Path(unquote(urlsplit(origin["url"]).path)) if origin.get("dir_info", {}).get("editable") else None
+    if not origin.get("dir_info", {}).get("editable"):
+        return None
+    return Path(unquote(urlsplit(origin["url"]).path))
 
 
-def _wheel_digest(record: str) -> str:
-    """The hashes of its files, which tell two builds of one version apart. Scripts hold the environment's path."""
-    return key_of([line for line in record.splitlines() if not line.startswith("..") and ".pyc," not in line])
+def _record(distribution: importlib.metadata.Distribution) -> str:
+    """The hashes of a wheel's files tell two builds of one version apart. With none, the version is all there is."""
+    record = distribution.read_text("RECORD")
+    return _digest_of_record(record) if record else distribution.version
 
 
-def _contents(root: Path, files: Iterable[Path], store: Store) -> list[tuple[str, str]]:
-    """Every run pays for this, so a large file goes by its size and date."""
+@functools.cache
+def _digest_of_record(record: str) -> str:
+    """Leaves out what differs between two installs of one wheel: scripts, bytecode and the installer's own notes."""
+    lines = []
+    for line in record.splitlines():
+        note = ".dist-info/" in line and "/METADATA," not in line
+        if not note and not line.startswith("..") and ".pyc," not in line:
+            lines.append(line)
+    return key_of(sorted(lines))
 
-    def digest(file: Path) -> str:
-        stat = file.stat()
-        return f"{stat.st_size} {stat.st_mtime_ns}" if stat.st_size > REMEMBERED_ABOVE else store.digests.of(file)
 
-    return sorted((str(file.relative_to(root)), digest(file)) for file in files)
+def _loose_folder(module: str, distributions: Iterable[importlib.metadata.Distribution]) -> Path | None:
+    """The folder from which a module would be imported, unless one of the distributions installed it there."""
+    spec = importlib.util.find_spec(module)
+    if spec is None or spec.origin is None:
+        return None
+    folder = Path(spec.origin).parent
+    home = folder.parent if spec.submodule_search_locations else folder
+    for distribution in distributions:
+        if distribution.read_text("RECORD") and Path(str(distribution.locate_file(""))).resolve() == home.resolve():
+            return None
+    return folder
 
 
-def _python_files(root: Path) -> Iterator[Path]:
-    return (file for file in _files(root) if file.suffix in (".py", ".so") and not file.is_relative_to(_OWN))
+# Folders of files.
+
+
+def _tree(root: Path, files: Iterable[Path], store: Store) -> str:
+    digests = store.digests.of_all(files)
+    return key_of(sorted((str(file.relative_to(root)), digest) for file, digest in digests.items()))
+
+
+def _digest_or_none(file: Path, store: Store) -> str | None:
+    try:
+        return store.digests.of(file)
+    except OSError:
+        return None
+
+
+def _code_files(root: Path) -> Iterator[Path]:
+    for file in _files(root):
+        if (file.suffix == ".py" or ".so" in file.suffixes) and not file.is_relative_to(PACKAGE_FOLDER):
+            yield file
 
 
 def _files(root: Path) -> Iterator[Path]:
-    """Leaves out hidden folders, and those of reports, models and installed packages, which are known otherwise."""
+    """The files under a folder, but for hidden folders and those that `_known_otherwise` names."""
     seen = set()
     for parent, folders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
-        packages = "pyvenv.cfg" in names or any(folder.endswith(".dist-info") for folder in folders)
-        weights = "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names)
-        apart = packages or ((weights or JOURNAL in names) and parent != str(root) and "suite.yaml" not in names)
-        if real in seen or apart:
+        if real in seen or _known_otherwise(folders, names, is_root=parent == str(root)):
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(folder for folder in folders if not folder.startswith(".") and folder != "__pycache__")
-        yield from (file for name in names if (file := Path(parent, name)).is_file())
+        for name in names:
+            file = Path(parent, name)
+            if file.is_file():
+                yield file
 
 
-class CaseFiles:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._digests: dict[tuple[Path, ...], str] = {}
-        self._revisions: dict[str, str] = {}
-
-    def digest(self, case: Case, revision: str | None = None) -> str:
-        """`revision` is the hub's commit that a run used. Otherwise it is the one that a run would use now."""
-        files = tuple(self._all(case))
-        if files not in self._digests:
-            self._digests[files] = self._store.digest(files)
-        from_hub = case.model.source and not local_folder(case.model)
-        return key_of([self._digests[files], (revision or self._revision(case)) if from_hub else None])
-
-    def stamps(self, case: Case) -> list[tuple[object, ...]]:
-        """Which local files the case's names stand for just now. Reads and downloads none."""
-        names = [*(adapter.source for adapter in case.model.adapters), *(task.data for task in case.tasks)]
-        places = [local_folder(case.model), *(Path(name) for name in (*names, case.prompts) if name)]
-        files = [file for place in places if place for file in (place, *place.glob("*")) if file.is_file()]
-        return [(str(file), file.stat().st_ino, file.stat().st_ctime_ns) for file in sorted(files)]
-
-    def changed_since(self, case: Case, moment: float) -> bool:
-        """A file in the hub's cache may be new, but is never edited."""
-        return any(file.stat().st_ctime >= moment for file in self._all(case) if not _in_hub_cache(file))
-
-    def _all(self, case: Case) -> list[Path]:
-        folders = [local_folder(case.model), *map(locate_adapter, case.model.adapters)]
-        files = [file for folder in folders if folder for file in model_files(folder)]
-        return files + data_files(case.tasks, case.settings) + ([Path(case.prompts)] if case.prompts else [])
-
-    def _revision(self, case: Case) -> str | None:
-        model = case.model
-        if re.fullmatch(r"[0-9a-f]{40}", model.revision or ""):
-            return model.revision
-        if case.model_name not in self._revisions:
-            self._revisions[case.model_name] = config_file(model).parent.name
-        return self._revisions[case.model_name]
-
-
-def _in_hub_cache(file: Path) -> bool:
-    return "snapshots" in file.parts and file.is_symlink()
+def _known_otherwise(folders: list[str], names: list[str], is_root: bool) -> bool:
+    """Whether a folder holds installed packages, a model or a report. The first two have digests of their own."""
+    if "pyvenv.cfg" in names or any(folder.endswith(".dist-info") for folder in folders):
+        return True
+    if is_root or "suite.yaml" in names:
+        return False
+    has_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
+    return _REPORT_FILE in names or (has_weights and "config.json" in names)

@@ -47,7 +47,7 @@ def locate_adapter(adapter: Published) -> Path:
     return folder
 
 
-def local_folder(model: Model) -> Path | None:
+def local_folder(model: Model | Published) -> Path | None:
     """The model's folder, unless it is a miniature or comes from the hub."""
     return next((path for path in _candidates(model) if path.is_dir()), None) if model.source else None
 

@@ -3,6 +3,7 @@
 Engines are imported only in workers.
 """
 
+import functools
 import importlib.metadata
 import importlib.util
 import pkgutil
@@ -10,6 +11,7 @@ import pkgutil
 from enginegate.backends.base import Backend, Engine
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.errors import InputError, SetupError, unknown
+from enginegate.plan.case import Case
 from enginegate.plan.schema import BACKEND_GROUP, BACKENDS, backend_names
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
@@ -24,6 +26,37 @@ def choose_backend(name: str | None) -> BackendSpec:
         return _plugged_in(name)
     spec: BackendSpec = pkgutil.resolve_name(f"enginegate.backends.{name}.spec:{name.capitalize()}Spec")()
     return spec
+
+
+def choose_line(name: str | None, line: str) -> BackendSpec:
+    """The backend that --line plans for."""
+    if name not in (None, "trtllm"):
+        raise InputError("--line chooses a line of TensorRT-LLM. Use it with --backend trtllm.")
+    return choose_backend("trtllm").for_line(line)
+
+
+def refusal(backend: BackendSpec, case: Case) -> str | None:
+    """Why a backend cannot run a case as it was asked for. Every case is put to this before it runs."""
+    if reason := backend.unsupported(case.shape, case.settings):
+        return reason
+    unapplied = backend.unapplied(case)
+    if not unapplied:
+        return None
+    names = ", ".join(unapplied)
+    if backend.uses_server and case.server and case.server.url:
+        return f"enginegate cannot set {names} on a server that is already running"
+    if backend.uses_server:
+        placeholders = ", ".join(f"{{{name}}}" for name in unapplied)
+        return f"the server would not get {names}, because its command has no {placeholders}"
+    able = [name for name in BACKENDS if _honoured_by(name).issuperset(unapplied)]
+    if len(able) == 1:
+        return f"only the {able[0]} backend has {names}"
+    return f"the {backend.name} backend does not apply {names}"
+
+
+@functools.cache
+def _honoured_by(name: str) -> frozenset[str]:
+    return choose_backend(name).honours()
 
 
 def _plugged_in(name: str) -> BackendSpec:

@@ -9,13 +9,23 @@ from typing import Any
 from enginegate.artifacts.model_files import exported_formats
 from enginegate.artifacts.sources import locate
 from enginegate.contract import Ability, Adapter, Job
-from enginegate.errors import InputError
+from enginegate.errors import InputError, Unsupported
 from enginegate.plan.case import Case
 from enginegate.plan.machine import NO_NEEDS, Machine, Needs
 from enginegate.plan.placement import Placement, place
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
+
+_FIRST_SETTINGS = frozenset(
+    {
+        *("dtype", "quant", "kv_cache", "calibration_samples", "tp", "pp", "ep", "embedding", "attention", "beams"),
+        *("lora", "lora_rank", "lora_dtype", "adapter_slots", "max_batch_size", "max_seq_len", "max_input_len"),
+        *("prefill_chunk", "block_reuse", "runtime", "gemm_plugin", "attention_plugin", "context_fmha"),
+        "build_workers",
+    }
+)
+"""The settings of release 3931daf. A backend written for it answers for them in `unsupported`. Never add to these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +35,17 @@ class Stage:
     kind: str
     """Names the step to `Backend.build`, and its folder in the store."""
     inputs: Mapping[str, object] = field(default_factory=dict)
-    """What changes the result, beyond the step before and the libraries' versions."""
+    """What changes the result, beyond the step before, the backend's code and its libraries."""
     code: tuple[str, ...] = ()
-    """The modules whose source changes the result."""
+    """Modules that the build reaches by name. All that the backend's own module imports is found without this."""
     calibrates: bool = False
+    """It is given the calibration text."""
     spoils_worker: bool = False
     """It leaves state behind that would change a later build, so its process is not used again."""
     holds_adapters: bool = False
+    """Its result depends on the case's adapters."""
     tied_to_gpu: bool = False
+    """Its result is good only for the kind of GPU that made it."""
     gpus: int = 1
     on_cpu: bool = False
     """It uses no GPU, so it can run while another case has them all."""
@@ -42,7 +55,7 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSpec(ABC):
-    """Nothing here imports an engine, so a laptop can plan for any backend."""
+    """What the controller knows of a backend. It imports no engine, so a laptop can plan for any backend."""
 
     name: str
     entry: str
@@ -51,18 +64,31 @@ class BackendSpec(ABC):
     runs_on_cpu: bool = False
     in_process: bool = False
     """One Python thread of the worker drives an engine, and a worker can hold two. The speed gate uses both facts."""
+    uses_server: bool = False
+    """Its engine is the server that a suite or `check` names."""
+    mpi_type: str = "none"
+    """What srun's --mpi must be for its ranks to find each other."""
+
+    def honours(self) -> frozenset[str]:
+        """The settings that this backend applies. A case that changes any other from its default is left out."""
+        return _FIRST_SETTINGS
+
+    def unapplied(self, case: Case) -> list[str]:
+        """The settings that a case asks for and would not get."""
+        honoured = self.honours()
+        return [name for name in case.settings.changed() if name not in honoured]
 
     @abstractmethod
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:
-        """Why this backend leaves a case out."""
+        """Why this backend cannot run these values of the settings that it honours, if it cannot."""
 
     @abstractmethod
     def packages(self, settings: Settings) -> tuple[str, ...]:
-        """What a build needs installed. Their versions are part of its key in the store."""
+        """What a build needs installed. Their content is part of its key in the store."""
 
     @abstractmethod
     def stages(self, job: Job) -> Sequence[Stage]:
-        """With none, the model's own folder is loaded."""
+        """The steps of the build, in order. With none, the model's own folder is loaded."""
 
     @abstractmethod
     def commands(self, job: Job) -> Sequence[str]:
@@ -74,6 +100,25 @@ class BackendSpec(ABC):
 
     def require_installed(self) -> None:  # noqa: B027 - most backends have nothing to check before `packages`
         """Raise a SetupError that says how to install the backend."""
+
+    def planned_line(self) -> str | None:
+        """The line of the engine's releases that this plans for, if the engine has several."""
+        return None
+
+    def for_line(self, line: str) -> "BackendSpec":
+        """This backend, planning for a line of its engine's releases whatever is installed here."""
+        return self
+
+    def require_planned_line(self) -> None:  # noqa: B027 - most engines have one line
+        """Raise a SetupError if another line is installed than the one that was planned for."""
+
+    def image(self) -> str | None:
+        """The container image in which the engine's makers ship it."""
+        return None
+
+    def benchmark(self, settings: Settings) -> str:
+        """For `speed.trtllm_bench`: a worker's `module:function` that runs the engine's own benchmark."""
+        raise Unsupported("trtllm-bench runs only the trtllm backend's engines")
 
     def needs(self, settings: Settings) -> Needs:
         """The GPUs that this backend has kernels for."""
@@ -103,10 +148,15 @@ class BackendSpec(ABC):
         return False
 
     def mixes_beam_widths(self, settings: Settings) -> bool:
+        """Whether one loaded engine can serve requests of different beam widths."""
         return True
 
     def defaults(self, model: Path) -> dict[str, Any]:
         """Settings for `check` where nothing else gives them."""
+        return {}
+
+    def settings_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that the user's engine options stand for."""
         return {}
 
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,14 +165,17 @@ class BackendSpec(ABC):
             raise InputError(f"the {self.name} backend takes no --engine-options. They are for --backend trtllm.")
         if engine is None:
             return {}
-        return dict(zip(("quant", "kv_cache"), exported_formats(locate(Model(source=str(engine)))), strict=True))
+        quant, kv_cache = exported_formats(locate(Model(source=str(engine))))
+        return {"quant": quant, "kv_cache": kv_cache}
 
     def place(self, case: Case, machine: Machine, share_gpu: bool = False) -> Placement:
+        """Where a case runs on a machine, or why it is skipped there."""
         kernels = self.needs(case.settings)
         return place(case, machine, runs_on_cpu=self.runs_on_cpu, share_gpu=share_gpu, kernels=kernels)
 
 
 def job_of(case: Case, device: str, source: Path, adapters: Sequence[Adapter]) -> Job:
+    """What a backend is told about a case."""
     return Job(
         source=source,
         name=case.model_name,

@@ -5,64 +5,115 @@ import gc
 import io
 import pkgutil
 import runpy
+import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 import pytest
 
+from enginegate.artifacts.imports import loose_modules
 from enginegate.backends.base import Backend, Engine
-from enginegate.contract import Completion, Output, Piece, Request
+from enginegate.contract import Completion, Count, Iteration, Job, Output, Piece, Profile, RankReport, Request
 from enginegate.launch.this_rank import rank_and_size
 
 _engine: Engine | None = None
 _futures: list[Future[Completion]] = []
 _stream: Iterator[Piece] = iter(())
+_imported_by_tests: set[Path] = set()
+"""A module is loaded once, but later tests depend on it too."""
 
 
-def build(entry: str, arguments: tuple[object, ...], *request: Any) -> None:
-    _backend(entry, arguments).build(*request)
+@dataclass(frozen=True)
+class InWorkerOutcome:
+    """What came of an `in_worker` test on one rank."""
+
+    failure: str | None
+    """The traceback of a failed assertion."""
+    printed: str
+    imported: set[Path]
+    """The loose modules that such tests have loaded."""
 
 
-def load(entry: str, arguments: tuple[object, ...], *request: Any) -> None:
+def build(entry: str, arguments: tuple[object, ...], stage: str, folder: Path, job: Job, out: Path) -> None:
+    """Run one stage of a build. `entry` and `arguments` are those of the `BackendSpec`."""
+    _backend(entry, arguments).build(stage, folder, job, out)
+
+
+def load(entry: str, arguments: tuple[object, ...], folder: Path, job: Job) -> None:
+    """Load an engine in place of the one that this worker holds."""
     global _engine
     unload()
-    _engine = _backend(entry, arguments).load(*request)
+    _engine = _backend(entry, arguments).load(folder, job)
 
 
 def unload() -> None:
     global _engine, _stream
     if _engine is not None:
         _engine.close()
-        _engine, _stream = None, iter(())
+        _engine = None
+        _stream = iter(())
         gc.collect()
 
 
-def invoke(method: str, *arguments: Any) -> Any:
-    return getattr(_engine, method)(*arguments)
+def generate(requests: Sequence[Request]) -> tuple[list[Completion], list[str]]:
+    """The engine's answers, and why any request had to be sent again."""
+    return _loaded().generate(requests), _loaded().take_retries()
+
+
+def report() -> RankReport:
+    return _loaded().report()
+
+
+def profile() -> Profile:
+    return _loaded().profile()
+
+
+def counts() -> Mapping[Count, int]:
+    return _loaded().counts()
+
+
+def iterations() -> list[Iteration]:
+    return _loaded().iterations()
+
+
+def memory_bytes() -> int:
+    return _loaded().memory_bytes()
+
+
+def save(out: Path) -> None:
+    _loaded().save(out)
 
 
 def submit(requests: Sequence[Request]) -> list[bool]:
     """Start the requests, and say of each whether it had already finished when `submit` returned."""
     finished = []
     for request in requests:
-        _futures.append(invoke("submit", request))
+        _futures.append(_loaded().submit(request))
         finished.append(_futures[-1].done())
     return finished
 
 
 def collect() -> list[Completion]:
     """Wait for what was submitted. An error raised in the background becomes that request's."""
-    futures, _futures[:] = list(_futures), []
-    return [Completion(error=repr(error)) if (error := future.exception()) else future.result() for future in futures]
+    futures = list(_futures)
+    _futures.clear()
+    return [completion_of(future) for future in futures]
+
+
+def completion_of(future: Future[Completion]) -> Completion:
+    if error := future.exception():
+        return Completion(error=repr(error))
+    return future.result()
 
 
 def open_stream(request: Request) -> None:
     global _stream
-    _stream = invoke("stream", request)
+    _stream = _loaded().stream(request)
 
 
 def next_piece() -> Piece | None:
@@ -70,6 +121,7 @@ def next_piece() -> Piece | None:
 
 
 def results_alive() -> int:
+    """How many results this process still refers to."""
     gc.collect()
     return sum(type(thing) in (Completion, Output) for thing in gc.get_objects())
 
@@ -79,15 +131,23 @@ def identity() -> tuple[int, int, int]:
     return *rank_and_size(), len(psutil.Process().children())
 
 
-def run_test(file: Path, name: str, fixtures: Mapping[str, Any]) -> tuple[str | None, str]:
-    """Run an `in_worker` test on the live engine. Returns the text of a failed assertion, and what it printed."""
+def run_test(file: Path, name: str, fixtures: Mapping[str, Any]) -> InWorkerOutcome:
+    """Run an `in_worker` test on the live engine."""
+    loaded_before = set(sys.modules)
     test = runpy.run_path(str(file))[name]
+    failure = None
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
             test(engine=_engine, **fixtures)
         except (AssertionError, pytest.fail.Exception):
-            return traceback.format_exc(), printed.getvalue()
-    return None, printed.getvalue()
+            failure = traceback.format_exc()
+    _imported_by_tests.update(loose_modules(loaded_before).values())
+    return InWorkerOutcome(failure, printed.getvalue(), _imported_by_tests)
+
+
+def _loaded() -> Engine:
+    assert _engine is not None, "no engine is loaded"
+    return _engine
 
 
 def _backend(entry: str, arguments: tuple[object, ...]) -> Backend:

@@ -1,16 +1,30 @@
 """The command line."""
 
 import argparse
+import dataclasses
 import os
 import re
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import enginegate
-from enginegate.cli import slurm_flags as slurm
+from enginegate.cli import slurm_flags
 from enginegate.plan.schema import TIERS
+
+Options = TypeVar("Options")
+
+
+def options_from(kind: type[Options], arguments: argparse.Namespace, **changes: Any) -> Options:
+    """A frozen record of options, each field from the argument of its name. A command may lack some."""
+    names = {field.name for field in dataclasses.fields(cast(Any, kind))}
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    if "variables" in given:
+        given["variables"] = dict(given["variables"])
+    return kind(**given | changes)
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of every command."""
     parser = argparse.ArgumentParser(
         prog="enginegate",
         description="Build language-model engines, run them and judge them against a reference.",
@@ -37,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--min-checks", type=_count, default=0, metavar="N", help="fewer verdicts than this is an error")
     run.add_argument("--deadline", type=_positive, metavar="SECONDS", help="then stop, and report the rest as not run")
     _execution(run)
-    slurm.add_flags(run)
+    slurm_flags.add_flags(run)
 
     plan = command("plan", "List the cases that `run` would run, and those left out.")
     _selection(plan)
@@ -53,7 +67,8 @@ def build_parser() -> argparse.ArgumentParser:
     report = command("report", "Merge JUnit reports into one.")
     report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them")
     # `make report` passes no flags on, so pipelines set these through variables.
-    expect, annotate = (os.environ.get(f"ENGINEGATE_{name}") or None for name in ("EXPECT", "ANNOTATE"))
+    expect = os.environ.get("ENGINEGATE_EXPECT") or None
+    annotate = os.environ.get("ENGINEGATE_ANNOTATE") or None
     report.add_argument("--expect", type=_count, default=expect or 0, metavar="N", help="fewer reports is an error")
     report.add_argument("--annotate", choices=("github",), default=annotate, help="add annotations and a step summary")
     _out(report)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from enginegate.artifacts.sources import locate
 from enginegate.backends import choose_backend
+from enginegate.cli.arguments import options_from
 from enginegate.errors import ExitCode, InputError, SetupError
 from enginegate.plan.machine import Machine
 from enginegate.plan.records import parse
@@ -15,6 +16,7 @@ from enginegate.plan.settings import Settings
 from enginegate.report.files import prepare_folder
 from enginegate.report.redact import redacting_logs
 from enginegate.report.terminal import Terminal
+from enginegate.run.options import RunOptions
 from enginegate.run.runner import open_session
 from enginegate.tools.drill import catalogue, table
 from enginegate.tools.drill.healthy import healthy_runs, runs_on_servers, served_runs
@@ -39,9 +41,12 @@ def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[
     prepare_folder(arguments.out, ("drill.json", "drill.md"))
     results = []
     backend = choose_backend(arguments.backend)
-    with redacting_logs(arguments.out), open_session(arguments, backend, Machine.detect(), terminal) as session:
+    options = options_from(RunOptions, arguments)
+    compare = not (arguments.quick or arguments.servers)
+    with redacting_logs(arguments.out), open_session(options, backend, Machine.detect(), terminal) as session:
         for trial in trials:
-            results.append(result := run_trial(session, trial, compare=not (arguments.quick or arguments.servers)))
+            result = run_trial(session, trial, compare)
+            results.append(result)
             table.save(results, arguments.out)  # a drill is long, so keep what an interrupted one found
             word = (_DEFECT_WORDS if trial.defect else _HEALTHY_WORDS).get(result.outcome, result.outcome)
             terminal.say(f"{word:8} {trial.id}  {result.seconds:.0f} s")
@@ -66,7 +71,7 @@ def _on_servers(arguments: Namespace) -> list[Trial]:
 
 def _trials(arguments: Namespace) -> list[Trial]:
     given = {name: value for name in ("dtype", "quant") if (value := getattr(arguments, name))}
-    if bool(arguments.model) + (arguments.healthy is not None) > 1 or (given and not arguments.model):
+    if (arguments.model and arguments.healthy is not None) or (given and not arguments.model):
         raise InputError("give either MODEL, with --dtype and --quant if you like, or --healthy N, or neither.")
     if arguments.servers:
         trials = _on_servers(arguments)
@@ -75,7 +80,8 @@ def _trials(arguments: Namespace) -> list[Trial]:
         trials = [trial for trial in mix if trial.model.miniature or not arguments.quick]
     else:
         if arguments.model:
-            model, settings = Model(source=arguments.model), parse(Settings, given, lambda keys: f"--{keys[0]}")
+            model = Model(source=arguments.model)
+            settings = parse(Settings, given, lambda keys: f"--{keys[0]}")
             locate(model)
             planted = list(catalogue.on_own_model(arguments.model.rstrip("/").rpartition("/")[2], model, settings))
         else:

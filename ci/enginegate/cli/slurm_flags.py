@@ -1,13 +1,18 @@
 """The flags of `enginegate run` that concern Slurm."""
 
 import argparse
+import math
 import re
 from collections.abc import Sequence
 
-DEFAULT_MINUTES = 60
-SUBMITTING = ("shards", "nodes", "gpus_per_node", "partition", "time", "sbatch")
-"""Those that mean nothing without --slurm."""
+from enginegate.errors import InputError
+from enginegate.tools.slurm import DEFAULT_MINUTES
+
+_SUBMITTING = ("shards", "nodes", "gpus_per_node", "partition", "time", "sbatch")
+"""The flags that mean nothing without --slurm."""
 _MOST_SHARDS = 10_000
+_MOST_DAYS = 11
+"""A shard's --deadline takes fewer than a million seconds."""
 _OURS = {
     "array": "use --shards",
     "nodes": "use --nodes",
@@ -16,6 +21,7 @@ _OURS = {
     **dict.fromkeys(("wrap", "wait", "chdir", "clusters", "test-only", "requeue"), "we could not follow the job"),
     **dict.fromkeys(("help", "usage", "version", "quiet"), "sbatch would print no job id"),
 }
+"""The options of sbatch that --sbatch cannot pass on, and why."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +39,12 @@ def for_the_shards(argv: Sequence[str]) -> list[str]:
     return parser.parse_known_args(argv)[1]
 
 
-def deadline(minutes: int) -> int:
-    """Seconds. Leaves a shard the time to start, to end its workers and to write its report."""
-    return minutes * 60 - min(max(minutes * 6, 20), 300)
+def refuse_without_slurm(arguments: argparse.Namespace) -> None:
+    """Raise an InputError for a flag that only a run with --slurm takes."""
+    for name in _SUBMITTING:
+        if getattr(arguments, name):
+            hint = " To run one shard here, give --shard I/N." if name == "shards" else ""
+            raise InputError(f"--{name.replace('_', '-')} is for a run that submits jobs. Add --slurm.{hint}")
 
 
 def _add_submitting(group: "argparse._ActionsContainer") -> None:
@@ -57,20 +66,24 @@ def _positive(text: str) -> int:
 
 
 def _minutes(text: str) -> int:
-    """Slurm's six forms, rounded up as Slurm does."""
+    """A time in one of Slurm's six forms, rounded up as Slurm does."""
     if found := re.fullmatch(r"(?:([0-9]{1,3})-)?([0-9]{1,6}(?::[0-9]{1,2}){0,2})", text.strip()):
         parts = [int(part) for part in found[2].split(":")]
-        hours, minutes, seconds = [*([] if found[1] or len(parts) == 3 else [0]), *parts, 0, 0][:3]
-        total = (int(found[1] or 0) * 24 + hours) * 60 + minutes - (-seconds // 60)
-        if 0 < total <= 11 * 24 * 60:
+        days = found[1]
+        if not days and len(parts) < 3:  # then the first part is minutes
+            parts.insert(0, 0)
+        hours, minutes, seconds = [*parts, 0, 0][:3]
+        total = (int(days or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
+        if 0 < total <= _MOST_DAYS * 24 * 60:
             return total
     raise argparse.ArgumentTypeError(
-        f"'{text}' is not a time from a minute to 11 days, such as 90 (minutes), 2:00:00 or 1-12"
+        f"'{text}' is not a time from a minute to {_MOST_DAYS} days, such as 90 (minutes), 2:00:00 or 1-12"
     )
 
 
 def _option(text: str) -> str:
-    if not (found := re.fullmatch(r"(?:--)?([a-z][a-z-]+)(?:[= ](.*))?", text.strip(), re.DOTALL)):
+    found = re.fullmatch(r"(?:--)?([a-z][a-z-]+)(?:[= ](.*))?", text.strip(), re.DOTALL)
+    if not found:
         raise argparse.ArgumentTypeError(f"'{text}' is not one of sbatch's long options, such as account=ml")
     name, value = found.groups()
     # sbatch takes any unambiguous start of a name.

@@ -1,52 +1,77 @@
 """Gets a case's model, engine and adapters from the store, and names everything that each depends on."""
 
 import functools
-import importlib.util
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from enginegate.artifacts import bundled
+from typing_extensions import TypeVarTuple, Unpack
+
+from enginegate.artifacts import bundled, fingerprint
 from enginegate.artifacts.datasets import calibration_samples
 from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.miniatures import miniature_config
-from enginegate.artifacts.model_files import EXPORT_CONFIG, exported_formats, model_files
+from enginegate.artifacts.model_files import EXPORT_CONFIG, exported_formats
 from enginegate.artifacts.sources import locate, locate_adapter
+from enginegate.backends import worker as engine_worker
 from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
-from enginegate.errors import CheckFailed, InputError
+from enginegate.errors import CheckFailed, EngineOutOfMemory, OutOfMemory
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
+from enginegate.launch.remote import RemoteModule, name_of
+from enginegate.launch.this_rank import import_ahead
 from enginegate.launch.worker import WorkerLost
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement, build_gb
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 
-_SYNTHETIC = "enginegate.modeling.synthetic"
+if TYPE_CHECKING:
+    from enginegate.modeling import synthetic
+else:
+    synthetic = RemoteModule("enginegate.modeling.synthetic")
+
+Arguments = TypeVarTuple("Arguments")
 
 
 class Artifacts:
+    """The folders of one case: its models, the stages of its build and its adapters. Each is made on first use."""
+
     def __init__(self, session: Session, case: Case, placement: Placement) -> None:
-        self._session, self._case, self._placement = session, case, placement
+        self._session = session
+        self._store = session.store
+        self._case = case
+        self._placement = placement
         self._workers = Workers(session, case, placement)
         self._built: dict[tuple[Settings, frozenset[Ability]], list[Path]] = {}
 
+    def resolve_models(self) -> tuple[Path, Path]:
+        """Find or fetch the model and its reference now."""
+        return self.source, self.reference
+
     @functools.cached_property
     def source(self) -> Path:
+        """The model under test."""
         with self._session.stopwatch("store"):
             return self._folder(self._case.model)
 
     @property
     def revision(self) -> str | None:
         """The hub's commit, once the model has been fetched from there."""
-        return self.source.name if "source" in vars(self) and self.source.parent.name == "snapshots" else None
+        fetched = "source" in vars(self)
+        if fetched and self.source.parent.name == "snapshots":
+            return self.source.name
+        return None
 
     @functools.cached_property
     def reference(self) -> Path:
+        """The model that the engine should equal."""
         return self._folder(self._case.reference) if self._case.reference else self.source
 
     def job(self, settings: Settings, extras: frozenset[Ability] = frozenset(), weights_only: bool = False) -> Job:
+        """What the backend is told, to build or load an engine with these settings."""
         job = job_of(self._case, self._placement.device, self.source, self._served(settings))
         return replace(job, settings=settings, extras=extras, weights_only=weights_only)
 
@@ -62,7 +87,9 @@ class Artifacts:
         for folder in reversed(built):
             if (folder / EXPORT_CONFIG).is_file() and not any(folder.glob("rank*")):
                 return folder
-        return self.source if settings.quant and exported_formats(self.source)[0] == settings.quant else None
+        if settings.quant and exported_formats(self.source)[0] == settings.quant:
+            return self.source
+        return None
 
     def stages(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> list[Path]:
         """The model's folder, then the result of each stage of its build."""
@@ -75,30 +102,33 @@ class Artifacts:
         """Fetch the model, and run the first stages of its build for as long as they need no GPU."""
         self._workers.starts_ahead = False
         if not self._case.engine:
-            self._weights(self.source)
+            fingerprint.weights(self.source, self._store)  # so that its hashes are remembered
             self._build(self.job(self._case.settings), only_on_cpu=True)
 
     def _build(self, job: Job, only_on_cpu: bool = False) -> list[Path]:
-        backend, gpus = self._session.backend, self._placement.gpus
-        settings, folders, origin = job.settings, [self.source], ""
-        versions = self._session.versions(backend.packages(settings))
+        backend = self._session.backend
+        packages = backend.packages(job.settings)
+        self._session.require_packages(packages)
+        folders = [self.source]
+        previous_key = ""
         for stage in backend.stages(job):
             if only_on_cpu and not stage.on_cpu:
                 break
-            texts = tuple(calibration_samples(settings.calibration_samples)) if stage.calibrates else ()
+            texts = tuple(calibration_samples(job.settings.calibration_samples)) if stage.calibrates else ()
+            adapters = job.adapters if stage.holds_adapters else ()
+            gpus = self._placement.gpus if stage.tied_to_gpu else ()
             inputs = {
                 "backend": backend.name,
-                "weights": origin or self._weights(self.source),
+                "weights": previous_key or fingerprint.weights(self.source, self._store),
                 "settings": dict(stage.inputs),
                 "calibration": key_of(texts),
-                "adapters": [self._weights(adapter.path) for adapter in job.adapters if stage.holds_adapters],
-                "versions": versions,
-                "code": self._code(*stage.code),
-                "gpu": gpus[0].name if gpus and stage.tied_to_gpu else None,
+                "adapters": [fingerprint.weights(adapter.path, self._store) for adapter in adapters],
+                "gpu": gpus[0].name if gpus else None,
+                **self._software([backend.entry, *stage.code], packages),
             }
             request = (backend.entry, backend.arguments, stage.kind, folders[-1], replace(job, calibration=texts))
-            folders.append(self._get(stage.kind, inputs, "enginegate.backends.worker:build", *request, stage=stage))
-            origin = key_of(inputs)
+            folders.append(self._get(stage.kind, inputs, engine_worker.build, *request, stage=stage))
+            previous_key = key_of(inputs)
         return folders
 
     @functools.cached_property
@@ -107,7 +137,9 @@ class Artifacts:
         return self._served(self._case.settings)
 
     def _served(self, settings: Settings) -> list[Adapter]:
-        return self._given_adapters + (self.synthetic_adapters(settings.lora) if settings.lora else [])
+        if settings.lora:
+            return self._given_adapters + self.synthetic_adapters(settings.lora)
+        return list(self._given_adapters)
 
     @functools.cached_property
     def _given_adapters(self) -> list[Adapter]:
@@ -120,27 +152,35 @@ class Artifacts:
         ]
 
     def synthetic_adapters(self, count: int) -> list[Adapter]:
+        """Seeded LoRA adapters for the reference model."""
         settings = self._case.settings
         options = (self._case.model.lora_targets, count, settings.lora_rank, settings.lora_dtype)
-        return self._adapters("make_adapters", *options)
+        return _adapters_in(self._made_from("adapters", synthetic.make_adapters, self.reference, *options))
 
     def prompt_adapter(self) -> Adapter:
-        return self._adapters("make_prompt_adapter")[0]
+        """A seeded prompt-tuning adapter for the reference model."""
+        return _adapters_in(self._made_from("adapters", synthetic.make_prompt_adapter, self.reference))[0]
 
-    def _adapters(self, maker: str, *options: Any) -> list[Adapter]:
-        inputs = {"weights": self._weights(self.reference), "maker": maker, "options": options} | self._maker()
-        made = self._get("adapters", inputs, f"{_SYNTHETIC}:{maker}", self.reference, *options)
-        return [Adapter(folder.name, folder) for folder in sorted(made.iterdir())]
+    def derived(
+        self, function: Callable[[Path, Unpack[Arguments], Path], None], source: Path, *options: Unpack[Arguments]
+    ) -> Path:
+        """What a worker's `function(source, *options, out)` makes of a folder."""
+        return self._made_from("derived", function, source, *options)
 
-    def derived(self, function: str, source: Path, *options: Any) -> Path:
-        """What a worker's `module:function` makes of a folder."""
+    def _made_from(
+        self,
+        kind: str,
+        function: Callable[[Path, Unpack[Arguments], Path], None],
+        source: Path,
+        *options: Unpack[Arguments],
+    ) -> Path:
         inputs = {
-            "source": self._weights(source),
-            "maker": function,
+            "weights": fingerprint.weights(source, self._store),
+            "maker": name_of(function),
             "options": options,
-            "code": self._code(function.partition(":")[0]),
+            **self._software([name_of(function)]),
         }
-        return self._get("derived", inputs, function, source, *options)
+        return self._get(kind, inputs, function, source, *options)
 
     def _folder(self, model: Model) -> Path:
         if not model.miniature:
@@ -148,39 +188,50 @@ class Artifacts:
         config = miniature_config(model.miniature)
         inputs = {
             "config": config,
-            "text": self._session.store.digest(bundled.FOLDER.glob("*.txt")),
-        } | self._maker()
-        return self._get("miniatures", inputs, f"{_SYNTHETIC}:make_miniature", config)
+            "text": self._store.digest(bundled.FOLDER.glob("*.txt")),
+            **self._software([name_of(synthetic.make_miniature)]),
+        }
+        return self._get("miniatures", inputs, synthetic.make_miniature, config)
 
-    def _maker(self) -> dict[str, Any]:
-        return {"code": self._code(_SYNTHETIC), "versions": self._session.versions(("torch", "transformers"))}
-
-    def _weights(self, folder: Path) -> str:
-        try:
-            return self._session.store.digest(model_files(folder))
-        except OSError as error:
-            raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from None
-
-    def _code(self, *modules: str) -> str:
-        specs = [importlib.util.find_spec(module) for module in modules]
-        return self._session.store.digest(Path(spec.origin) for spec in specs if spec and spec.origin)
+    def _software(self, entries: Sequence[str], packages: Sequence[str] = ("torch", "transformers")) -> dict[str, Any]:
+        """The part of a key that stands for code. The versions add nothing but words for the cause of a miss."""
+        modules = [entry.partition(":")[0] for entry in entries]
+        return {
+            "versions": self._session.require_packages(packages),
+            "packages": fingerprint.packages(packages, self._store),
+            "code": fingerprint.code(modules, self._store),
+        }
 
     def _get(
-        self, kind: str, inputs: dict[str, Any], function: str, *arguments: Any, stage: Stage | None = None
+        self,
+        kind: str,
+        inputs: Mapping[str, object],
+        function: Callable[[Unpack[Arguments], Path], None],
+        *arguments: Unpack[Arguments],
+        stage: Stage | None = None,
     ) -> Path:
+        """The stored folder for some inputs. On a miss, the build worker calls `function(*arguments, out)`."""
+        session = self._session
+        case = self._case
+        step = stage or Stage(kind=kind, on_cpu=True)
+
         def build(out: Path) -> None:
-            session, case, worker = self._session, self._case, self._workers.build(stage.gpus if stage else 1)
-            if stage and not stage.on_cpu:
-                session.make_room(
-                    case, self._placement.gpus[: stage.gpus], build_gb(case.shape, case.settings) / stage.gpus
-                )
+            worker = self._workers.build(step.gpus)
+            if not step.on_cpu:
+                gigabytes = build_gb(case.shape, case.settings) / step.gpus
+                session.loader.make_room(case, self._placement.gpus[: step.gpus], gigabytes)
             try:
-                if stage and stage.imports:
-                    session.call(case, "start-up", worker, "enginegate.launch.this_rank:import_ahead", stage.imports)
+                if step.imports:
+                    session.call(case, "start-up", worker, import_ahead, step.imports)
                 session.call(case, "build", worker, function, *arguments, out)
             except WorkerLost as error:
-                raise CheckFailed(f"the build failed: {error}") from None
-            if stage and stage.spoils_worker:
-                self._session.pool.end("build")
+                failure = EngineOutOfMemory if isinstance(error, OutOfMemory) else CheckFailed
+                raise failure(f"the build failed: {error}") from None
+            if step.spoils_worker:
+                session.pool.end("build")
 
-        return self._session.store.get(kind, inputs, build, self._case.model_name).path
+        return self._store.get(kind, inputs, build, case.model_name).path
+
+
+def _adapters_in(folder: Path) -> list[Adapter]:
+    return [Adapter(adapter.name, adapter) for adapter in sorted(folder.iterdir())]

@@ -1,39 +1,67 @@
-"""The state of one case while its checks run."""
+"""The state of one case while its checks run, and the record of each check."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from typing_extensions import TypeVarTuple, Unpack
 
 from enginegate.contract import ModelFacts, Prompt, RankReport, ReferenceDevice, Scorer, Tokens
-from enginegate.errors import CheckFailed, GateError, GpuFull, NotRun, SetupError
+from enginegate.errors import CheckFailed, EngineOutOfMemory, GateError, GpuFull, NotRun, OutOfMemory, SetupError
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.in_flight import InFlight
+from enginegate.harness.loader import reference_worker
 from enginegate.harness.session import Session
 from enginegate.harness.stopwatch import Phase
 from enginegate.harness.workers import Workers
 from enginegate.launch.worker import WorkerDied, WorkerLost
 from enginegate.plan.case import Case
+from enginegate.plan.machine import used_memory_gb
+from enginegate.report.results import Facts
+
+Arguments = TypeVarTuple("Arguments")
+Returned = TypeVar("Returned")
+
+
+@dataclass
+class CheckRecord:
+    """What one check has measured. The fixtures fill it in, and it becomes the facts of the check's result."""
+
+    verdicts: list[Verdict] = field(default_factory=list)
+    engine_seconds: float = 0.0
+    """Spent in the engine's `generate`."""
+    generated_tokens: int = 0
+    longest_prompt: int = 0
+    """Of those that probes sent as tokens."""
+    divergence: dict[str, Any] | None = None
+    """For the report's plot."""
+    in_flight: InFlight | None = None
+    """What the engine was serving when this check lost it."""
+    speed: list[dict[str, Any]] = field(default_factory=list)
+    """Each measurement of the speed gate, as the report keeps it."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for verdict in self.verdicts for finding in verdict.findings]
 
 
 class CaseContext:
+    """One case while its checks run: its GPUs, artifacts and workers, and what the checks so far have shown."""
+
     def __init__(self, session: Session, case: Case) -> None:
-        self.session, self.case = session, case
+        self.session = session
+        self.case = case
         self.placement = session.place(case)
         self.artifacts = Artifacts(session, case, self.placement)
         self.workers = Workers(session, case, self.placement)
-        self.engine_seconds, self.generated_tokens = 0.0, 0
-        """Spent in, and made by, the engine's `generate` during the current check."""
-        self.longest_prompt = 0
-        """Of those that the current check's probes sent as tokens."""
+        self.check = CheckRecord()
+        """Of the check in hand."""
         self.beam_width = 1
         """What was last asked of an engine that cannot mix widths."""
-        self.verdicts: list[Verdict] = []
-        self.divergence: dict[str, Any] | None = None
-        """For the report's plot of the current check."""
         self.ranks: list[RankReport] = []
         """The engine's latest report on itself."""
         self.passed: dict[object, list[Trace]] = {}
@@ -44,73 +72,112 @@ class CaseContext:
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
         self.lost_engine = False
         """`broken` came about while the engine was at work, so it is that one check's outcome and no other's."""
-        self.in_flight: InFlight | None = None
-        """What the engine was serving when the current check lost it."""
 
     def begin_check(self) -> None:
+        """Start a new record. If the last check lost the engine, this one and those after it are not run."""
         if self.broken and self.lost_engine:
             cause = str(self.broken).partition("\n")[0]
             kind = NotRun if isinstance(self.broken, CheckFailed) else SetupError
             self.broken = kind(f"not run: in an earlier check, {cause}")
-        self.lost_engine, self.in_flight = False, None
-        self.verdicts.clear()
-        self.divergence = None
-        self.engine_seconds, self.generated_tokens, self.longest_prompt = 0.0, 0, 0
+        self.lost_engine = False
+        self.check = CheckRecord()
 
     def conclude(self, findings: Iterable[Finding]) -> Verdict:
-        self.verdicts.append(Verdict(findings))
-        self.exercised.update(finding.gate for finding in self.verdicts[-1].findings)
-        return self.verdicts[-1]
+        """Make a verdict of some gates' findings, and record it, so that it counts even if the test drops it."""
+        verdict = Verdict(findings)
+        self.check.verdicts.append(verdict)
+        self.exercised.update(finding.gate for finding in verdict.findings)
+        return verdict
+
+    def check_facts(self, failed: bool) -> Facts:
+        """What the report says of the check that has just run."""
+        check = self.check
+        facts = Facts(
+            device=self.ranks[0].device if self.ranks else None,
+            emulated=sorted({what for rank in self.ranks for what in rank.emulated}),
+            reference_dtype=(self.case.reference or self.case.model).reference_dtype,
+            seed=self.case.seed,
+            revision=self.artifacts.revision,
+            engine_seconds=round(check.engine_seconds, 4),
+            stages=self.session.stopwatch.lap(),
+            generated_tokens=check.generated_tokens,
+        )
+        if gpus := dict.fromkeys(self.placement.gpus):
+            facts["gpu_used_gb"] = [round(used_memory_gb(gpu.uuid), 1) for gpu in gpus]
+        facts["longest_prompt"] = check.longest_prompt
+        facts["findings"] = [asdict(finding) for finding in check.findings]
+        if check.divergence:
+            facts["divergence"] = check.divergence
+        if check.in_flight and failed:
+            facts["in_flight"] = check.in_flight.saved()
+        return facts
 
     def unexercised(self) -> list[str]:
         """What the case asks for that no test has put to a gate, although some test judged its output."""
+        if self.broken or not {"fidelity", "choices"} & self.exercised:
+            return []
         case = self.case
-        asked = {
+        asked_and_gates = {
             "adapters": (case.has_adapters, {"adapter"}),
             "beams": (case.settings.beams > 1, {"beams"}),
             "tasks": (case.tasks, {"ROUGE-1", "exact match"}),
             "prompts": (case.prompts, {"user prompts"}),
         }
-        judged = {"fidelity", "choices"} & self.exercised and not self.broken
-        return [name for name, (wanted, shown) in asked.items() if judged and wanted and not shown & self.exercised]
-
-    def ask_reference(self, function: str, *arguments: Any, stage: Phase = "reference") -> Any:
-        """A reference that dies is asked again. The engine is not, so no wrong answer gets a second chance."""
-        patience, tries = self.session.patience, 0
-        while True:
-            worker, tries = self.workers.reference(), tries + 1
-            try:
-                return self.session.call(
-                    self.case, stage, worker, f"enginegate.modeling.reference.worker:{function}", *arguments
-                )[0]
-            except WorkerLost as error:
-                if not isinstance(error, WorkerDied) or tries > patience.retries:
-                    raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
-                self.session.pool.incidents.retried.append(f"the reference failed: {error}")
+        return [name for name, (asked, gates) in asked_and_gates.items() if asked and not gates & self.exercised]
 
     def blame(self, what: str, error: WorkerLost) -> GateError:
-        """Memory that others held is no fault of the engine's."""
+        """The outcome of a check whose engine was lost. Memory that others held is no fault of the engine's."""
+        if not isinstance(error, OutOfMemory):
+            return CheckFailed(f"{what}: {error}")
         occupied = max((self.session.occupied_gb.get(gpu.uuid, 0) for gpu in self.placement.gpus), default=0)
-        if occupied and "out of memory" in str(error):
-            return SetupError(f"{occupied:.0f} GB of the GPU was held by others before this run, and {what}: {error}")
-        return CheckFailed(f"{what}: {error}")
+        if occupied:
+            return GpuFull(f"{occupied:.0f} GB of the GPU was held by others before this run, and {what}: {error}")
+        return EngineOutOfMemory(f"{what}: {error}")
 
-    def compute(self, function: str, scorer: Scorer, *arguments: Any) -> Any:
-        """Ask for something that runs a model. If the GPU is too full for that, the engine gives it up first."""
-        cap = self.session.reference_memory_gb
-        venue = ReferenceDevice(self.placement.device, int(cap * 1e9) if cap else None)
-        stage: Phase = "control" if scorer.control or scorer.round_to_nearest or scorer.near_tie else "reference"
+    def ask_reference(
+        self,
+        function: Callable[[Unpack[Arguments]], Returned],
+        *arguments: Unpack[Arguments],
+        phase: Phase = "reference",
+    ) -> Returned:
+        """Call a function of the reference's worker.
+
+        A reference that dies is asked again. The engine is not, so no wrong answer gets a second chance.
+        """
+        retries_left = self.session.limits.retries
+        while True:
+            worker = self.workers.reference()
+            try:
+                return self.session.call(self.case, phase, worker, function, *arguments)[0]
+            except WorkerLost as error:
+                if not isinstance(error, WorkerDied) or not retries_left:
+                    raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None
+                retries_left -= 1
+                self.session.pool.incidents.retried.append(f"the reference failed: {error}")
+
+    def compute(
+        self,
+        function: Callable[[ReferenceDevice, Scorer, Unpack[Arguments]], Returned],
+        scorer: Scorer,
+        *arguments: Unpack[Arguments],
+    ) -> Returned:
+        """Ask the reference for something that runs a model. If the GPU is too full, the engine gives it up first."""
+        cap_gb = self.session.reference_memory_gb
+        device = ReferenceDevice(self.placement.device, int(cap_gb * 1e9) if cap_gb else None)
+        is_control = scorer.control or scorer.round_to_nearest or scorer.near_tie
+        phase: Phase = "control" if is_control else "reference"
         try:
-            return self.ask_reference(function, venue, scorer, *arguments, stage=stage)
+            return self.ask_reference(function, device, scorer, *arguments, phase=phase)
         except GpuFull:
-            self.session.crowded = True
-            self.session.pool.end("engine")
-            self.session.pool.end("build")
-            return self.ask_reference(function, venue, scorer, *arguments, stage=stage)
+            self.session.loader.clear_for_reference()
+            return self.ask_reference(function, device, scorer, *arguments, phase=phase)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Tokens]:
-        encoded: list[Tokens] = self.ask_reference("encode", self.artifacts.reference, prompts)
-        return encoded
+        """By the reference's tokenizer."""
+        return self.ask_reference(reference_worker.encode, self.artifacts.reference, prompts)
+
+    def decode(self, sequences: Sequence[Tokens]) -> list[str]:
+        return self.ask_reference(reference_worker.decode, self.artifacts.reference, sequences)
 
     @property
     def original(self) -> Scorer:
@@ -119,14 +186,17 @@ class CaseContext:
 
     @functools.cached_property
     def facts(self) -> ModelFacts:
-        facts: ModelFacts = self.ask_reference("facts", self.artifacts.reference)
+        """What probes need to know of the model."""
+        facts = self.ask_reference(reference_worker.facts, self.artifacts.reference)
         if self.case.reference is None and self.case.engine is None:
             return facts
         # A boundary that only the model under test has is where it would differ from the reference.
-        # A compiled engine's folder is no model that the reference could read.
-        readable = self.case.engine and any(Path(self.case.engine).glob("model*.safetensors"))
-        own: ModelFacts = self.ask_reference(
-            "facts", Path(self.case.engine or "") if readable else self.artifacts.source
-        )
+        own = self.ask_reference(reference_worker.facts, self._model_under_test())
         edges = {own.window, own.rope_limit, own.max_positions} - {facts.window, facts.rope_limit, facts.max_positions}
         return replace(facts, other_edges=tuple(sorted(filter(None, edges))))
+
+    def _model_under_test(self) -> Path:
+        """A compiled engine's folder is no model that the reference could read, so its source stands in."""
+        if self.case.engine and any(Path(self.case.engine).glob("model*.safetensors")):
+            return Path(self.case.engine)
+        return self.artifacts.source

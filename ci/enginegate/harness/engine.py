@@ -1,27 +1,37 @@
 """The `engine` fixture: a handle on an engine that lives in a worker."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from typing_extensions import TypeVarTuple, Unpack
 
 from enginegate.artifacts.model_files import layer_weight_count
+from enginegate.backends import refusal
+from enginegate.backends import worker as engine_worker
 from enginegate.contract import Ability, Completion, Count, Job, Profile, RankReport, Request
-from enginegate.errors import CheckFailed, EngineDied, GateError, ServerBusy, Unsupported
+from enginegate.errors import CheckFailed, EngineDied, GateError, OutOfMemory, ServerBusy, Unsupported
 from enginegate.gates import evidence, fidelity
 from enginegate.gates.probing import BUDGETS, Probe, ProbeContext, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.harness.in_flight import InFlight
 from enginegate.launch.worker import TooSlow, Worker, WorkerLost
-from enginegate.plan.placement import engine_gb
 from enginegate.plan.settings import Settings
+
+Arguments = TypeVarTuple("Arguments")
+Returned = TypeVar("Returned")
 
 
 class EngineHandle:
-    """Builds and loads on first use. The worker holds one engine, so using another handle unloads this one."""
+    """What a test holds of an engine, which is built and loaded on first use.
+
+    The worker holds one engine at a time, so using another handle unloads this one.
+    """
 
     def __init__(
         self,
@@ -31,9 +41,11 @@ class EngineHandle:
         folder: Path | None = None,
         extras: frozenset[Ability] = frozenset(),
     ) -> None:
-        self.context, self._folder = context, folder
+        self.context = context
         self.settings = settings or context.case.settings
-        self._weights_only, self._extras = weights_only, extras
+        self._weights_only = weights_only
+        self._folder = folder
+        self._extras = extras
 
     def __enter__(self) -> "EngineHandle":
         self.worker()
@@ -41,10 +53,8 @@ class EngineHandle:
 
     def __exit__(self, *_: object) -> None:
         """End every rank. Using the handle again starts new ones."""
-        session = self.context.session
-        if session.used and session.used.alive and session.loaded:
-            self._call(session.used, "unload")
-        session.pool.end("engine")
+        self.unload()
+        self.context.session.loader.end_engine()
 
     def run(self, *probes: Probe) -> Run:
         """Send the probes' requests and collect the results, for `reference.judge`."""
@@ -52,37 +62,33 @@ class EngineHandle:
         run = Run(self.settings, self._weights_only, profile=self.profile())
         if limit := context.case.max_prompt:
             run.profile = replace(run.profile, max_prompt=min(limit, run.profile.max_prompt or limit))
-        routed = (
-            fidelity.sequence_spread(context.case.shape, self.settings, self._weights_only) > fidelity.SEQUENCE_SPREAD
-        )
         for probe in probes:
-            budget, seed = BUDGETS[context.case.tier], context.case.seed
-            bench = ProbeContext(probe.name, run, context.facts, budget, seed, self.generate, context.encode)
-            before = self._counts(run.profile)
-            for _ in range(fidelity.ROUTED_ROUNDS if routed and probe.varies else 1):
-                probe.script(bench)
-            after = self._counts(run.profile)
-            run.counts[probe.name] = {count: after[count] - before[count] for count in run.profile.counted}
+            self._run_probe(probe, run)
         if run.unreached and not run.samples:
             raise Unsupported(f"the engine cannot serve this probe. Not reached: {'; '.join(run.unreached)}")
         lengths = [len(sample.request.prompt) for sample in run.samples if isinstance(sample.request.prompt, tuple)]
-        context.longest_prompt = max([context.longest_prompt, *lengths])
+        context.check.longest_prompt = max([context.check.longest_prompt, *lengths])
         context.exercised.update(probe.name for probe in probes)
         run.ranks = self.ranks()
         return run
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        self.context.beam_width = max((request.beams for request in requests), default=1)
-        worker, started = self.worker(), time.monotonic()
-        completions: list[Completion] = self._call(worker, "invoke", "generate", list(requests), serving=requests)[0]
-        self.context.engine_seconds += time.monotonic() - started
-        self.context.session.pool.incidents.retried += self._call(worker, "invoke", "take_retries")[0]
-        self.context.generated_tokens += sum(len(output.tokens) for done in completions for output in done.outputs)
+        """Send requests as one batch, and return rank 0's answers. Nothing judges them."""
+        context = self.context
+        context.beam_width = max((request.beams for request in requests), default=1)
+        worker = self.worker()
+        started = time.monotonic()
+        with self._watching(serving=requests):
+            answers = context.session.call(context.case, "generate", worker, engine_worker.generate, list(requests))
+        completions, retries = answers[0]
+        context.check.engine_seconds += time.monotonic() - started
+        context.check.generated_tokens += sum(len(output.tokens) for done in completions for output in done.outputs)
+        context.session.pool.incidents.retried += retries
         return completions
 
     def profile(self) -> Profile:
         """The loaded engine's limits, and all that it or its backend lacks."""
-        profile: Profile = self.call("invoke", "profile")[0]
+        profile = self.call(engine_worker.profile)[0]
         lacks = {**self.context.session.backend.lacks(self._job), **profile.lacks}
         if profile.evidence is not None:
             lacks["live tensors"] = "this engine computes out of the worker's reach"
@@ -99,7 +105,7 @@ class EngineHandle:
 
     def ranks(self) -> list[RankReport]:
         """What each rank holds and has done."""
-        self.context.ranks = self.call("invoke", "report")
+        self.context.ranks = self.call(engine_worker.report)
         return self.context.ranks
 
     def evidence(self) -> Verdict:
@@ -114,8 +120,8 @@ class EngineHandle:
 
     def variant(self, **settings: Any) -> "EngineHandle":
         """An engine of the same model on the same ranks, with some settings changed."""
-        changed, case = self.settings.replace(**settings), self.context.case
-        if reason := self.context.session.backend.unsupported(case.shape, changed):
+        changed = self.settings.replace(**settings)
+        if reason := refusal(self.context.session.backend, replace(self.context.case, settings=changed)):
             raise Unsupported(reason)
         return EngineHandle(self.context, changed, extras=self._extras)
 
@@ -124,69 +130,87 @@ class EngineHandle:
         """Where the built engine lies."""
         return self._folder or self.context.artifacts.engine(self.settings, self._extras)
 
-    def call(self, function: str, *arguments: Any) -> list[Any]:
-        """Call a function of `backends.host` on every rank."""
-        return self._call(self.worker(), function, *arguments)
+    def call(
+        self, function: Callable[[Unpack[Arguments]], Returned] | str, *arguments: Unpack[Arguments]
+    ) -> list[Returned]:
+        """Call a function of `backends.worker`, or the one of that name, on every rank."""
+        if isinstance(function, str):
+            function = getattr(engine_worker, function)
+        worker = self.worker()
+        with self._watching():
+            return self.context.session.call(self.context.case, "generate", worker, function, *arguments)
 
     def worker(self) -> Worker:
-        """The worker, with this engine loaded."""
-        context, session = self.context, self.context.session
+        """The worker, with this engine loaded. An engine that runs out of memory gets the GPU to itself, once."""
+        context = self.context
         if context.broken:
             raise type(context.broken)(*context.broken.args)
         try:
             return self._load()
         except GateError as error:
             context.broken = error
-            if session.crowded or not context.placement.gpus or "out of memory" not in str(error):
+            gpu_was_full = isinstance(error, OutOfMemory) and context.placement.gpus
+            if not gpu_was_full or not context.session.loader.clear_for_engine():
                 raise
-        context.broken, context.lost_engine, session.crowded = None, False, True
-        session.pool.end("reference")
+        context.broken = None
+        context.lost_engine = False
         return self.worker()
 
+    def unload(self) -> None:
+        """Close the engine, so that the next use loads it afresh."""
+        with self._watching():
+            self.context.session.loader.unload_engine(self.context.case)
+
     def _load(self) -> Worker:
-        context, session, backend = self.context, self.context.session, self.context.session.backend
-        session.versions(("mpi4py", *backend.packages(self.settings)))
-        context.artifacts.source, context.artifacts.reference  # noqa: B018 - a wrong name fails before any launch
-        # No start is waited for, so they overlap the build.
-        context.workers.reference()
+        context = self.context
+        session = context.session
+        session.require_packages(("mpi4py", *session.backend.packages(self.settings)))
+        context.artifacts.resolve_models()  # a wrong name fails before any launch
+        context.workers.reference()  # its start is not waited for, so it overlaps the build
         job = self._job
-        if not backend.mixes_beam_widths(self.settings):
+        if not session.backend.mixes_beam_widths(self.settings):
             job = replace(job, settings=self.settings.replace(beams=context.beam_width))
-        worker = context.workers.engine(job)
-        engine = (context, self.folder, job)
-        if session.loaded != (worker, *engine):
-            if session.used is worker and not backend.reloads():
-                session.pool.end("engine")
-            if session.crowded:
-                session.pool.end("reference")
-            session.make_room(context.case, context.placement.gpus, engine_gb(context.case.shape, self.settings))
-            session.used = worker = context.workers.engine(job)
-            self._call(worker, "load", backend.entry, backend.arguments, self.folder, job)
-            session.loaded = (worker, *engine)
-            # Even a test that only generates must say where it ran, and what was emulated.
-            context.ranks = context.ranks or self._call(worker, "invoke", "report")
+        context.workers.engine(job)  # likewise
+        folder = self.folder
+        with self._watching():
+            worker = session.loader.load_engine(context, folder, job)
+            if not context.ranks:  # even a test that only generates must say where it ran, and what was emulated
+                context.ranks = session.call(context.case, "generate", worker, engine_worker.report)
         return worker
 
     @functools.cached_property
     def _job(self) -> Job:
         return self.context.artifacts.job(self.settings, self._extras, self._weights_only)
 
-    def _counts(self, profile: Profile) -> Mapping[Count, int]:
-        counts: Mapping[Count, int] = self.call("invoke", "counts")[0] if profile.counted else {}
-        return counts
+    def _run_probe(self, probe: Probe, run: Run) -> None:
+        context = self.context
+        case = context.case
+        probing = ProbeContext(
+            probe.name, run, context.facts, BUDGETS[case.tier], case.seed, self.generate, context.encode
+        )
+        # Where experts' routes make sequences differ widely, the gate needs more of them.
+        routed = fidelity.sequence_spread(case.shape, self.settings, self._weights_only) > fidelity.SEQUENCE_SPREAD
+        rounds = fidelity.ROUTED_ROUNDS if routed and probe.varies else 1
+        before = self._counts(run.profile)
+        for _ in range(rounds):
+            probe.script(probing)
+        after = self._counts(run.profile)
+        run.counts[probe.name] = {count: after[count] - before[count] for count in run.profile.counted}
 
-    def _call(self, worker: Worker, function: str, *arguments: Any, serving: Sequence[Request] = ()) -> list[Any]:
-        context, name = self.context, f"enginegate.backends.worker:{function}"
+    def _counts(self, profile: Profile) -> Mapping[Count, int]:
+        return self.call(engine_worker.counts)[0] if profile.counted else {}
+
+    @contextlib.contextmanager
+    def _watching(self, serving: Sequence[Request] = ()) -> Iterator[None]:
+        """Turn the loss of the engine within the block into the check's outcome."""
         try:
-            return context.session.call(
-                context.case, "load" if function in ("load", "unload") else "generate", worker, name, *arguments
-            )
+            yield
         except WorkerLost as error:
-            raise self._lost(context.blame("the engine failed", error), serving) from None
+            raise self._lost(self.context.blame("the engine failed", error), serving) from None
         except EngineDied as error:
             raise self._lost(CheckFailed(str(error)), error.requests or serving) from None
         except TooSlow as error:
-            context.broken = error
+            self.context.broken = error
             raise
         except ServerBusy as error:
             raise self._lost(error, ()) from None
@@ -195,29 +219,32 @@ class EngineHandle:
         """Note that the engine is gone, and keep what it was serving for `repro`."""
         context = self.context
         if serving and isinstance(error, CheckFailed):
-            context.in_flight = InFlight.of(
-                serving, context.case.settings, self.settings, self._weights_only, self._extras
-            )
-            error = CheckFailed(f"{error}\n{context.in_flight.advice(context.case.id)}")
-        context.broken, context.lost_engine = error, True
+            in_flight = InFlight.of(serving, context.case.settings, self.settings, self._weights_only, self._extras)
+            context.check.in_flight = in_flight
+            error = CheckFailed(f"{error}\n{in_flight.advice(context.case.id)}")
+        context.broken = error
+        context.lost_engine = True
         return error
 
 
 def _require(abilities: Sequence[Ability], lacks: Mapping[Ability, str]) -> None:
-    for ability in lacks.keys() & set(abilities):
-        raise Unsupported(f"no {ability}: {lacks[ability]}")
+    for ability in abilities:
+        if ability in lacks:
+            raise Unsupported(f"no {ability}: {lacks[ability]}")
 
 
 def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:
-    overridden = run.profile.overridden
-    findings = [Finding("overridden", "passed", "; ".join(overridden), {"settings": len(overridden)})] * bool(
-        overridden
-    )
-    if run.profile.doubt:
-        findings.append(Finding("settings", "inconclusive", run.profile.doubt))
-    if run.profile.evidence is not None:
-        return findings + [Finding.of(proof.gate, proof.problems, proof.summary) for proof in run.profile.evidence]
-    if run.settings.ranks > 1 or run.settings.quantized:
+    """The findings on whether the engine's ranks hold what its settings ask for."""
+    profile = run.profile
+    findings = []
+    if profile.overridden:
+        figures = {"settings": len(profile.overridden)}
+        findings.append(Finding("overridden", "passed", "; ".join(profile.overridden), figures))
+    if profile.doubt:
+        findings.append(Finding("settings", "inconclusive", profile.doubt))
+    if profile.evidence is not None:
+        findings += [Finding.of(proof.gate, proof.problems, proof.summary) for proof in profile.evidence]
+    elif run.settings.ranks > 1 or run.settings.quantized:
         count = layer_weight_count(context.artifacts.engine(run.settings))
         findings += evidence.judge_ranks(run.ranks, run.settings, context.case.shape, count, run.weights_only)
     return findings

@@ -13,11 +13,13 @@ from enginegate.plan.machine import Machine
 from enginegate.plan.placement import Placement
 
 WAIT_SECONDS = 2 * 3600
+"""How long a run waits for GPUs that other runs hold."""
 LEAST_SHARED_MEMORY = 2**28
+"""NCCL passes data between GPUs through /dev/shm, of which a container gets only 64 MB by default."""
 
 
 class GpusTaken(SetupError):
-    pass
+    """Other runs have held the GPUs for too long."""
 
 
 def lease(
@@ -27,13 +29,15 @@ def lease(
     before_waiting: Callable[[], None],
     patient: bool = True,
 ) -> Placement:
-    """All of the case's GPUs or none, so two runs cannot each hold half of what the other needs."""
+    """Lease all of a case's GPUs or none, so two runs cannot each hold half of what the other needs."""
     wanted = place(machine)
     if not wanted.gpus:
         return wanted
     if len(set(wanted.gpus)) > 1:
         require_shared_memory()
-    gpus, deadline, waiting = {gpu.uuid: gpu for gpu in machine.gpus}, time.monotonic() + WAIT_SECONDS, False
+    gpus = {gpu.uuid: gpu for gpu in machine.gpus}
+    deadline = time.monotonic() + WAIT_SECONDS
+    waiting = False
     while True:
         held = leases.held  # warm workers are on these
         leases.take_free(gpus)

@@ -1,6 +1,5 @@
 """The `reference` fixture: judges runs against the reference model and its control."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,61 +11,24 @@ from enginegate.errors import CheckFailed, Inconclusive, Unsupported
 from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, sampling
 from enginegate.gates.accuracy import task_prompt
 from enginegate.gates.divergence import Compared, divergence
-from enginegate.gates.probing import Run, length_limits
+from enginegate.gates.probing import Run, Sample, length_limits
 from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict, with_known_gaps
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, rank_evidence
+from enginegate.harness.loader import reference_worker
 from enginegate.harness.scoring import NO_EXPORT, Scored, Scorers, Unscored, scored_outputs, unscored_outputs
 from enginegate.plan.schema import Task
 
-
-@dataclass(frozen=True)
-class TaskRun:
-    answers: Sequence[str]
-    engine: Sequence[Completion]
-    reference: Sequence[Generated]
-
-    @property
-    def texts(self) -> tuple[list[str], list[str]]:
-        """The engine's and the reference's."""
-        return [done.outputs[0].text for done in self.engine], [done.text for done in self.reference]
-
-
-def run_task(context: CaseContext, engine: EngineHandle, task: Task, adapter: Adapter | None = None) -> TaskRun:
-    engine = engine.able_to("token ids")
-    examples, facts = examples_of(task), context.facts
-    steps = task.max_tokens or (8 if task.kind == "exact_match" else 32 if task.data == "bundled" else 100)
-    max_length, max_prompt = length_limits(facts, engine.settings, engine.profile())
-    longest = min(task.max_input_tokens, max_prompt, max_length - steps)
-    prompts = context.encode([task_prompt(task, example.prompt) for example in examples])
-    requests = [Request(prompt[:longest], steps, adapter=adapter, ignore_eos=False) for prompt in prompts]
-    size = engine.settings.max_batch_size
-    completions = [done for at in range(0, len(requests), size) for done in engine.generate(requests[at : at + size])]
-    if refused := [done.error for done in completions if not done.outputs]:
-        raise CheckFailed(f"the engine refused {len(refused)} examples: {refused[0]}")
-    generated = context.compute("generate", context.original, requests, facts.end_tokens)
-    return TaskRun([example.answer for example in examples], completions, generated)
-
-
-def note_divergence(
-    context: CaseContext,
-    finding: Finding,
-    scored: Sequence[Scored],
-    traces: Sequence[Trace],
-    answers: Sequence[Answer],
-    spread: float,
-) -> None:
-    """A check may judge several runs. The first to fail is kept, or else the last."""
-    if context.divergence and context.divergence["tokens"]:
-        return
-    rows = zip(scored, traces, answers, strict=True)
-    compared = [Compared(trace, item.query, item.logprobs, answer.logprobs) for item, trace, answer in rows]
-    decode = functools.partial(context.ask_reference, "decode", context.artifacts.reference)
-    context.divergence = divergence(compared, spread, finding.outcome == "failed", decode)
+_ANSWER_TOKENS = 8
+_BUNDLED_SUMMARY_TOKENS = 32
+_SUMMARY_TOKENS = 100
+"""As in TensorRT-LLM's examples/summarize.py, so that its published floors apply."""
 
 
 class ReferenceHandle:
+    """What a test holds of the reference. Each method gathers the reference's answers, and hands them to the gates."""
+
     def __init__(self, context: CaseContext) -> None:
         self._context = context
 
@@ -76,11 +38,13 @@ class ReferenceHandle:
 
     def judge_quality(self, run: Run) -> Verdict:
         """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
-        if (form := outputs.judge_form(run.samples, run.full_scores)).outcome != "passed":
+        form = outputs.judge_form(run.samples, run.full_scores)
+        if form.outcome != "passed":
             return self._context.conclude([form])
         scorers = Scorers(self._context, run)
         nearest = replace(scorers.control, round_to_nearest=True, control=False)
-        if not (scored := scored_outputs(run.samples)):
+        scored = scored_outputs(run.samples)
+        if not scored:
             raise Unsupported("the engine gives no log-probabilities, from which a recipe's cost is measured")
         traces, _ = self._traces(scored, self._context.original, nearest)
         findings = [quantization.judge_quality(traces, self._context.case.quality_budget)]
@@ -88,7 +52,8 @@ class ReferenceHandle:
             calibrated, _ = self._traces(scored, scorers.exact, scorers.control)
             default = self._score(replace(scorers.exact, default_kv_scales=True), [item.query for item in scored])
             rows = zip(calibrated, scored, default, strict=True)
-            findings.append(quantization.judge_kv_scales([replace(t, control=item.distance(a)) for t, item, a in rows]))
+            against_default = [replace(trace, control=item.distance(answer)) for trace, item, answer in rows]
+            findings.append(quantization.judge_kv_scales(against_default))
         return self._context.conclude(findings)
 
     def judge_accuracy(self, engine: EngineHandle, *tasks: Task) -> Verdict:
@@ -96,9 +61,8 @@ class ReferenceHandle:
         findings = []
         for task in tasks or self._context.case.tasks:
             run = run_task(self._context, engine, task)
-            findings.append(
-                accuracy.judge_accuracy(task, *(accuracy.scores(task, texts, run.answers) for texts in run.texts))
-            )
+            ours, theirs = (accuracy.scores(task, texts, run.answers) for texts in run.texts)
+            findings.append(accuracy.judge_accuracy(task, ours, theirs))
         return self._context.conclude(findings)
 
     def judge_scales(self) -> Verdict:
@@ -109,68 +73,84 @@ class ReferenceHandle:
             raise Unsupported(f"{NO_EXPORT}, so its scales are out of reach")
         source = context.artifacts.reference if context.case.engine else context.artifacts.source
         sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
-        layers, ranges = context.compute("audit_export", simulation, source, sequences)
+        layers, ranges = context.compute(reference_worker.audit_export, simulation, source, sequences)
         return context.conclude([quantization.judge_scales(layers, ranges, from_source=not context.case.engine)])
 
     def _findings(self, run: Run) -> Iterator[Finding]:
-        context, samples = self._context, run.samples
-        if (form := outputs.judge_form(samples, run.full_scores)).outcome != "passed":
-            yield form
+        """Put a run to each gate in turn. If the answers are malformed, there is nothing for the rest to judge."""
+        context = self._context
+        samples = run.samples
+        if malformed := self._malformed(run):
+            yield malformed
             return
-        folder, needed = context.artifacts.reference, outputs.texts_needed(samples)
-        expected = context.encode([sample.request.prompt for sample in samples])
-        if (prompts := outputs.judge_prompts(samples, expected)).outcome != "passed":
-            yield prompts
-            return
-        texts = dict(zip(needed, context.ask_reference("decode", folder, needed), strict=True))
-
-        scored, unscored = scored_outputs(samples), unscored_outputs(samples)
+        scored = scored_outputs(samples)
+        unscored = unscored_outputs(samples)
+        needed = outputs.texts_needed(samples)
+        texts = dict(zip(needed, context.decode(needed), strict=True))
         fed = [item.query.tokens for item in scored] + [item.output.tokens for item in unscored]
         if any(max(tokens) >= context.facts.vocab for tokens in fed):
             yield Finding("outputs", "failed", f"a generated token is outside the vocabulary of {context.facts.vocab}")
             return
+
         scorers = Scorers(context, run)
         traces, answers = self._traces(scored, scorers.exact, *scorers.controls)
+        findings = []
         if scored:
-            earlier = context.passed.setdefault((run.settings, run.weights_only), [])
-            finding = fidelity.judge_fidelity(traces, scorers.blind, scorers.spread, earlier)
-            yield with_known_gaps(scorers.qualified(finding), run.profile.known_gaps)
-            earlier += traces if finding.outcome == "passed" else []
-            note_divergence(context, finding, scored, traces, answers, scorers.spread)
+            findings.append(self._fidelity(run, scorers, scored, traces, answers))
         if unscored:
-            finding = scorers.qualified(self._choices(scorers, unscored, alone=not scored))
+            findings.append(scorers.qualified(self._choices(scorers, unscored, alone=not scored)))
+        findings += self._sampling(run, scorers, scored, answers)
+        findings.append(outputs.judge_stopping(samples, context.facts.end_tokens, texts))
+        for finding in findings:
             yield with_known_gaps(finding, run.profile.known_gaps)
-        steps = [(s.sample, s.generated, a) for s, a in zip(scored, answers, strict=True) if s.generated]
-        if draws := [sampling.Draws(sample, own, a.normaliser[-len(own.ids) :]) for sample, own, a in steps]:
-            level_error = self._level_error(scorers, scored, answers)
-            finding = sampling.judge_sampling(draws, level_error, run.profile.longest_seeded_prompt)
-            yield with_known_gaps(finding, run.profile.known_gaps)
-        finding = outputs.judge_stopping(samples, context.facts.end_tokens, texts)
-        yield with_known_gaps(finding, run.profile.known_gaps)
+
         if with_beams := [sample for sample in samples if sample.request.beams > 1]:
             yield outputs.judge_beams(with_beams)
         yield from self._adapter_effects(scorers, scored, traces, answers)
         yield from self._adapter_choices(scorers, unscored, {item.query.adapter for item in scored})
-        unreached = list(run.unreached)
-        if run.settings.block_reuse and (sharing := [sample for sample in samples if sample.shares_prefix]):
-            if "reuse counts" in run.profile.lacks:
-                unreached.append(f"proof that a prefix was reused ({run.profile.lacks['reuse counts']})")
-            else:
-                yield evidence.judge_reuse(sharing, run.counts.get(sharing[0].probe, {}).get("reused tokens", 0))
-        if "drafted tokens" in run.profile.counted:
-            drafted = sum(moved["drafted tokens"] for moved in run.counts.values())
-            accepted = sum(moved["accepted tokens"] for moved in run.counts.values())
-            yield evidence.describe_speculation(drafted, accepted)
-        if 0 < run.profile.most_scores < TOP_LOGPROBS:
-            unreached.append(f"full scores ({run.profile.lacks['full scores']})")
-        if not scored and not unscored:
-            unreached.append("the reference, since these steered outputs have no scores")
+        yield from _cache_findings(run)
         yield from rank_evidence(context, run)
-        if unreached:
+        if unreached := _not_reached(run, met_the_reference=bool(scored or unscored)):
             yield Finding("not reached", "passed", "; ".join(unreached), {"boundaries": len(unreached)})
 
+    def _malformed(self, run: Run) -> Finding | None:
+        """The finding that an answer has the wrong form, or that the engine read a prompt as other tokens."""
+        form = outputs.judge_form(run.samples, run.full_scores)
+        if form.outcome != "passed":
+            return form
+        expected = self._context.encode([sample.request.prompt for sample in run.samples])
+        prompts = outputs.judge_prompts(run.samples, expected)
+        return prompts if prompts.outcome != "passed" else None
+
+    def _fidelity(
+        self, run: Run, scorers: Scorers, scored: Sequence[Scored], traces: list[Trace], answers: Sequence[Answer]
+    ) -> Finding:
+        context = self._context
+        earlier = context.passed.setdefault((run.settings, run.weights_only), [])
+        finding = fidelity.judge_fidelity(traces, scorers.blind, scorers.spread, earlier)
+        if finding.outcome == "passed":
+            earlier += traces
+        # A check may judge several runs. The report plots the first to fail, or else the last.
+        if not (context.check.divergence and context.check.divergence["tokens"]):
+            rows = zip(scored, traces, answers, strict=True)
+            compared = [Compared(trace, item.query, item.logprobs, answer.logprobs) for item, trace, answer in rows]
+            context.check.divergence = divergence(compared, scorers.spread, finding.outcome == "failed", context.decode)
+        return scorers.qualified(finding)
+
+    def _sampling(
+        self, run: Run, scorers: Scorers, scored: Sequence[Scored], answers: Sequence[Answer]
+    ) -> Iterator[Finding]:
+        draws = []
+        for item, answer in zip(scored, answers, strict=True):
+            if item.generated:
+                steps = len(item.generated.ids)
+                draws.append(sampling.Draws(item.sample, item.generated, answer.normaliser[-steps:]))
+        if draws:
+            level_error = self._level_error(scorers, scored, answers)
+            yield sampling.judge_sampling(draws, level_error, run.profile.longest_seeded_prompt)
+
     def _level_error(self, scorers: Scorers, scored: Sequence[Scored], answers: Sequence[Answer]) -> float:
-        """Log-probabilities hide a shift of all logits, which only a penalty feels."""
+        """How far the control shifts all logits at once. Log-probabilities hide that, and only a penalty feels it."""
         if all(item.sample.request.sampling.repetition_penalty == 1 for item in scored):
             return 0.0
         errors = [
@@ -183,6 +163,7 @@ class ReferenceHandle:
     def _choices(
         self, scorers: Scorers, unscored: Sequence[Unscored], alone: bool = True, base: bool = False
     ) -> Finding:
+        """Judge outputs that lack full scores by their tokens. With `base`, as if they had no adapter."""
         queries = [replace(item.query, adapter=None) if base else item.query for item in unscored]
         answers = self._answers(scorers.exact, queries)
         queries = [replace(query, ids=answer.ids, likeliest=0) for query, answer in zip(queries, answers, strict=True)]
@@ -196,10 +177,11 @@ class ReferenceHandle:
         for adapter in dict.fromkeys(item.query.adapter for item in unscored):
             if adapter and adapter not in judged:
                 own = [item for item in unscored if item.query.adapter == adapter]
-                if stray := self._context.compute("stray_keys", scorers.exact, adapter):
+                if stray := self._context.compute(reference_worker.stray_keys, scorers.exact, adapter):
                     yield evidence.stray_adapter(adapter.name, stray)
                 else:
-                    adapted, base = self._choices(scorers, own), self._choices(scorers, own, base=True)
+                    adapted = self._choices(scorers, own)
+                    base = self._choices(scorers, own, base=True)
                     yield choices.judge_adapter_choices(adapter.name, adapted, base)
 
     def _adapter_effects(
@@ -207,19 +189,15 @@ class ReferenceHandle:
     ) -> Iterator[Finding]:
         for adapter in dict.fromkeys(filter(None, (item.query.adapter for item in scored))):
             own = [n for n, item in enumerate(scored) if item.query.adapter == adapter]
-            base = dict(
-                zip(
-                    own,
-                    self._score(scorers.exact, [replace(scored[n].query, adapter=None) for n in own]),
-                    strict=True,
-                )
-            )
-            from_base = [scored[n].distance(base[n]) for n in own]
-            effects = [distance(answers[n].logprobs, base[n].logprobs) for n in own]
-            stray = self._context.compute("stray_keys", scorers.exact, adapter)
+            base = self._score(scorers.exact, [replace(scored[n].query, adapter=None) for n in own])
+            pairs = list(zip(own, base, strict=True))
+            from_base = [scored[n].distance(plain) for n, plain in pairs]
+            effects = [distance(answers[n].logprobs, plain.logprobs) for n, plain in pairs]
+            stray = self._context.compute(reference_worker.stray_keys, scorers.exact, adapter)
             yield evidence.judge_adapter_effect(adapter.name, [traces[n] for n in own], from_base, effects, stray)
 
     def _traces(self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer) -> tuple[list[Trace], list[Answer]]:
+        """How far the engine and the controls are from `exact` at each position, and its own answers."""
         queries = [item.query for item in scored]
         answers = self._answers(exact, queries)
         rows = zip(scored, answers, *(self._score(control, queries) for control in controls), strict=True)
@@ -232,5 +210,74 @@ class ReferenceHandle:
         return answers
 
     def _score(self, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
-        answers: list[Answer] = self._context.compute("score", scorer, queries)
-        return answers
+        return self._context.compute(reference_worker.score, scorer, queries)
+
+
+@dataclass(frozen=True)
+class TaskRun:
+    """What the engine and the reference each wrote for the examples of an accuracy task."""
+
+    answers: Sequence[str]
+    engine: Sequence[Completion]
+    reference: Sequence[Generated]
+
+    @property
+    def texts(self) -> tuple[list[str], list[str]]:
+        """The engine's and the reference's."""
+        return [done.outputs[0].text for done in self.engine], [done.text for done in self.reference]
+
+
+def run_task(context: CaseContext, engine: EngineHandle, task: Task, adapter: Adapter | None = None) -> TaskRun:
+    """Put a task's examples to the engine and to the reference."""
+    engine = engine.able_to("token ids")
+    examples = examples_of(task)
+    steps = _output_tokens(task)
+    max_length, max_prompt = length_limits(context.facts, engine.settings, engine.profile())
+    longest = min(task.max_input_tokens, max_prompt, max_length - steps)
+    prompts = context.encode([task_prompt(task, example.prompt) for example in examples])
+    requests = [Request(prompt[:longest], steps, adapter=adapter, ignore_eos=False) for prompt in prompts]
+    size = engine.settings.max_batch_size
+    completions = []
+    for start in range(0, len(requests), size):
+        completions += engine.generate(requests[start : start + size])
+    if refused := [done.error for done in completions if not done.outputs]:
+        raise CheckFailed(f"the engine refused {len(refused)} examples: {refused[0]}")
+    generated = context.compute(reference_worker.generate, context.original, requests, context.facts.end_tokens)
+    return TaskRun([example.answer for example in examples], completions, generated)
+
+
+def _output_tokens(task: Task) -> int:
+    if task.max_tokens:
+        return task.max_tokens
+    if task.kind == "exact_match":
+        return _ANSWER_TOKENS
+    return _BUNDLED_SUMMARY_TOKENS if task.data == "bundled" else _SUMMARY_TOKENS
+
+
+def _cache_findings(run: Run) -> Iterator[Finding]:
+    """Proof that prefixes were reused, and what the server says of speculative decoding."""
+    sharing = _sharing_a_prefix(run)
+    if sharing and "reuse counts" not in run.profile.lacks:
+        reused = run.counts.get(sharing[0].probe, {}).get("reused tokens", 0)
+        yield evidence.judge_reuse(sharing, reused)
+    if "drafted tokens" in run.profile.counted:
+        drafted = sum(moved["drafted tokens"] for moved in run.counts.values())
+        accepted = sum(moved["accepted tokens"] for moved in run.counts.values())
+        yield evidence.describe_speculation(drafted, accepted)
+
+
+def _sharing_a_prefix(run: Run) -> list[Sample]:
+    return [sample for sample in run.samples if sample.shares_prefix and run.settings.block_reuse]
+
+
+def _not_reached(run: Run, met_the_reference: bool) -> list[str]:
+    """What a run's probes were after and could not test, which the verdict must say."""
+    lacks = run.profile.lacks
+    unreached = list(run.unreached)
+    if _sharing_a_prefix(run) and "reuse counts" in lacks:
+        unreached.append(f"proof that a prefix was reused ({lacks['reuse counts']})")
+    if 0 < run.profile.most_scores < TOP_LOGPROBS:
+        unreached.append(f"full scores ({lacks['full scores']})")
+    if not met_the_reference:
+        unreached.append("the reference, since these steered outputs have no scores")
+    return unreached

@@ -18,8 +18,11 @@ NO_EXPORT = "this engine comes with no ModelOpt export to simulate"
 
 
 class Scorers:
+    """The reference and the controls for one run, and how much noise the gates must allow for."""
+
     def __init__(self, context: CaseContext, run: Run) -> None:
-        settings, shape = run.settings, context.case.shape
+        settings = run.settings
+        shape = context.case.shape
         export = context.artifacts.export(settings)
         self.opaque = settings.quantized and export is None
         """Quantized in a way that the reference cannot see, so the control rounds the original model itself."""
@@ -46,6 +49,7 @@ class Scorers:
         self.blind = fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND
 
     def qualified(self, finding: Finding) -> Finding:
+        """The finding, with a note if the control could only guess at the engine's quantization."""
         if not self.opaque:
             return finding
         formats = " and ".join(filter(None, (self.control.quant, self.control.kv_cache and "an FP8 cache")))
@@ -68,10 +72,11 @@ class Scored:
         return distance(self.logprobs, reference.logprobs)
 
     def trace(self, reference: Answer, controls: Sequence[Answer]) -> Trace:
-        request, completion = self.sample.request, self.sample.completion
+        request = self.sample.request
+        completion = self.sample.completion
         positions = np.arange(len(self.query.tokens) - len(self.logprobs), len(self.query.tokens)) + 1
         return Trace(
-            name=self.sample.name + (f" beam {self.beam}" if request.beams > 1 else ""),
+            name=f"{self.sample.name} beam {self.beam}" if request.beams > 1 else self.sample.name,
             probe=self.sample.probe,
             unit=(completion.prompt_tokens[:BLOCK_TOKENS], request.adapter),
             batch=self.sample.batch,
@@ -86,7 +91,7 @@ class Scored:
 
 
 def scored_outputs(samples: Sequence[Sample]) -> list[Scored]:
-    """A prompt's scores join those of its first output, unless that has fewer or more columns, or none."""
+    """The outputs that have scores. A prompt's join those of its first output, if both have as many columns."""
     scored = []
     for sample in samples:
         completion = sample.completion
@@ -95,7 +100,8 @@ def scored_outputs(samples: Sequence[Sample]) -> list[Scored]:
             if parts and (output.scores is None or output.scores.ids.shape[1] != parts[0].ids.shape[1]):
                 alone = parts.pop()
                 query = Query(completion.prompt_tokens[:-1], alone.ids, sample.request.adapter)
-                scored += [Scored(sample, beam, None, query, alone.logprobs)] if query.tokens else []
+                if query.tokens:
+                    scored.append(Scored(sample, beam, None, query, alone.logprobs))
             if output.scores is None:
                 continue
             parts.append(output.scores)
@@ -119,7 +125,8 @@ class Unscored:
 
     @property
     def query(self) -> Query:
-        tokens, request = self.output.tokens, self.sample.request
+        tokens = self.output.tokens
+        request = self.sample.request
         ids = np.array(tokens, np.int64)[:, None]
         return Query(self.sample.completion.prompt_tokens + tokens[:-1], ids, request.adapter, TOP_LOGPROBS)
 
@@ -138,7 +145,7 @@ class Unscored:
 
 
 def unscored_outputs(samples: Sequence[Sample]) -> list[Unscored]:
-    """Leaves out what a guide or a processor steered, which may be any token."""
+    """The outputs with too few scores. Leaves out what a guide or a processor steered, which may be any token."""
     return [
         Unscored(sample, beam)
         for sample in samples

@@ -10,28 +10,33 @@ Phase = Literal["start-up", "store", "build", "load", "generate", "reference", "
 
 
 class Stopwatch:
+    """Charges time to phases, as in `with stopwatch("load"):`."""
+
     def __init__(self) -> None:
         self._seconds: dict[Phase, float] = {}
         self._open: list[Phase] = []
         self._since = time.monotonic()
 
     @contextlib.contextmanager
-    def __call__(self, stage: Phase) -> Iterator[None]:
-        """A stage within another stops the outer one's clock."""
+    def __call__(self, phase: Phase) -> Iterator[None]:
+        """A phase within another stops the outer one's clock."""
         self._charge()
-        self._open.append(stage)
+        self._open.append(phase)
         try:
             yield
         finally:
             self._charge()
             self._open.pop()
 
-    def lap(self) -> dict[Phase, float]:
-        """The seconds of each stage since the last lap."""
-        seconds, self._seconds = self._seconds, {}
-        return {stage: round(spent, 3) for stage, spent in seconds.items()}
+    def lap(self) -> dict[str, float]:
+        """The seconds of each phase since the last lap."""
+        seconds = self._seconds
+        self._seconds = {}
+        return {phase: round(spent, 3) for phase, spent in seconds.items()}
 
     def _charge(self) -> None:
-        before, self._since = self._since, time.monotonic()
+        now = time.monotonic()
         if self._open:
-            self._seconds[self._open[-1]] = self._seconds.get(self._open[-1], 0) + self._since - before
+            phase = self._open[-1]
+            self._seconds[phase] = self._seconds.get(phase, 0) + now - self._since
+        self._since = now

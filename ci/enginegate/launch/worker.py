@@ -243,8 +243,7 @@ class WorkerPool:
         self._logs = logs
         self._limits = limits
         self._workers: dict[str, tuple[object, Worker]] = {}
-        # A resumed run keeps the logs that it finds.
-        self._launches = max((int(log.name.partition("-")[0]) for log in logs.glob("[0-9]*-*.mpirun.log")), default=0)
+        self._launches = 0
         self.used: dict[Worker, None] = {}
         """The workers that were asked for since this was last cleared, in order."""
 
@@ -271,6 +270,9 @@ class WorkerPool:
     def _new_log_prefix(self, role: str) -> Path:
         """Lanes share the folder, so a name is claimed by making its first file."""
         self._logs.mkdir(parents=True, exist_ok=True)
+        if not self._launches:  # a resumed run keeps the logs that it finds
+            earlier = self._logs.glob("[0-9]*-*.mpirun.log")
+            self._launches = max((int(log.name.partition("-")[0]) for log in earlier), default=0)
         while True:
             self._launches += 1
             prefix = self._logs / f"{self._launches:03}-{role}"

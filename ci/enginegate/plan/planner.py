@@ -1,6 +1,7 @@
 """Expands suites into the cases of one tier, for one backend."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,12 +20,16 @@ from enginegate.plan.suite import AUTO, Cell, Suite, is_native, read_catalogue, 
 
 T = TypeVar("T")
 _PLAIN = Settings()
+_PAIR_WORTH = 2**20
+"""What covering one pair is worth. Large whole numbers keep the sums exact, and so the choice the same everywhere."""
 
 
 def shard_of(items: Sequence[T], index: int, count: int) -> list[T]:
     """Shard `index` of `count`, from 1: a run of neighbours. For steps, which have no durations."""
     total = len(items)
-    return list(items[-(-total * (index - 1) // count) : -(-total * index // count)])
+    start = math.ceil(total * (index - 1) / count)
+    end = math.ceil(total * index / count)
+    return list(items[start:end])
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class SetAside:
 
 @dataclass
 class Plan:
+    """The cases that one run is to judge, and those that it will not, each with its reason."""
+
     suites: dict[str, Path] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
@@ -63,9 +70,9 @@ class Plan:
         cases = shards[index - 1] if index <= len(shards) else []
         own = {case.id for case in cases}
         plan = replace(self, partial=self.partial | {case.suite for case in self.cases if case.id not in own})
-        return (
-            plan._with(cases) if index == 1 else replace(plan, suites=self.suites_of(cases), cases=cases, set_aside=[])
-        )
+        if index == 1:
+            return plan._with(cases)
+        return replace(plan, suites=self.suites_of(cases), cases=cases, set_aside=[])
 
     def without(self, reasons: Mapping[str, str]) -> "Plan":
         """Set aside the cases with these ids."""
@@ -81,6 +88,8 @@ class Plan:
 
 
 class Planner:
+    """Expands the suites of a folder into cases. It is told all that it needs of the backend and the models."""
+
     def __init__(
         self,
         folder: Path,
@@ -89,10 +98,17 @@ class Planner:
         backend: str,
         machine: Machine,
         shape_of: Callable[[Model], Shape],
-        unsupported: Callable[[Shape, Settings], str | None],
+        refusal: Callable[[Case], str | None],
+        uses_server: bool = False,
     ) -> None:
-        self._folder, self._tier, self._backend, self._machine = folder, tier, backend, machine
-        self._shape_of, self._unsupported = shape_of, unsupported
+        """`refusal` says why the backend cannot run a case. `uses_server` is whether it talks to a suite's server."""
+        self._folder = folder
+        self._tier = tier
+        self._backend = backend
+        self._machine = machine
+        self._shape_of = shape_of
+        self._refusal = refusal
+        self._uses_server = uses_server
         self._shapes: dict[str, Shape] = {}
 
     @cached_property
@@ -114,7 +130,8 @@ class Planner:
                 plan.notes.append(f"the {name} suite is not included: it runs only when it is named")
                 continue
             plan.suites[name] = suite.folder
-            plan.parallel |= {name} if suite.spec.parallel else set()
+            if suite.spec.parallel:
+                plan.parallel.add(name)
             self._add(suite, plan)
         return plan
 
@@ -122,8 +139,11 @@ class Planner:
         cases: dict[str, Case] = {}
         left_out: dict[str, LeftOut] = {}
 
+        unused_server = self._unused_server(suite)
+
         def admitted(case: Case, impossible: str | None) -> bool:
-            if reason := impossible or self._unsupported(case.shape, case.settings):
+            reason = impossible or unused_server or self._refusal(case)
+            if reason:
                 left_out[case.id] = LeftOut(case.id, reason)
             return reason is None
 
@@ -144,23 +164,39 @@ class Planner:
                 if admitted(case, impossible):
                     legal.setdefault(tuple(cell.values()), case)
             rows = list(legal)
-            for index in cover_pairs(rows) if self._tier == "pr" else range(len(rows)):
-                keep(legal[rows[index]])
+            if self._tier == "pr":
+                rows = [rows[index] for index in cover_pairs(rows)]
+            for row in rows:
+                keep(legal[row])
         # In this order, neighbours share a model and so a loaded reference.
         plan.cases += sorted(cases.values(), key=lambda case: case.id)
         plan.left_out += left_out.values()
 
+    def _unused_server(self, suite: Suite) -> str | None:
+        """A suite that is about a server must not turn green on another engine, unless it asks for that one too."""
+        if not suite.spec.server or self._uses_server or suite.names_backend(self._backend):
+            return None
+        return (
+            f"the suite has a server, which the {self._backend} backend would not use. "
+            f"Give --backend openai, or name {self._backend} under `backends`"
+        )
+
     def _case(self, suite: Suite, cell: Cell, needs: Needs) -> tuple[Case, str | None]:
+        """The case of one cell of a matrix, and why the model's shape rules it out, if it does."""
         values = dict(cell)
         name = values.pop("model")
         model = self._models[name]
         if name not in self._shapes:
             self._shapes[name] = model.shape or self._shape_of(model)
-        shape, automatic = self._shapes[name], values["tp"] == AUTO
-        settings = _PLAIN.model_copy(update=values | {"tp": 1} if automatic else values)
-        case_id = f"{suite.name}-{name}-{settings.label()}" + "-tp_auto" * automatic
+        shape = self._shapes[name]
+        automatic = values["tp"] == AUTO
+        if automatic:
+            values["tp"] = 1
+        settings = _PLAIN.model_copy(update=values)
+        case_id = f"{suite.name}-{name}-{settings.label()}"
         impossible = None
         if automatic:
+            case_id += "-tp_auto"
             tp = smallest_tp(shape, settings, self._machine)
             settings = settings.replace(tp=tp or 1)
             impossible = None if tp else "no legal TP makes the weights fit this machine's GPUs"
@@ -183,7 +219,7 @@ class Planner:
 
 
 def cover_pairs(rows: Sequence[Sequence[Hashable]]) -> list[int]:
-    """Indices of the chosen rows, in order. Greedy, and the same for the same input."""
+    """The indices of a few rows that hold every pair of values that any row holds. The same rows give the same few."""
     import numpy as np  # only the pr tier pays for this import
 
     if not rows:
@@ -197,24 +233,31 @@ def cover_pairs(rows: Sequence[Sequence[Hashable]]) -> list[int]:
         return list(range(len(rows)))
 
     # pairs[r] numbers the pairs that row r holds; no two column pairs share a number.
-    blocks, count = [], 0
+    blocks = []
+    count = 0
     for left, right in itertools.combinations(varying, 2):
         blocks.append(count + left * (right.max() + 1) + right)
         count = blocks[-1].max() + 1
     pairs = np.stack(blocks, axis=1)
     # Pairs that few rows hold go first, or each would cost a row of its own at the end.
     holders = np.bincount(pairs.ravel())
-    worth = np.where(holders > 0, 2**20 + 2**20 * holders[holders > 0].min() // np.maximum(holders, 1), 0)
+    rarity = _PAIR_WORTH * holders[holders > 0].min() // np.maximum(holders, 1)
+    worth = np.where(holders > 0, _PAIR_WORTH + rarity, 0)
     # A pair is taken off the gain of its rows once, so the work grows with the rows and not with their square.
     rows_holding = np.split(np.argsort(pairs.ravel()) // pairs.shape[1], np.cumsum(holders))
-    gain, chosen = worth[pairs].sum(axis=1), []
-    while gain[best := int(gain.argmax())]:
+    gain = worth[pairs].sum(axis=1)
+    chosen = []
+    while True:
+        best = int(gain.argmax())
+        if not gain[best]:
+            break
         chosen.append(best)
         for pair in pairs[best]:
             if worth[pair]:
                 gain[rows_holding[pair]] -= worth[pair]
                 worth[pair] = 0
 
+    # Later rows may have made an earlier one needless.
     covered = np.bincount(pairs[chosen].ravel())
     for index in list(chosen):
         if (covered[pairs[index]] > 1).all():

@@ -21,7 +21,7 @@ _PLACEHOLDERS = ("host", "port", "model", "name", *Settings.model_fields)
 
 
 def _root(url: str) -> str:
-    """No message here repeats the URL, which may hold a secret."""
+    """A server's URL without the API's own path. No message here repeats the URL, which may hold a secret."""
     if set(url) & set("@?#"):
         raise ValueError("a URL goes into reports, so it takes no credentials or query. Put the key in OPENAI_API_KEY")
     try:
@@ -37,14 +37,17 @@ def _root(url: str) -> str:
 def _arguments(command: Any) -> Any:
     if isinstance(command, str):
         raise ValueError('no shell reads this, so give a list of arguments: [vllm, serve, "{model}", --port, "{port}"]')
-    for argument in command if isinstance(command, list) else ():
-        if isinstance(argument, Mapping | bool):
-            raise ValueError('YAML reads {port} as a mapping, and on and off as booleans. Put such arguments in ""')
+    if isinstance(command, list) and any(isinstance(argument, Mapping | bool) for argument in command):
+        raise ValueError('YAML reads {port} as a mapping, and on and off as booleans. Put such arguments in ""')
     return command
 
 
+def _placeholders_in(command: tuple[str, ...]) -> list[str]:
+    return [name for argument in command for name in _PLACEHOLDER.findall(argument)]
+
+
 def _known_placeholders(command: tuple[str, ...]) -> tuple[str, ...]:
-    used = [name for argument in command for name in _PLACEHOLDER.findall(argument)]
+    used = _placeholders_in(command)
     for name in used:
         if name not in _PLACEHOLDERS:
             raise ValueError(unknown("placeholder", name, _PLACEHOLDERS))
@@ -60,6 +63,8 @@ def _variable(name: str) -> str:
 
 
 class Server(Record):
+    """An OpenAI-compatible server: either one that is running, or a command that starts one."""
+
     url: Annotated[str, AfterValidator(_root)] | None = None
     """A server that is already running."""
     command: Annotated[tuple[str, ...], BeforeValidator(_arguments), AfterValidator(_known_placeholders)] = ()
@@ -82,6 +87,10 @@ class Server(Record):
         if len(key) >= _SHORTEST_SECRET and any(key in part for part in (self.url or "", *self.command)):
             raise ValueError(f"this would put the API key in reports. Keep it only in {self.key_variable}")
         return self
+
+    def placeholders(self) -> list[str]:
+        """The names in braces in the command."""
+        return _placeholders_in(self.command)
 
     def arguments(self, settings: Settings, **values: object) -> list[str]:
         """The command, given the placeholders that are not settings."""

@@ -20,8 +20,6 @@ _OFF = {"none": None, "off": None, "false": None}
 DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # YAML reads `on` and `off` as booleans.
 _FMHA_ALIASES = {"true": "on", "enable": "on", "false": "off", "disable": "off"}
-ENGINE_AXES = ("gemm_plugin", "attention_plugin", "context_fmha", "build_workers")
-"""What only `trtllm-build` takes."""
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -37,6 +35,8 @@ Positive = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 
 
 class Settings(Record):
+    """How one engine is built and run. Each backend names the settings that it honours."""
+
     dtype: AnyDtype = "float32"
     quant: Annotated[Quant | None, BeforeValidator(one_of(Quant, "quantization", _OFF))] = None
     kv_cache: Annotated[KvCache | None, BeforeValidator(one_of(KvCache, "KV cache format", _OFF))] = None
@@ -80,21 +80,22 @@ class Settings(Record):
 
     @property
     def rounds_activations(self) -> bool:
+        """Whether anything but the weights is quantized, which makes the output far noisier."""
         return self.kv_cache is not None or self.quant not in (None, "int8_wo", "int4_awq")
 
     def changed(self, *axes: str) -> list[str]:
-        """Those of the axes that are not at their defaults."""
-        return [axis for axis in axes if getattr(self, axis) != _DEFAULTS[axis]]
-
-    def trtllm_only(self) -> list[str]:
-        return self.changed("runtime", *ENGINE_AXES)
+        """The settings that are not at their defaults: of these axes, or with none given, of all."""
+        return [axis for axis in axes or _DEFAULTS if getattr(self, axis) != _DEFAULTS[axis]]
 
     def replace(self, **changes: Any) -> "Settings":
+        """A copy with some settings changed, and checked as a suite's would be."""
         return Settings.model_validate({**self.__dict__, **changes})
 
     def label(self) -> str:
         """Name only what differs from the defaults, so that a new setting never changes an old id."""
-        parts: list[str] = [self.dtype, *([self.quant] if self.quant else [])]
+        parts: list[str] = [self.dtype]
+        if self.quant:
+            parts.append(self.quant)
         for name, value in self.__dict__.items():
             if name not in ("dtype", "quant") and value != _DEFAULTS[name]:
                 parts.append(_label(name, value))

@@ -124,6 +124,11 @@ class Suite:
     def matrices(self, tier: Tier, backend: str) -> Iterator[Iterator[tuple[Cell, Needs]]]:
         return (self._expand(grid) for grid in self._grids_for(backend) if TIERS.index(grid.tier) <= TIERS.index(tier))
 
+    def names_backend(self, backend: str) -> bool:
+        """Whether some case or matrix lists the backend under `backends`."""
+        in_smoke = any(backend in backends for _, backends in self._smoke)
+        return in_smoke or any(backend in grid.backends for grid in self._grids)
+
     def _grids_for(self, backend: str) -> list[_Grid]:
         return [grid for grid in self._grids if not grid.backends or backend in grid.backends]
 

@@ -44,6 +44,7 @@ class Facts(TypedDict, total=False):
     speed: list[dict[str, Any]]
     divergence: dict[str, Any]
     in_flight: dict[str, Any]
+    imported: dict[str, str]
     # These help to decide the run's verdict.
     unexercised: list[str]
     after_failure: bool

@@ -1,25 +1,30 @@
-"""The pytest plugin behind `run` and `check`: gives each test its suite's cases, and its fixtures."""
+"""Runs pytest on a plan's suites, with the plugin that gives each test its cases and its fixtures."""
 
 import contextlib
+import functools
 import inspect
 import io
 import os
 import sys
+import time
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from enginegate.artifacts import fingerprint
 from enginegate.artifacts.datasets import read_prompts
+from enginegate.artifacts.imports import loose_modules
+from enginegate.backends import worker as engine_worker
 from enginegate.contract import Adapter, Prompt
 from enginegate.errors import CheckFailed, Inconclusive, InputError, Unsupported
 from enginegate.gates.verdict import Verdict
-from enginegate.harness.context import CaseContext
+from enginegate.harness.context import CaseContext, CheckRecord
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.harness.session import Session
-from enginegate.harness.speed.gate import SpeedFixture
+from enginegate.harness.speed.gate import Speed
 from enginegate.helpers import HelperFixtures
 from enginegate.plan.case import Case
 from enginegate.plan.planner import Plan
@@ -29,12 +34,22 @@ MARKERS = (
     "cases(where): run only on the cases for which `where(case)` is true",
     "in_worker: run on every rank of the engine's worker, where `engine` is the live engine",
 )
+# The user's pytest configuration and plugins must not change a verdict, or import torch into this process.
+_ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+_OPTIONS = (
+    *("-c", os.devnull, "-p", "no:cacheprovider", "--import-mode=importlib", "--strict-markers"),
+    *("--capture=sys", "--tb=short", "--color=no", "--continue-on-collection-errors"),
+)
 
 
 class GatePlugin:
+    """Runs each test of a suite once for each of the suite's cases, and supplies the fixtures that suites use."""
+
     def __init__(self, session: Session, plan: Plan) -> None:
-        self.session, self.plan = session, plan
+        self.session = session
+        self.plan = plan
         self.context: CaseContext | None = None
+        """Of the case in hand."""
         self.checked: set[str] = set()
         """The cases that some test applies to."""
         self.last_checks: dict[str, str] = {}
@@ -43,6 +58,9 @@ class GatePlugin:
         """Tests that apply to no case of this plan."""
         self.build_failure: str | None = None
         """Why the next case's build failed, if that was tried ahead of its turn."""
+        self._began = time.time()
+        self._modules_before = set(sys.modules)
+        self._imported_in_workers: set[Path] = set()
 
     @pytest.fixture
     def case(self, request: pytest.FixtureRequest) -> Case:
@@ -50,7 +68,8 @@ class GatePlugin:
         case: Case = request.param
         if self.context is None or self.context.case is not case:
             self.context = CaseContext(self.session, case)
-            self.context.broken = CheckFailed(self.build_failure) if self.build_failure else None
+            if self.build_failure:
+                self.context.broken = CheckFailed(self.build_failure)
         if self.context.placement.skip:
             pytest.skip(self.context.placement.skip)
         self.context.begin_check()
@@ -77,11 +96,24 @@ class GatePlugin:
         """The suite's own prompts, if it names a file of them."""
         return read_prompts(Path(case.prompts)) if case.prompts else ()
 
+    @pytest.fixture
+    def speed(self, case: Case) -> Speed:
+        """Times the case's engine, and compares it with a stored baseline or with another configuration."""
+        return Speed(self._current(), self.plan.suites[case.suite].parent)
+
     def pytest_configure(self, config: pytest.Config) -> None:
         config.pluginmanager.register(HelperFixtures())
-        config.pluginmanager.register(SpeedFixture(self._current, lambda case: self.plan.suites[case.suite]))
         for marker in MARKERS:
             config.addinivalue_line("markers", marker)
+
+    def pytest_runtest_logstart(self) -> None:
+        if self.context:  # a check that is skipped before its fixtures must not report the last one's figures
+            self.context.check = CheckRecord()
+
+    def pytest_unconfigure(self) -> None:
+        """A later run in this process must load the modules anew, to run their present code and to know of them."""
+        for name in loose_modules(self._modules_before):
+            del sys.modules[name]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "case" in metafunc.fixturenames:
@@ -89,7 +121,8 @@ class GatePlugin:
             filters = [marker.kwargs["where"] for marker in metafunc.definition.iter_markers("cases")]
             cases = [case for case in self.plan.cases if case.suite == suite and all(f(case) for f in filters)]
             self.checked.update(case.id for case in cases)
-            self.idle_tests += [metafunc.definition.nodeid] * (not cases)
+            if not cases:
+                self.idle_tests.append(metafunc.definition.nodeid)
             metafunc.parametrize("case", cases, ids=[case.id for case in cases], indirect=True)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -113,6 +146,7 @@ class GatePlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        """Send an `in_worker` test to the ranks. pytest runs any other itself."""
         if not pyfuncitem.get_closest_marker("in_worker"):
             return None
         names = set(inspect.signature(pyfuncitem.function).parameters)
@@ -120,34 +154,44 @@ class GatePlugin:
             raise InputError("an in_worker test is a plain function that takes `engine`, and cannot take `reference`")
         fixtures = {name: pyfuncitem.funcargs[name] for name in names - {"engine"}}
         engine = EngineHandle(self._current())
-        answers = engine.call("run_test", pyfuncitem.path, pyfuncitem.originalname, fixtures)
+        outcomes = engine.call(engine_worker.run_test, pyfuncitem.path, pyfuncitem.originalname, fixtures)
         engine.ranks()
-        for rank, (failure, printed) in enumerate(answers):
-            print(printed, end="")
-            if failure:
-                raise CheckFailed(f"on rank {rank}:\n{failure}")
+        for rank, outcome in enumerate(outcomes):
+            self._imported_in_workers |= outcome.imported
+            print(outcome.printed, end="")
+            if outcome.failure:
+                raise CheckFailed(f"on rank {rank}:\n{outcome.failure}")
         return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Require every verdict that a test left unrequired, and refuse a test that tested nothing."""
         if case_of(item) is None:
             yield
             return
-        verdicts = self._current().verdicts
+        verdicts = self._current().check.verdicts
         try:
             yield
         except (pytest.skip.Exception, Unsupported):
             _require(verdict for verdict in verdicts if verdict.outcome == "failed")
             raise
         _require(verdicts)
-        if (
-            {"engine", "reference"} & set(getattr(item, "fixturenames", ()))
-            and not verdicts
-            and not self.session.pool.used
-        ):
+        takes_an_engine = {"engine", "reference"} & set(getattr(item, "fixturenames", ()))
+        if takes_an_engine and not verdicts and not self.session.pool.used:
             raise Inconclusive(
                 "the test returned without using its engine or the reference. To leave a case out, skip it."
             )
+
+    @functools.cached_property
+    def suites_root(self) -> Path:
+        """The folder that holds the plan's suites."""
+        return next(iter(self.plan.suites.values())).parent.resolve()
+
+    def imported_modules(self) -> dict[str, str]:
+        """The digest of each module that tests have loaded so far, and that no other fingerprint covers."""
+        files = {*loose_modules(self._modules_before).values(), *self._imported_in_workers}
+        outside = sorted(file for file in files if not file.is_relative_to(self.suites_root))
+        return fingerprint.imported(outside, self._began, self.session.store)
 
     def suite_of(self, path: Path) -> str:
         return next(name for name, folder in self.plan.suites.items() if path.is_relative_to(folder.resolve()))
@@ -168,23 +212,18 @@ def is_timed(item: pytest.Item) -> bool:
 
 
 def case_of(item: pytest.Item) -> Case | None:
+    """The case that a test runs on, unless it takes none."""
     case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
     return case if isinstance(case, Case) else None
 
 
-# The user's pytest configuration and plugins must not change a verdict, or import torch into this process.
-_ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
-_OPTIONS = (
-    *("-c", os.devnull, "-p", "no:cacheprovider", "--import-mode=importlib", "--strict-markers"),
-    *("--capture=sys", "--tb=short", "--color=no", "--continue-on-collection-errors"),
-)
-
-
 def run_pytest(plan: Plan, plugins: Sequence[object], keyword: str | None) -> str | None:
-    """Returns why it stopped early, if it did."""
+    """Run pytest on a plan's suites, in this process. Returns why it stopped early, if it did."""
     folders = [str(folder.resolve()) for folder in plan.suites.values()]
     root = os.path.commonpath([folder.resolve().parent for folder in plan.suites.values()])
-    options = [*_OPTIONS, f"--rootdir={root}", f"--confcutdir={root}", *(["-k", keyword] if keyword else [])]
+    options = [*_OPTIONS, f"--rootdir={root}", f"--confcutdir={root}"]
+    if keyword:
+        options += ["-k", keyword]
     said = io.StringIO()
     with mock.patch.dict(os.environ, _ENVIRONMENT), contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         try:
@@ -201,7 +240,7 @@ def run_pytest(plan: Plan, plugins: Sequence[object], keyword: str | None) -> st
 
 
 def _forget(places: Sequence[str]) -> None:
-    """pytest would take a later run's test file of the same name for the module that it has already imported."""
+    """Unload the suites' modules. pytest would take a later run's file of the same name for one of them."""
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.startswith(tuple(places)) and any(map(Path(file).is_relative_to, places)):

@@ -14,10 +14,14 @@ from enginegate.report.journal import Journal
 from enginegate.report.results import Result, of_cases, problem, verdict
 
 _TICK_SECONDS = 0.01
+"""The kernel rounds a process's birth down to a clock tick."""
 
 
 def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, keyword: str | None) -> Iterator[Result]:
-    """`checked` are the cases that some test applies to; None when bad input has already explained any gap."""
+    """An error for each suite, case or feature that no check judged.
+
+    `checked` are the cases that some test applies to. It is None when bad input has already explained any gap.
+    """
     if keyword and not results and not plan.partial:
         message = f"-k {keyword!r} matches no check in this tier. `enginegate plan` lists the cases."
         yield problem("enginegate", "(run)", message)
@@ -29,22 +33,34 @@ def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, ke
         if checks and all(result.outcome == "skipped" for result in checks) and suite not in plan.partial:
             yield problem(suite, "(suite)", f"every check was skipped: {checks[0].message}")
         elif not cases and not own and not keyword:
-            yield problem(suite, "(suite)", "no case is planned in this tier. See `enginegate plan`.")
+            yield problem(suite, "(suite)", _why_no_case(plan, suite))
         elif checked is not None:
             message = f"no test in {folder} applies to this case. Add a test_*.py that takes `engine`."
             yield from (problem(suite, case, message) for case in cases if case not in checked)
         # A failed check may have stopped short of a gate, and -k leaves some out on purpose.
-        for result in own if not keyword and verdict(own) == "passed" else ():
+        if keyword or verdict(own) != "passed":
+            continue
+        for result in own:
             if idle := " and ".join(result.facts.get("unexercised", ())):
                 yield problem(suite, result.facts["case"], f"the case has {idle}, but no test in {folder} judges them.")
 
 
+def _why_no_case(plan: Plan, suite: str) -> str:
+    message = "no case is planned in this tier. See `enginegate plan`."
+    for left_out in plan.left_out:
+        if left_out.id.startswith(f"{suite}-"):
+            return f"{message} It leaves out {left_out.id}: {left_out.reason}."
+    return message
+
+
 def set_aside(plan: Plan) -> list[Result]:
+    """A skipped result for each case that this run was not to start."""
     unrun = (problem(aside.case.suite, aside.case.id, aside.reason) for aside in plan.set_aside)
     return [replace(result, outcome="skipped", facts={"set_aside": True}) for result in unrun]
 
 
 def too_few(results: Sequence[Result], least: int) -> Iterator[Result]:
+    """An error if fewer checks reached a verdict than --min-checks asks for."""
     executed = sum(result.outcome in ("passed", "failed") for result in results)
     if executed < least:
         yield problem(
@@ -53,7 +69,7 @@ def too_few(results: Sequence[Result], least: int) -> Iterator[Result]:
 
 
 def never_run(tests: Sequence[str]) -> list[Result]:
-    """Only the whole nightly tier can show that a test applies to no case."""
+    """A skipped result for each test that applies to no case, which only the whole nightly tier can show."""
     message = "it applies to no case on this backend, in any tier"
     return [replace(problem(test.partition("/")[0], test, message), outcome="skipped") for test in tests]
 

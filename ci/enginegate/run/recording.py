@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,25 +10,33 @@ import pytest
 
 from enginegate.errors import CheckFailed, GateError, InputError, NotRun, Unsupported
 from enginegate.plan.case import Case
-from enginegate.plan.machine import used_memory_gb
 from enginegate.report.journal import Journal
-from enginegate.report.results import Outcome, Result, problem
+from enginegate.report.results import Facts, Outcome, Result, problem
 from enginegate.report.terminal import Terminal
 from enginegate.run.plugin import GatePlugin, case_of
 from enginegate.run.waivers.applying import Waivers
 
 
 class Listener(Protocol):
+    """Whoever is told of each check's start and result: the sink, or in a lane the way to it."""
+
     def start(self, check: str, at: float) -> None: ...
 
     def finish(self, check: str, result: Result, bad_input: bool) -> None: ...
 
 
 class ResultSink:
+    """Where every result ends up. It writes each to the journal and the terminal as it comes."""
+
     def __init__(self, journal: Journal, terminal: Terminal) -> None:
-        self.journal, self.terminal = journal, terminal
+        self.journal = journal
+        self.terminal = terminal
         self.bad_input = False
         """Some error was the user's own."""
+
+    def results(self, stopped: str | None) -> list[Result]:
+        """One for each planned check. `stopped` says why the run ended early, which makes the unfinished errors."""
+        return self.journal.ledger.results(stopped)
 
     def start(self, check: str, at: float) -> None:
         self.journal.start(check, at)
@@ -42,27 +50,35 @@ class ResultSink:
         self.terminal.finished(result)
 
     def abandon(self, check: str, why: str) -> None:
-        """Make it an error, unless it has finished."""
-        ledger = self.journal.ledger
-        if check not in ledger.finished:
-            state = "cut off" if check in ledger.started else "not run"
-            self.finish(check, replace(ledger.planned[check], outcome="errored", message=f"{state}: {why}"))
+        """Make a check an error, unless it has finished."""
+        state = self.journal.ledger
+        if check not in state.finished:
+            how = "cut off" if check in state.started else "not run"
+            self.finish(check, replace(state.planned[check], outcome="errored", message=f"{how}: {why}"))
 
     def say(self, text: str, style: str = "") -> None:
         self.terminal.say(text, style)
 
 
 class ResultsPlugin:
-    def __init__(self, gates: GatePlugin, scribe: ResultSink, repeat: Callable[[Case], str], waiving: Waivers) -> None:
-        self._gates, self._repeat, self._waiving = gates, repeat, waiving
-        self._own_scribe, self._journal, self._terminal = scribe, scribe.journal, scribe.terminal
-        self.scribe: Listener = scribe
+    """The pytest plugin that makes one `Result` of each test, from its outcome and its `CheckRecord`."""
+
+    def __init__(self, gates: GatePlugin, sink: ResultSink, repeat: Callable[[Case], str], waivers: Waivers) -> None:
+        self.listener: Listener = sink
         """A lane puts its own here."""
+        self._gates = gates
+        self._sink = sink
+        self._journal = sink.journal
+        self._terminal = sink.terminal
+        self._repeat = repeat
+        self._waivers = waivers
         self._result = problem("enginegate", "(run)", "no check has started")
-        self._started, self._bad_input = 0.0, False
+        """Of the check in hand, so far."""
+        self._started = 0.0
+        self._bad_input = False
 
     def is_waived_away(self, item: pytest.Item) -> bool:
-        return bool(self._waiving.skip_reason(self._journal.ledger.planned[item.nodeid]))
+        return bool(self._waivers.skip_reason(self._journal.ledger.planned[item.nodeid]))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
@@ -74,7 +90,7 @@ class ResultsPlugin:
             outcome: Outcome = "errored" if self._gates.session.require_gpu else "skipped"
             result = replace(result, outcome=outcome, message=f"the whole file was skipped: {_skip_reason(report)}")
         self._journal.finish(report.nodeid, [result])
-        self._own_scribe.bad_input |= report.failed
+        self._sink.bad_input |= report.failed
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._journal.plan({item.nodeid: self._blank(item) for item in session.items})
@@ -85,8 +101,9 @@ class ResultsPlugin:
         self._terminal.begin(len(left))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._started, self._bad_input = round(time.time(), 3), False
-        self.scribe.start(nodeid, self._started)
+        self._started = round(time.time(), 3)
+        self._bad_input = False
+        self.listener.start(nodeid, self._started)
         self._gates.session.pool.used.clear()
         self._gates.session.stopwatch.lap()
         self._gates.session.pool.incidents.retried[:] = self._journal.setbacks.get(nodeid, ())
@@ -94,12 +111,13 @@ class ResultsPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        self._gates.session.timeout = self._waiving.timeout(self._result)
-        if reason := self._waiving.skip_reason(self._result):
+        self._gates.session.timeout = self._waivers.timeout(self._result)
+        if reason := self._waivers.skip_reason(self._result):
             pytest.skip(reason)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        """pytest calls this after a test's set-up, its body and its teardown. After the last, the result is sent."""
         report = yield
         result = replace(self._result, seconds=self._result.seconds + report.duration)
         if hasattr(report, "wasxfail") or item.get_closest_marker("xfail"):
@@ -114,11 +132,11 @@ class ResultsPlugin:
         self._result = result
         if call.when == "teardown":
             result = self._with_facts(self._with_leaks(result), item, report.capstdout)
-            self.scribe.finish(item.nodeid, self._waiving.apply(result), self._bad_input)
+            self.listener.finish(item.nodeid, self._waivers.apply(result), self._bad_input)
         return report
 
     def _with_leaks(self, result: Result) -> Result:
-        """Otherwise the next case would run out of memory, and get the blame."""
+        """Blame this check for GPU memory that was never freed, or the next case would run out and get the blame."""
         leaked = self._gates.session.pool.incidents.leaked
         if not leaked:
             return result
@@ -128,6 +146,7 @@ class ResultsPlugin:
         return replace(result, outcome=outcome, message=f"{result.message}\n{message}".strip())
 
     def _explain(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> tuple[Outcome, str]:
+        """The outcome of a test that did not pass, and why. Only the engine's faults are failures."""
         error = call.excinfo.value if call.excinfo else None
         if report.skipped:
             return "skipped", _skip_reason(report)
@@ -141,7 +160,9 @@ class ResultsPlugin:
         return ("failed" if wrong else "errored"), report.longreprtext
 
     def _blank(self, item: pytest.Item) -> Result:
-        suite, facts = self._gates.suite_of(item.path), {}
+        """A check's result as it is planned."""
+        suite = self._gates.suite_of(item.path)
+        facts = Facts()
         if case := case_of(item):
             facts = {
                 "case": case.id,
@@ -153,34 +174,24 @@ class ResultsPlugin:
         return Result(suite=suite, classname=f"{suite}.{item.path.stem}", name=item.name, outcome="passed", facts=facts)
 
     def _with_facts(self, result: Result, item: pytest.Item, printed: str) -> Result:
-        session, context, case = self._gates.session, self._gates.context, case_of(item)
-        logs = [f"{log.parent.name}/{log.name}" for worker in session.pool.used for log in worker.logs]
+        pool = self._gates.session.pool
         facts = result.facts | {"started": self._started}
-        facts |= {
-            name: list(value) for name, value in (("logs", logs), ("retries", session.pool.incidents.retried)) if value
-        }
-        facts |= {name: value for name, value in item.user_properties if name == "speed"}
+        if logs := [f"{log.parent.name}/{log.name}" for worker in pool.used for log in worker.logs]:
+            facts["logs"] = logs
+        if pool.incidents.retried:
+            facts["retries"] = list(pool.incidents.retried)
+        if imported := self._gates.imported_modules():
+            facts["imported"] = imported
         lines = [printed]
-        if context and context.case is case:
-            if item.nodeid == self._gates.last_checks[case.id] and (idle := context.unexercised()):
+        context = self._gates.context
+        if context and context.case is case_of(item):
+            if context.check.speed:
+                facts["speed"] = context.check.speed
+            if item.nodeid == self._gates.last_checks[context.case.id] and (idle := context.unexercised()):
                 facts["unexercised"] = idle
             if result.outcome != "skipped":
-                findings = [finding for verdict in context.verdicts for finding in verdict.findings]
-                facts["device"] = context.ranks[0].device if context.ranks else None
-                facts["emulated"] = sorted({what for rank in context.ranks for what in rank.emulated})
-                facts["reference_dtype"] = (case.reference or case.model).reference_dtype
-                facts["seed"], facts["revision"] = case.seed, context.artifacts.revision
-                facts["engine_seconds"] = round(context.engine_seconds, 4)
-                facts["stages"] = session.stopwatch.lap()
-                facts["generated_tokens"] = context.generated_tokens
-                if gpus := dict.fromkeys(context.placement.gpus):
-                    facts["gpu_used_gb"] = [round(used_memory_gb(gpu.uuid), 1) for gpu in gpus]
-                facts["longest_prompt"] = context.longest_prompt
-                facts["findings"] = [asdict(finding) for finding in findings]
-                facts |= {"divergence": context.divergence} if context.divergence else {}
-                if context.in_flight and result.outcome == "failed":
-                    facts["in_flight"] = context.in_flight.saved()
-                lines += map(str, findings)
+                facts |= context.check_facts(failed=result.outcome == "failed")
+                lines += map(str, context.check.findings)
         return replace(result, output="\n".join(filter(None, lines)), facts=facts)
 
 

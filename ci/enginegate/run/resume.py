@@ -1,71 +1,78 @@
-"""What a run's results depend on, so that --resume never joins the halves of two different runs."""
+"""Starts a run's journal. With --resume it goes on from the earlier one, but only if no input has changed."""
 
 import contextlib
-import importlib.metadata
-import subprocess
-from argparse import Namespace
-from collections.abc import Iterable
 from pathlib import Path
 
-import enginegate
+from enginegate.artifacts import fingerprint
 from enginegate.artifacts.digests import key_of
-from enginegate.artifacts.sources import local_folder
-from enginegate.backends import BackendSpec
-from enginegate.plan.machine import Machine
+from enginegate.errors import GateError
+from enginegate.harness.session import Session
+from enginegate.launch.git import GitFailed, git
 from enginegate.plan.planner import Plan
+from enginegate.report.journal import Journal, JournalState, read_journal
+from enginegate.report.runs import RunRecord
+from enginegate.run.options import RunOptions
 
 _FLAGS = (
     *("tier", "keyword", "shard", "machine", "runner", "changed_since", "any_sm", "require", "share_gpu"),
     *("reference_memory", "source", "variables", "build_only"),
 )
+"""The options that change what is run or how it is judged."""
 
 
-def run_inputs(plan: Plan, backend: BackendSpec, machine: Machine, arguments: Namespace) -> dict[str, str]:
-    """A digest under each name that a message would use."""
-    models = {case.model_name: case.model for case in plan.cases}
-    folders = {name: local_folder(model) for name, model in models.items()}
-    own_files = {path for case in plan.cases for path in (case.prompts, *(task.data for task in case.tasks)) if path}
-    shared = [file for folder in plan.suites.values() for file in folder.parent.iterdir()]
-    inputs: dict[str, object] = {
-        "the backend": backend.name,
-        "the flags": [str(getattr(arguments, name, None)) for name in _FLAGS],
-        "the cases": [case.id for case in plan.cases],
-        "the suite files": _contents([*shared, *(f for folder in plan.suites.values() for f in folder.rglob("*"))]),
+def begin_journal(journal: Journal, record: RunRecord, plan: Plan, session: Session, options: RunOptions) -> None:
+    """Raises an InputError that names what has changed, so that the halves of two different runs are never joined."""
+    inputs = _inputs(plan, session, options) if options.command == "run" else {}
+    if options.resume:
+        # Nothing knew of these as the earlier run began. As new inputs, they count as changed.
+        inputs |= dict.fromkeys(_changed_since_use(read_journal(journal.path), plan, session), "changed")
+    journal.begin(record, inputs, options.resume)
+
+
+def _inputs(plan: Plan, session: Session, options: RunOptions) -> dict[str, str]:
+    """A digest of each thing that the results depend on, under the name that a message would use."""
+    machine = session.machine
+    store = session.store
+    inputs = {
+        "the backend": key_of(repr(session.backend)),
+        "the flags": key_of([str(getattr(options, name)) for name in _FLAGS]),
+        "the cases": key_of([case.id for case in plan.cases]),
+        "the suite files": fingerprint.suites(options.suites_folder, store, with_planning_files=True),
         "the git commit or its changes": _checkout(Path()),
-        "the --source checkout": _checkout(source) if (source := getattr(arguments, "source", None)) else None,
-        "the prompts or data sets": _stamps(map(Path, own_files)),
-        "enginegate": _contents(Path(enginegate.__file__).parent.rglob("*.py")),
-        "the installed packages": sorted({_label(found) for found in importlib.metadata.distributions()}),
-        "the GPUs or their driver": [machine.driver, *(gpu.name for gpu in machine.gpus)],
-        **{f"the model {name}": _stamps(folder.iterdir()) for name, folder in folders.items() if folder},
+        "the --source checkout": _checkout(options.source) if options.source else "",
+        "the GPUs or their driver": key_of([machine.driver, *(gpu.name for gpu in machine.gpus)]),
+        **fingerprint.software(store),
     }
-    return {name: key_of(value) for name, value in inputs.items()}
+    files = fingerprint.CaseFiles(store)
+    for case in plan.cases:
+        if not session.backend.place(case, machine, options.share_gpu).skip:  # or its weights are read for nothing
+            inputs |= files.local(case)
+    return inputs
 
 
-def _checkout(folder: Path) -> list[str]:
-    """Outside git there is nothing to compare."""
-    said = []
-    for question in (["rev-parse", "HEAD"], ["diff", "--no-ext-diff", "--no-textconv", "HEAD"]):
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            command = ["git", "--no-optional-locks", "-C", str(folder), *question]
-            said.append(subprocess.run(command, capture_output=True, timeout=60, check=True).stdout.decode("latin-1"))
-    return said
+def _changed_since_use(earlier: JournalState, plan: Plan, session: Session) -> list[str]:
+    """The modules that finished checks had imported, and the hub models that they ran, which are no longer the same."""
+    imported: dict[str, str] = {}
+    revisions: dict[str, str] = {}
+    for results in earlier.finished.values():
+        for result in results:
+            imported |= result.facts.get("imported", {})
+            if revision := result.facts.get("revision"):
+                revisions[result.facts["model"]] = revision
+    changed = [f"the module {path}" for path in fingerprint.changed_imports(imported, session.store)]
+    files = fingerprint.CaseFiles(session.store)
+    models = {case.model_name: case.model for case in plan.cases if case.model_name in revisions}
+    for name, model in models.items():
+        with contextlib.suppress(GateError):  # its cases will say why the hub is out of reach
+            if files.revision(model) != revisions[name]:
+                changed.append(f"the hub's commit of {name}")
+    return changed
 
 
-def _label(distribution: importlib.metadata.Distribution) -> str:
-    # The folder's name holds the version. Parsing the metadata of a few hundred packages takes a second.
-    folder = getattr(distribution, "_path", None)
-    return folder.name if folder and folder.suffix == ".dist-info" else f"{distribution.name}-{distribution.version}"
-
-
-def _contents(paths: Iterable[Path]) -> list[str]:
-    wanted = {path for path in paths if path.suffix in (".py", ".yaml", ".txt") and path.is_file()}
-    return sorted(key_of(path.read_bytes().decode("latin-1")) for path in wanted)
-
-
-def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    stamps = []
-    for path in paths:
-        with contextlib.suppress(OSError):
-            stamps.append((path.name, path.stat().st_size, path.stat().st_mtime_ns))
-    return sorted(stamps)
+def _checkout(folder: Path) -> str:
+    """The commit and the changes to it. Outside git there is nothing to compare."""
+    try:
+        commit = git(folder, "rev-parse", "HEAD")
+        return key_of([commit, git(folder, "diff", "--no-ext-diff", "--no-textconv", "HEAD")])
+    except GitFailed:
+        return ""

@@ -1,173 +1,247 @@
-"""Runs a plan and writes its report, however the run ends. `run` and `check` both end here."""
+"""Runs a plan and writes its report, however the run ends. `run`, `check` and `repro` all end in `PlanRun.execute`."""
 
 import contextlib
 import functools
-from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec
-from enginegate.cli.native import run_native
 from enginegate.errors import ExitCode, GateError
 from enginegate.harness.session import Session
 from enginegate.launch.worker import Limits
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
+from enginegate.plan.placement import Placement
 from enginegate.plan.planner import Plan
-from enginegate.plan.suite import suites_folder
 from enginegate.report.files import prepare_folder, write_report
 from enginegate.report.journal import KILLED, Journal
-from enginegate.report.results import Result, verdict
-from enginegate.report.runs import start_run
+from enginegate.report.results import Result, exit_code, problem, verdict
+from enginegate.report.runs import RunRecord, start_run
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import printable
-from enginegate.run import reconcile
+from enginegate.run import reconcile, resume
 from enginegate.run.native.runner import NativeRunner
+from enginegate.run.options import RunOptions
 from enginegate.run.parallel.dispatch import Dispatcher
 from enginegate.run.plugin import GatePlugin, run_pytest
 from enginegate.run.recording import ResultSink, ResultsPlugin
-from enginegate.run.resume import run_inputs
 from enginegate.run.reuse import Reuse
 from enginegate.run.stopping import Stopping
 from enginegate.run.waivers.applying import Waivers, wholly_waived
 from enginegate.run.watchdog import start_watchdog
 
-_EXIT_CODES = {"passed": ExitCode.PASSED, "failed": ExitCode.FAILED, "inconclusive": ExitCode.NO_VERDICT}
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """What a command has planned, and hands over to be run."""
+
+    plan: Plan
+    backend: BackendSpec
+    machine: Machine
+    repeat: Callable[[Case], str]
+    """The command that runs one case again."""
+    native: Sequence[NativeRunner] = ()
+    plugins: Sequence[object] = ()
+    """Further pytest plugins."""
+    of_suites: bool = False
+    """The tests are a suite's own, so cases may run side by side and their passes are stored."""
+    verbose: bool = False
 
 
-def open_session(arguments: Namespace, backend: BackendSpec, machine: Machine, terminal: Terminal) -> Session:
+@dataclass(frozen=True)
+class Ending:
+    """How the checks came to an end."""
+
+    stopped: str | None = None
+    """Why the run ended early, if it did."""
+    error: GateError | None = None
+    """What stopped it, if that was an error of ours or the user's."""
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """All that the report and the exit code are made from."""
+
+    results: list[Result]
+    record: RunRecord
+
+
+class PlanRun:
+    """One run of a plan. `execute` is the whole of it, and the methods below it are its steps, in order."""
+
+    def __init__(self, work: Work, options: RunOptions) -> None:
+        self._work = work
+        self._options = options
+        self._terminal = Terminal(work.verbose)
+        self._session = open_session(options, work.backend, work.machine, self._terminal)
+        self._gates = GatePlugin(self._session, work.plan)
+        self._stopping = Stopping(options.deadline, lambda: self._session.loader.release_all(at_once=True))
+        self._narrowed = bool(options.shard or options.runner or work.plan.set_aside)
+        """Other jobs have some of the cases, or some did not change, so only a merged report can judge a suite."""
+
+    def execute(self) -> ExitCode:
+        """Returns the run's exit code, or raises the error that stopped it. Either way the report is written."""
+        with contextlib.closing(Journal(self._options.out)) as journal, contextlib.ExitStack() as guards:
+            sink = self._begin_report(journal)
+            waivers = self._read_waivers()
+            leaked_processes = guards.enter_context(start_watchdog(self._options.out, journal.lock))
+            reuse = Reuse(self._gates, sink, waivers, replay=self._options.reuse)
+            ending = self._run_checks(sink, waivers, reuse, guards)
+            reconcile.left_running(journal, leaked_processes())
+            conclusion = self._conclude(sink, waivers, ending)
+            self._write_report(journal, conclusion)
+        if ending.error:
+            raise ending.error
+        if not ending.stopped:
+            reuse.keep_passes()
+        return self._sum_up(conclusion, sink.bad_input)
+
+    def _begin_report(self, journal: Journal) -> ResultSink:
+        """From here until the run ends, the report on disk is red."""
+        work = self._work
+        options = self._options
+        if not options.resume:
+            prepare_folder(options.out)
+        record = start_run(
+            options.argv,
+            work.machine,
+            tier=options.tier,
+            backend=work.backend.name,
+            suites=options.names,
+            keyword=options.keyword,
+            shard=options.shard,
+        )
+        narrowing = {"runner": options.runner, "changed_since": options.changed_since, "plan": work.plan.digest}
+        resume.begin_journal(journal, record.model_copy(update=narrowing), work.plan, self._session, options)
+        unfinished = f"{KILLED}, or is still going. `enginegate report` on this folder reads its journal"
+        write_report(journal.ledger.results(unfinished), options.out, journal.ledger.runs)
+        return ResultSink(journal, self._terminal)
+
+    def _read_waivers(self) -> Waivers:
+        """Only `run` has any. `repro` is asked to show a failure, waived or not."""
+        folder = self._options.suites_folder if self._options.command == "run" else None
+        return Waivers(folder, self._work.backend.name, self._work.machine)
+
+    def _run_checks(self, sink: ResultSink, waivers: Waivers, reuse: Reuse, guards: contextlib.ExitStack) -> Ending:
+        """Each result goes to the sink as it comes. A signal or the deadline stops this step, and no later one."""
+        try:
+            guards.enter_context(self._stopping)
+            with self._session:
+                stopped = self._run_suites(sink, waivers, reuse)
+                if self._stopping.reason:
+                    raise KeyboardInterrupt  # pytest has swallowed it
+                if not stopped:
+                    self._run_native_suites(sink.journal)
+            self._stopping.disarm()
+            ending = Ending(stopped)
+        except KeyboardInterrupt:
+            ending = Ending(self._stopping.reason or "the run was interrupted")
+        except GateError as error:
+            ending = Ending(f"the run stopped: {error}", error)
+        self._stopping.disarm()
+        self._terminal.end()
+        return ending
+
+    def _run_suites(self, sink: ResultSink, waivers: Waivers, reuse: Reuse) -> str | None:
+        """Hand the suites' tests to pytest. Returns why it stopped early, if it did."""
+        work = self._work
+        if work.plan.suites or not (work.native or self._narrowed):
+            work.backend.require_installed()
+            self._announce()
+        if not work.plan.suites:
+            return None
+        results = ResultsPlugin(self._gates, sink, work.repeat, waivers)
+        plugins = [self._gates, results, self._stopping, *work.plugins]
+        if work.of_suites:
+            plugins += [Dispatcher(self._gates, results, sink, self._options.jobs), reuse]
+        return run_pytest(work.plan, plugins, self._options.keyword)
+
+    def _announce(self) -> None:
+        plan = self._work.plan
+        gpus = ", ".join(gpu.name for gpu in self._work.machine.gpus) or "no GPU"
+        cases = "1 case" if len(plan.cases) == 1 else f"{len(plan.cases)} cases"
+        self._terminal.say(f"{cases} on the {self._work.backend.name} backend; {gpus}", "bold")
+        if plan.left_out:
+            self._terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")
+
+    def _run_native_suites(self, journal: Journal) -> None:
+        """They come last, because they install a wheel into the environment that the other suites run in."""
+
+        def record(runner: NativeRunner) -> None:
+            journal.finish(runner.suite, runner.results())
+
+        # Each step builds on those before it, so the journal keeps, and a resumed run repeats, a suite as a whole.
+        left = [runner for runner in self._work.native if runner.suite not in journal.ledger.finished]
+        for runner in left:
+            journal.plan({runner.suite: problem(runner.suite, "(suite)", "")})
+            record(runner)
+        for runner in left:
+            self._session.loader.release_all()
+            if runner.needs_gpus:
+                self._session.take_gpus(lambda machine: Placement(machine.gpus))
+            runner.run(self._terminal, functools.partial(record, runner))
+
+    def _conclude(self, sink: ResultSink, waivers: Waivers, ending: Ending) -> Conclusion:
+        """Set the results against the plan. Whatever should have been tested and was not becomes an error."""
+        plan = self._work.plan
+        results = sink.results(ending.stopped)
+        idle = False
+        if not ending.stopped:
+            results += self._untested(results, sink.bad_input)
+            idle = self._narrowed and all(one.outcome == "skipped" and one.suite in plan.partial for one in results)
+        results += reconcile.set_aside(plan)
+        notes = () if ending.stopped else tuple(waivers.notes(results))
+        record = sink.journal.ledger.runs[0].finished().model_copy(update={"idle": idle, "waiver_notes": notes})
+        return Conclusion(results, record)
+
+    def _untested(self, results: list[Result], bad_input: bool) -> list[Result]:
+        plan = self._work.plan
+        options = self._options
+        gaps: list[Result] = []
+        if plan.suites or not self._narrowed:
+            # Only -k may take a case's checks away. A conftest.py that does so must not go unseen.
+            checked = self._gates.checked if options.keyword else {str(one.facts.get("case")) for one in results}
+            gaps += reconcile.untested(plan, results, None if bad_input else checked, options.keyword)
+        gaps += wholly_waived([result for result in results + gaps if result.suite not in plan.partial])
+        gaps += reconcile.too_few(results, options.min_checks)
+        if options.command == "run" and options.tier == "nightly" and not (self._narrowed or options.keyword):
+            gaps += reconcile.never_run(self._gates.idle_tests)
+        return gaps
+
+    def _write_report(self, journal: Journal, conclusion: Conclusion) -> None:
+        record = conclusion.record
+        note = write_report(record.claim(conclusion.results), self._options.out, [record])
+        with contextlib.suppress(GateError):  # the report is written, so a full disk costs nothing more
+            journal.end()
+        if note:
+            self._terminal.say(note, "yellow")
+
+    def _sum_up(self, conclusion: Conclusion, bad_input: bool) -> ExitCode:
+        """Print the closing table, and turn the run's verdict into its exit code."""
+        out = self._options.out
+        for note in conclusion.record.waiver_notes:
+            self._terminal.say(f"waiver {printable(note)}", "yellow")
+        if conclusion.record.idle:
+            self._terminal.say(f"NOT TESTED: no check was left for this run. The report is in {out}", "bold yellow")
+            return ExitCode.PASSED
+        self._terminal.summarise(conclusion.results, out)
+        code = exit_code(verdict(conclusion.results))
+        if bad_input and code != ExitCode.FAILED:
+            return ExitCode.BAD_INPUT
+        return code
+
+
+def open_session(options: RunOptions, backend: BackendSpec, machine: Machine, terminal: Terminal) -> Session:
+    """A session with the limits that the options set. It starts no worker until one is needed."""
     return Session(
         backend=backend,
         machine=machine,
-        logs=arguments.out / "logs",
+        logs=options.out / "logs",
         store=Store(notify=lambda text: terminal.say(text, "dim")),
-        require_gpu=arguments.require == "gpu",
-        share_gpu=arguments.share_gpu,
-        reference_memory_gb=arguments.reference_memory,
-        patience=Limits(arguments.silence, arguments.retries),
+        require_gpu=options.require_gpu,
+        share_gpu=options.share_gpu,
+        reference_memory_gb=options.reference_memory,
+        limits=Limits(options.silence, options.retries),
         say=lambda text: terminal.say(text, "yellow"),
     )
-
-
-def execute(
-    plan: Plan,
-    backend: BackendSpec,
-    machine: Machine,
-    arguments: Namespace,
-    repeat: Callable[[Case], str],
-    keyword: str | None = None,
-    verbose: bool = False,
-    native: Sequence[NativeRunner] = (),
-    plugins: Sequence[object] = (),
-) -> ExitCode:
-    out, terminal, given = arguments.out, Terminal(verbose), vars(arguments).get
-    with contextlib.closing(Journal(out)) as journal, contextlib.ExitStack() as guards:
-        _begin(journal, plan, backend, machine, arguments, keyword)
-        waiving = Waivers(
-            suites_folder(arguments.suites) if arguments.command == "run" else None, backend.name, machine
-        )
-        left_by_tests = guards.enter_context(start_watchdog(out, journal.lock))
-        session, scribe = open_session(arguments, backend, machine, terminal), ResultSink(journal, terminal)
-        gates = GatePlugin(session, plan)
-        recorder = ResultsPlugin(gates, scribe, repeat, waiving)
-        stopping = Stopping(given("deadline"), lambda: session.pool.close(at_once=True))
-        reuse = Reuse(gates, scribe, waiving, replay=arguments.command == "run" and arguments.reuse)
-        lanes = Dispatcher(
-            gates, recorder, scribe, given("jobs", 0), functools.partial(reconcile.left_running, journal)
-        )
-        # `check` has one case, and no suite for a stored verdict to belong to.
-        plugins = [gates, recorder, stopping, *plugins, *([lanes, reuse] if "reuse" in arguments else [])]
-        stopped, error = None, None
-        narrowed = bool(given("shard") or given("runner") or plan.set_aside)
-        try:
-            guards.enter_context(stopping)
-            with session:
-                if plan.suites or not (native or narrowed):
-                    backend.require_installed()
-                    _announce(plan, backend, machine, terminal)
-                if plan.suites:
-                    stopped = run_pytest(plan, plugins, keyword)
-                if stopping.reason:
-                    raise KeyboardInterrupt  # pytest has swallowed it
-                if not stopped:
-                    run_native(native, session, journal, terminal)
-            stopping.disarm()
-        except KeyboardInterrupt:
-            stopped = stopping.reason or "the run was interrupted"
-        except GateError as raised:
-            stopped, error = f"the run stopped: {raised}", raised
-        stopping.disarm()
-        terminal.end()
-
-        reconcile.left_running(journal, left_by_tests())
-        results = journal.ledger.results(stopped)
-        if not stopped:
-            results += _gaps(gates, results, arguments, keyword, narrowed, scribe.bad_input)
-        # The cases that could give a verdict fell to other jobs or did not change, so the merged report decides.
-        idle = narrowed and not stopped and all(r.outcome == "skipped" and r.suite in plan.partial for r in results)
-        results += reconcile.set_aside(plan)
-        run = journal.ledger.runs[0].finished().model_copy(update={"idle": idle})
-        run = run.model_copy(update={"waiver_notes": () if stopped else tuple(waiving.notes(results))})
-        note = write_report(run.claim(results), out, [run])
-        with contextlib.suppress(GateError):  # the report is written, so a full disk costs nothing more
-            journal.end()
-    if not stopped:
-        reuse.keep_passes()
-    if error:
-        raise error
-    if note:
-        terminal.say(note, "yellow")
-    for stale in run.waiver_notes:
-        terminal.say(f"waiver {printable(stale)}", "yellow")
-    if idle:
-        terminal.say(f"NOT TESTED: no check was left for this run. The report is in {out}", "bold yellow")
-        return ExitCode.PASSED
-    terminal.summarise(results, out)
-    code = _EXIT_CODES[verdict(results)]
-    return ExitCode.BAD_INPUT if scribe.bad_input and code != ExitCode.FAILED else code
-
-
-def _gaps(
-    gates: GatePlugin, results: list[Result], arguments: Namespace, keyword: str | None, narrowed: bool, bad_input: bool
-) -> list[Result]:
-    """What a run that came to its end has left untested."""
-    plan, gaps = gates.plan, []
-    if plan.suites or not narrowed:
-        # Only -k may take a case's checks away. A conftest.py that does so must not go unseen.
-        checked = gates.checked if keyword else {str(result.facts.get("case")) for result in results}
-        gaps += list(reconcile.untested(plan, results, None if bad_input else checked, keyword))
-    gaps += wholly_waived([result for result in results + gaps if result.suite not in plan.partial])
-    gaps += reconcile.too_few(results, getattr(arguments, "min_checks", 0))
-    if arguments.command == "run" and arguments.tier == "nightly" and not (narrowed or keyword):
-        gaps += reconcile.never_run(gates.idle_tests)
-    return gaps
-
-
-def _begin(
-    journal: Journal, plan: Plan, backend: BackendSpec, machine: Machine, arguments: Namespace, keyword: str | None
-) -> None:
-    """From here until the run ends, the report on disk is red."""
-    resume = getattr(arguments, "resume", False)
-    if not resume:
-        prepare_folder(arguments.out)
-    run = start_run(
-        arguments.argv,
-        machine,
-        tier=arguments.tier,
-        backend=backend.name,
-        suites=getattr(arguments, "names", list(plan.suites)),
-        keyword=keyword,
-        shard=getattr(arguments, "shard", None),
-    )
-    narrowing = {name: getattr(arguments, name, None) for name in ("runner", "changed_since")}
-    run = run.model_copy(update=narrowing | {"plan": plan.digest})
-    journal.begin(run, run_inputs(plan, backend, machine, arguments), resume)
-    unfinished = f"{KILLED}, or is still going. `enginegate report` on this folder reads its journal"
-    write_report(journal.ledger.results(unfinished), arguments.out, journal.ledger.runs)
-
-
-def _announce(plan: Plan, backend: BackendSpec, machine: Machine, terminal: Terminal) -> None:
-    gpus, count = ", ".join(gpu.name for gpu in machine.gpus) or "no GPU", len(plan.cases)
-    terminal.say(f"{count} case{'s' * (count != 1)} on the {backend.name} backend; {gpus}", "bold")
-    if plan.left_out:
-        terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")

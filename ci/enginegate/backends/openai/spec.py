@@ -10,24 +10,38 @@ from enginegate.artifacts.model_files import read_json
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.contract import Ability, Job
 from enginegate.errors import InputError
+from enginegate.plan.case import Case
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 HOST = "127.0.0.1"
 NO_SERVER = "the openai backend needs a server. Add `server:` to suite.yaml, with a url or a command."
+_DESCRIBE_THE_SERVER = frozenset(
+    {"dtype", "quant", "kv_cache", "max_batch_size", "max_seq_len", "max_input_len", "block_reuse"}
+)
+"""These are applied on our side: they choose the control, size the probes and say whether reuse must be shown."""
 _OUT_OF_REACH: tuple[Ability, ...] = ("logits", "processors", "prompt tuning", "statistics", "saving")
 _NOT_SENT: tuple[Ability, ...] = ("guides", "async")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OpenaiSpec(BackendSpec):
+    """Any server with an OpenAI-compatible API, whether it is running or a suite starts it."""
+
     name: str = "openai"
     entry: str = "enginegate.backends.openai.backend:OpenaiBackend"
     runs_on_cpu: bool = True
+    uses_server: bool = True
+
+    def honours(self) -> frozenset[str]:
+        return _DESCRIBE_THE_SERVER
+
+    def unapplied(self, case: Case) -> list[str]:
+        """A server that a suite starts also gets the settings that its command has placeholders for."""
+        passed_on = case.server.placeholders() if case.server else []
+        return [name for name in super().unapplied(case) if name not in passed_on]
 
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:
-        if axes := settings.trtllm_only():
-            return f"only the trtllm backend has {', '.join(axes)}"
         if settings.beams > 1:
             return "the openai backend does not ask a server for beams"
         if settings.lora:

@@ -38,6 +38,7 @@ def distributions() -> dict[Library, str]:
 
 
 def choose_library(on_gpu: bool) -> Library:
+    """The library that builds engines here. Only TensorRT-RTX can do so with no GPU."""
     installed = distributions()
     if not installed:
         raise SetupError(f"neither tensorrt nor tensorrt-rtx is installed. {INSTALL}")
@@ -48,7 +49,9 @@ def choose_library(on_gpu: bool) -> Library:
     return "tensorrt_rtx"
 
 
-_HERE = "enginegate.backends.tensorrt"
+_HONOURED = frozenset(
+    {"dtype", "attention", "beams", "max_batch_size", "max_seq_len", "max_input_len", "prefill_chunk", "block_reuse"}
+)
 _EXPORTER = ("torch", "transformers", "onnx", "onnxscript")
 _EXPORTED_EXPERTS = ("mixtral", "phimoe")
 _NO_ADAPTERS = "the tensorrt backend's graph has no inputs for adapters; merge one into the model to check it"
@@ -62,8 +65,10 @@ _LACKS: Mapping[Ability, str] = {
 
 @dataclass(frozen=True, kw_only=True)
 class TensorrtSpec(BackendSpec):
+    """Plain TensorRT: a model is exported to ONNX and built into one engine for one GPU."""
+
     name: str = "tensorrt"
-    entry: str = f"{_HERE}.backend:TensorrtBackend"
+    entry: str = "enginegate.backends.tensorrt.backend:TensorrtBackend"
     runs_on_cpu: bool = True
     in_process: bool = True
 
@@ -72,9 +77,10 @@ class TensorrtSpec(BackendSpec):
         if missing := [package for package in self.packages(Settings()) if not installed_version(package)]:
             raise SetupError(f"the tensorrt backend needs {', '.join(missing)}. {INSTALL}")
 
+    def honours(self) -> frozenset[str]:
+        return _HONOURED
+
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:
-        if settings.trtllm_only():
-            return TORCH.unsupported(shape, settings)
         if settings.ranks > 1:
             return "the tensorrt backend builds one engine for one GPU, with no TP or PP"
         if settings.quantized:
@@ -116,12 +122,10 @@ class TensorrtSpec(BackendSpec):
         graph = Stage(
             kind=GRAPHS,
             inputs={axis: getattr(job.settings, axis) for axis in GRAPH_AXES},
-            code=(f"{_HERE}.export", "enginegate.modeling.loading"),
         )
         engine = Stage(
             kind=ENGINES,
             inputs={axis: getattr(job.settings, axis) for axis in ENGINE_AXES},
-            code=(f"{_HERE}.backend", f"{_HERE}.builder", f"{_HERE}.layout"),
             tied_to_gpu=True,
         )
         return [graph, engine]
@@ -129,7 +133,8 @@ class TensorrtSpec(BackendSpec):
     def commands(self, job: Job) -> Sequence[str]:
         settings = job.settings
         longest = min(settings.max_seq_len, job.shape.positions or settings.max_seq_len)
-        rows, prompt = max(settings.max_batch_size, settings.beams), min(settings.max_input_len or longest, longest)
+        rows = max(settings.max_batch_size, settings.beams)
+        prompt = min(settings.max_input_len or longest, longest)
         run = f"TensorRT runs {PLAN}" if job.device == "cuda" else f"ONNX Runtime runs {GRAPH}; {PLAN} is not executed"
         return [
             f"torch.export, torch.onnx.export: {job.source} in {settings.dtype}, {settings.attention} attention, "

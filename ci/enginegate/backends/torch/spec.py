@@ -14,18 +14,30 @@ from enginegate.plan.shape import Shape
 
 _NO_PARALLEL_PLAN = ("gpt2", "gptj")
 _BEAMS_TO_CHECK = 4
+_HONOURED = frozenset(
+    {
+        *("dtype", "quant", "kv_cache", "calibration_samples"),
+        *("tp", "pp", "ep", "embedding"),
+        *("lora", "lora_rank", "lora_dtype", "adapter_slots"),
+        *("max_batch_size", "max_seq_len", "max_input_len"),
+        *("attention", "beams", "prefill_chunk", "block_reuse"),
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TorchSpec(BackendSpec):
+    """The embedded engine, on transformers' models. It runs on any machine."""
+
     name: str = "torch"
     entry: str = "enginegate.backends.torch.backend:TorchBackend"
     runs_on_cpu: bool = True
     in_process: bool = True
 
+    def honours(self) -> frozenset[str]:
+        return _HONOURED
+
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:
-        if axes := settings.trtllm_only():
-            return f"only the trtllm backend has {', '.join(axes)}"
         if settings.quant in ("w4a8_awq", "nvfp4"):
             return f"the torch backend has no {settings.quant} kernels"
         if settings.ranks > 1 and shape.family in _NO_PARALLEL_PLAN:
@@ -45,7 +57,9 @@ class TorchSpec(BackendSpec):
         return None
 
     def packages(self, settings: Settings) -> tuple[str, ...]:
-        return ("torch", "transformers", *(["nvidia-modelopt"] if settings.quantized else []))
+        if settings.quantized:
+            return ("torch", "transformers", "nvidia-modelopt")
+        return ("torch", "transformers")
 
     def stages(self, job: Job) -> Sequence[Stage]:
         settings = job.settings
@@ -60,10 +74,12 @@ class TorchSpec(BackendSpec):
         settings = job.settings
         build = f"transformers: save {job.source} in {settings.dtype}"
         if settings.quantized:
-            formats = " and ".join(
-                filter(None, (settings.quant, settings.kv_cache and f"{settings.kv_cache} KV cache"))
-            )
-            build = f"ModelOpt: calibrate and export {job.source} with {formats} over {settings.dtype}"
+            formats: list[str] = []
+            if settings.quant:
+                formats.append(settings.quant)
+            if settings.kv_cache:
+                formats.append(f"{settings.kv_cache} KV cache")
+            build = f"ModelOpt: calibrate and export {job.source} with {' and '.join(formats)} over {settings.dtype}"
         return [build, f"mpirun -n {settings.ranks} python -m enginegate.launch.rank"]
 
     def defaults(self, model: Path) -> dict[str, Any]:
@@ -76,7 +92,6 @@ def checkpoint_stage(settings: Settings) -> Stage:
     return Stage(
         kind="checkpoints",
         inputs={name: getattr(settings, name) for name in names},
-        code=("enginegate.modeling.checkpoint", "enginegate.modeling.tensors", "enginegate.modeling.loading"),
         calibrates=settings.quantized,
         # Calibration runs on the device, and its arithmetic ends up in the scales.
         tied_to_gpu=settings.quantized,

@@ -7,7 +7,7 @@ from enginegate.backends.trtllm.line import Line, LlmRuntime, runtime_of
 from enginegate.backends.trtllm.lora import FAMILIES_WITHOUT_LORA
 from enginegate.contract import BLOCK_TOKENS, Ability
 from enginegate.plan.machine import Needs
-from enginegate.plan.settings import ENGINE_AXES, Settings
+from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 # Families that are known not to load. Any other is tried, and TensorRT-LLM says if it has no such architecture.
@@ -15,6 +15,8 @@ _NO_ENGINE = ("glm", "gpt_neox")
 _NO_PYTORCH = (*_NO_ENGINE, "chatglm", "gpt2", "gptj", "phi", "phi3small", "phimoe", "skywork")
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 _PLAIN_HEADS = ("llama", "mixtral", "phi", "phi3", "gpt2", "gptj")
+_BUILD_SETTINGS = ("gemm_plugin", "attention_plugin", "context_fmha", "build_workers")
+"""What only `trtllm-build` takes."""
 
 _EVERYWHERE: dict[Ability, str] = {
     "full scores": "TensorRT-LLM gives no raw logits for beams, or for a request that steers them",
@@ -40,8 +42,12 @@ LACKS: Mapping[LlmRuntime, Mapping[Ability, str]] = {
 
 
 def unsupported(line: Line, shape: Shape, settings: Settings) -> str | None:
-    runtime = runtime_of(line, settings)
-    if reason := (_on_pytorch if runtime == "pytorch" else _on_engine)(line, shape, settings):
+    """Why this line cannot run such an engine, if it cannot."""
+    if runtime_of(line, settings) == "pytorch":
+        reason = _on_pytorch(line, shape, settings)
+    else:
+        reason = _on_engine(line, shape, settings)
+    if reason:
         return reason
     if settings.dtype == "float32":
         return "TensorRT-LLM is for float16 and bfloat16; it computes float32 with fewer bits"
@@ -63,7 +69,7 @@ def _on_pytorch(line: Line, shape: Shape, settings: Settings) -> str | None:
     where = "TensorRT-LLM's PyTorch runtime" if line == "1.2" else f"TensorRT-LLM {line}"
     if shape.family in _NO_PYTORCH:
         return f"{where} does not support the {shape.family} family"
-    if axes := settings.changed(*ENGINE_AXES, "embedding"):
+    if axes := settings.changed(*_BUILD_SETTINGS, "embedding"):
         return f"{where} builds no engine, so it has no {', '.join(axes)}"
     if settings.quant in ("int8_wo", "int8_sq"):
         return f"{where} has no INT8 kernels"
@@ -87,6 +93,7 @@ def _on_engine(line: Line, shape: Shape, settings: Settings) -> str | None:
 
 
 def needs(runtime: LlmRuntime, settings: Settings) -> Needs:
+    """The generations of GPU for which a runtime has the kernels that these settings need."""
     if runtime == "pytorch":
         return Needs(min_sm=80, max_sm=119 if settings.quant in ("int4_awq", "w4a8_awq") else None)
     has_integers = settings.quant in ("int8_wo", "int8_sq", "int4_awq", "w4a8_awq")

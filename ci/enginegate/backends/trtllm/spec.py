@@ -2,9 +2,9 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from enginegate.artifacts.model_files import read_json
 from enginegate.backends.spec import BackendSpec, Stage
@@ -15,25 +15,59 @@ from enginegate.backends.trtllm.calls import Call
 from enginegate.backends.trtllm.line import Line, installed_line, require_import, runtime_of
 from enginegate.backends.trtllm.user_files import dtype_in, require_whole_contexts, settings_in
 from enginegate.contract import Ability, Job
-from enginegate.errors import InputError
+from enginegate.errors import InputError, SetupError, Unsupported
 from enginegate.plan.machine import Needs
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 LAUNCHER = "trtllm-llmapi-launch"
-_CODE = (
-    "enginegate.backends.trtllm.building",
-    "enginegate.backends.trtllm.backend",
-    "enginegate.backends.trtllm.user_files",
+_HONOURED = frozenset(
+    {
+        *("dtype", "quant", "kv_cache", "calibration_samples"),
+        *("tp", "pp", "ep", "embedding"),
+        *("lora", "lora_rank", "lora_dtype", "adapter_slots"),
+        *("max_batch_size", "max_seq_len", "max_input_len"),
+        *("beams", "prefill_chunk", "block_reuse"),
+        *("runtime", "gemm_plugin", "attention_plugin", "context_fmha", "build_workers"),
+    }
 )
+_NGC_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
+_NGC_RELEASES = {"1.2": "1.2.1", "1.3": "1.3.0", "1.4": "1.4.0rc1"}
 _CHECKPOINT_AXES = ("dtype", "quant", "kv_cache", "tp", "pp", "ep", "embedding")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrtllmSpec(BackendSpec):
+    """TensorRT-LLM, on one line of its releases."""
+
     name: str = "trtllm"
     entry: str = "enginegate.backends.trtllm.backend:TrtllmBackend"
     line: Line = field(default_factory=lambda: installed_line() or "1.2")
+    mpi_type: str = "pmix"  # its ranks talk through MPI, and its images have Open MPI
+
+    def honours(self) -> frozenset[str]:
+        return _HONOURED
+
+    def planned_line(self) -> str:
+        return self.line
+
+    def for_line(self, line: str) -> "TrtllmSpec":
+        return replace(self, line=cast(Line, line))
+
+    def require_planned_line(self) -> None:
+        installed = installed_line()
+        if installed not in (None, self.line):
+            raise SetupError(
+                f"the plan is for TensorRT-LLM {self.line}, but {installed} is installed. Declare that line."
+            )
+
+    def image(self) -> str:
+        return f"{_NGC_IMAGE}:{_NGC_RELEASES[self.line]}"
+
+    def benchmark(self, settings: Settings) -> str:
+        if runtime_of(self.line, settings) == "runner":
+            raise Unsupported("trtllm-bench uses the LLM API, which refuses an engine with no attention plugin")
+        return "enginegate.backends.trtllm.bench:run"
 
     def require_installed(self) -> None:
         require_import()
@@ -65,7 +99,6 @@ class TrtllmSpec(BackendSpec):
         checkpoint = Stage(
             kind="trtllm-checkpoints",
             inputs={name: getattr(settings, name) for name in _CHECKPOINT_AXES},
-            code=_CODE,
             calibrates=settings.quantized,
             spoils_worker=settings.kv_cache is not None,  # quantize_and_export edits ModelOpt's shared recipe
             tied_to_gpu=settings.quantized,
@@ -73,7 +106,6 @@ class TrtllmSpec(BackendSpec):
         engine = Stage(
             kind="trtllm-engines",
             inputs=building.build_flags(job),
-            code=_CODE,
             holds_adapters=True,
             tied_to_gpu=True,
             gpus=settings.build_workers,
@@ -92,17 +124,12 @@ class TrtllmSpec(BackendSpec):
 
     def steps(self, job: Job) -> list[Call | list[str]]:
         """Every call and command from the model's folder to a loaded engine."""
-        settings, runtime = job.settings, runtime_of(self.line, job.settings)
-        checkpoint, engine = Path("CHECKPOINT"), Path("ENGINE")
-        launch = [
-            "mpirun",
-            "-n",
-            str(settings.ranks),
-            *(self.driver(job) or ()),
-            "python",
-            "-m",
-            "enginegate.launch.rank",
-        ]
+        settings = job.settings
+        runtime = runtime_of(self.line, settings)
+        checkpoint = Path("CHECKPOINT")
+        engine = Path("ENGINE")
+        wrapper = self.driver(job) or ()
+        launch = ["mpirun", "-n", str(settings.ranks), *wrapper, "python", "-m", "enginegate.launch.rank"]
         if runtime == "pytorch":
             model = checkpoint if self.stages(job) else job.source
             return [launch, loading.llm_call(model, job.source, job, self.line, built=False)[0]]
@@ -121,13 +148,19 @@ class TrtllmSpec(BackendSpec):
     def commands(self, job: Job) -> Sequence[str]:
         exports = runtime_of(self.line, job.settings) == "pytorch" and job.settings.quant
         lines = [repr(step) if isinstance(step, Call) else shlex.join(step) for step in self.steps(job)]
-        return [*(TORCH.commands(job)[:1] if exports else ()), *lines]
+        if exports:
+            return [TORCH.commands(job)[0], *lines]
+        return lines
 
     def defaults(self, model: Path) -> dict[str, Any]:
         return {"dtype": "bfloat16" if dtype_in(read_json(model / "config.json")) == "bfloat16" else "float16"}
 
+    def settings_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return settings_in(options)
+
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
-        settings, built = settings_in(options), Built.read(engine) if engine else None
+        settings = settings_in(options)
+        built = Built.read(engine) if engine else None
         wants_engine = built is not None or options.get("backend") in ("tensorrt", "trt")
         if wants_engine and self.line != "1.2":
             raise InputError(

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from enginegate.backends import worker as engine_worker
 from enginegate.errors import CheckFailed
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.runtime.common import conclude, differ, judged, send, short_requests
 from enginegate.plan.machine import gpu_processes
 
+_WARM_UP_ROUNDS = 2
 _ROUNDS = 20
 _PLANTED = "planted by the runtime check"
 _RELEASE_SECONDS = 10
@@ -29,9 +31,10 @@ class Raise:
 
 
 def bad_request(engine: EngineHandle) -> Verdict:
-    """Each fails alone: its neighbours, and the requests after it, are served."""
+    """A bad request fails alone: its neighbours, and the requests after it, are served."""
     engine = engine.able_to("token ids")
-    facts, good = engine.context.facts, short_requests(engine, 2)
+    facts = engine.context.facts
+    good = short_requests(engine, 2)
     bad = {
         "an empty prompt": replace(good[0], prompt=()),
         "a token outside the vocabulary": replace(good[0], prompt=(1, facts.vocab + 1000)),
@@ -42,28 +45,25 @@ def bad_request(engine: EngineHandle) -> Verdict:
     before = engine.generate(good)
     first, *refused, last = engine.generate([good[0], *bad.values(), good[1]])
     problems = [f"{name} was not refused" for name, done in zip(bad, refused, strict=True) if not done.error]
-    problems += ["its neighbours' output changed"] * differ(engine, before, [first, last])
-    return conclude(
-        engine,
-        "bad request",
-        problems,
-        f"{len(bad)} were refused alone"
-        + f"; not tried: a token outside the vocabulary, as {unchecked}" * bool(unchecked),
-        *judged(engine, send(engine, "afterwards", good)),
-    )
+    if differ(engine, before, [first, last]):
+        problems.append("its neighbours' output changed")
+    summary = f"{len(bad)} were refused alone"
+    if unchecked:
+        summary += f"; not tried: a token outside the vocabulary, as {unchecked}"
+    return conclude(engine, "bad request", problems, summary, *judged(engine, send(engine, "afterwards", good)))
 
 
 def background_error(engine: EngineHandle) -> Verdict:
     """An error in the thread that serves asynchronous requests reaches the caller, and the engine goes on."""
-    engine, good = engine.able_to("async", "processors"), short_requests(engine, 1)
-    engine.call("submit", [replace(good[0], processor=Raise())])
-    (done,) = engine.call("collect")[0]
+    engine = engine.able_to("async", "processors")
+    good = short_requests(engine, 1)
+    engine.call(engine_worker.submit, [replace(good[0], processor=Raise())])
+    (done,) = engine.call(engine_worker.collect)[0]
     if engine.worker().driven:
-        engine.context.session.pool.end("engine")  # such an error may end TensorRT-LLM's executor, which is no fault
-    problems = [f"the caller got {done.error or 'a result'}, not the error"] * (_PLANTED not in (done.error or ""))
-    return conclude(
-        engine, "background error", problems, "it reached the caller", *judged(engine, send(engine, "afterwards", good))
-    )
+        engine.context.session.loader.end_engine()  # such an error may end TensorRT-LLM's executor, which is no fault
+    problems = _unless_planted(done.error or "a result")
+    afterwards = judged(engine, send(engine, "afterwards", good))
+    return conclude(engine, "background error", problems, "it reached the caller", *afterwards)
 
 
 def worker_error(engine: EngineHandle) -> Verdict:
@@ -77,13 +77,14 @@ def worker_error(engine: EngineHandle) -> Verdict:
         told = str(error)
     if _PLANTED in told:
         engine.context.broken = None
-        engine.context.session.pool.end("engine")
-    return conclude(
-        engine,
-        "worker error",
-        [f"the caller got {told}, not the error"] * (_PLANTED not in told),
-        "it reached the caller",
-    )
+        engine.context.session.loader.end_engine()
+    return conclude(engine, "worker error", _unless_planted(told), "it reached the caller")
+
+
+def _unless_planted(told: str) -> list[str]:
+    if _PLANTED in told:
+        return []
+    return [f"the caller got {told}, not the error"]
 
 
 def no_leaks(engine: EngineHandle) -> Verdict:
@@ -93,11 +94,12 @@ def no_leaks(engine: EngineHandle) -> Verdict:
     def held_after(rounds: int) -> list[tuple[int, int]]:
         for _ in range(rounds):
             engine.generate(short_requests(engine, 3, 3))
-            engine.call("submit", short_requests(engine, 1, 2))
-            engine.call("collect")
-        return list(zip(engine.call("results_alive"), engine.call("invoke", "memory_bytes"), strict=True))
+            engine.call(engine_worker.submit, short_requests(engine, 1, 2))
+            engine.call(engine_worker.collect)
+        return list(zip(engine.call(engine_worker.results_alive), engine.call(engine_worker.memory_bytes), strict=True))
 
-    before, after = held_after(2), held_after(_ROUNDS)
+    before = held_after(_WARM_UP_ROUNDS)
+    after = held_after(_ROUNDS)
     problems = [
         f"rank {rank} gained {later[0] - earlier[0]} results and {later[1] - earlier[1]} bytes"
         for rank, (earlier, later) in enumerate(zip(before, after, strict=True))

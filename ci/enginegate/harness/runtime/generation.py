@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from enginegate.backends import worker as engine_worker
 from enginegate.contract import Completion, Guide, Iteration, Output, Scores, Tokens
 from enginegate.gates import probes
 from enginegate.gates.verdict import Verdict
@@ -17,23 +18,40 @@ from enginegate.harness.engine import EngineHandle
 from enginegate.harness.runtime.common import completions_of, conclude, differ, judged, send, short_requests, tokens_of
 
 _LOGIT_TOLERANCE = 1e-3
+_MOST_PIECES = 100
+"""A stream that never ends is cut off here."""
+_HOST_ADAPTERS = 8
+_FREE_TOKENS = 6
+"""How many tokens a guided output may choose before `WrapUp` steers it."""
+_SCHEMA = {
+    "type": "object",
+    "properties": {"size": {"type": "integer", "minimum": 1, "maximum": 99}, "colour": {"enum": ["red", "blue"]}},
+    "required": ["size", "colour"],
+    "additionalProperties": False,
+}
+_REGEX = r"[A-Z]{2}-[0-9]{3}"
+_GRAMMAR = 'root ::= "(" digit ("+" | "*") digit ")"\ndigit ::= [0-9]'
+_CLOSERS = ('"', "}", "]", ":", "0", ",")
 
 
 def async_and_streaming(engine: EngineHandle) -> Verdict:
     """Asynchronous and streamed requests give what plain ones do, and really are asynchronous and streamed."""
-    engine, requests, problems = engine.able_to("async"), short_requests(engine, 3, 12), []
+    engine = engine.able_to("async")
+    requests = short_requests(engine, 3, 12)
+    problems = []
     runs = [send(engine, "generate", [request]) for request in requests]
     whole = [completions_of(run)[0] for run in runs]
-    if all(engine.call("submit", requests)[0]):
+    if all(engine.call(engine_worker.submit, requests)[0]):
         problems.append("every asynchronous request had finished before it was handed back")
-    if differ(engine, whole, engine.call("collect")[0]):
+    if differ(engine, whole, engine.call(engine_worker.collect)[0]):
         problems.append("asynchronous requests gave other tokens than the same requests generated one by one")
 
-    engine.call("open_stream", requests[0])
-    pieces = list(itertools.islice(iter(lambda: engine.call("next_piece")[0], None), 100))
+    engine.call(engine_worker.open_stream, requests[0])
+    pieces = list(itertools.islice(iter(lambda: engine.call(engine_worker.next_piece)[0], None), _MOST_PIECES))
     if len(pieces) < 2:
         problems.append(f"the stream came in {len(pieces)} piece")
-    tokens, text = sum((piece.tokens for piece in pieces), ()), "".join(piece.text for piece in pieces)
+    tokens = tuple(token for piece in pieces for token in piece.tokens)
+    text = "".join(piece.text for piece in pieces)
     if differ(engine, whole[:1], [Completion(outputs=(Output(tokens, text, "length", None, None),))]):
         problems.append("the streamed tokens do not add up to the whole output")
     elif tokens == tokens_of(whole)[0] and text != whole[0].outputs[0].text:
@@ -54,7 +72,8 @@ def logits(engine: EngineHandle) -> Verdict:
 
 
 def _bad_logits(completion: Completion, vocab: int) -> Iterator[str]:
-    context, output = completion.context_logits, next(iter(completion.outputs), None)
+    context = completion.context_logits
+    output = next(iter(completion.outputs), None)
     if context is None or output is None or output.logits is None or completion.prompt_scores is None:
         yield "no logits came back"
     elif (context.shape, output.logits.shape) != ((len(completion.prompt_tokens), vocab), (len(output.tokens), vocab)):
@@ -79,17 +98,17 @@ def iteration_statistics(engine: EngineHandle) -> Verdict:
     engine = engine.variant(block_reuse=False).able_to("statistics", "async")
 
     def drain() -> list[Iteration]:
-        steps: list[Iteration] = engine.call("invoke", "iterations")[0]
-        return steps
+        return engine.call(engine_worker.iterations)[0]
 
-    requests, problems = short_requests(engine, 3), []
+    requests = short_requests(engine, 3)
+    problems = []
     spare = engine.profile().lookahead * len(requests)
     drain()
     prompts = [done.prompt_tokens for done in engine.generate(requests)]
     expected = (sum(map(len, prompts)), sum(request.max_tokens - 1 for request in requests))
     synchronous = drain()
-    engine.call("submit", requests)
-    engine.call("collect")
+    engine.call(engine_worker.submit, requests)
+    engine.call(engine_worker.collect)
     asynchronous = drain()
     for name, steps in (("synchronous", synchronous), ("asynchronous", asynchronous)):
         counted = (sum(step.prefill_tokens for step in steps), sum(step.decoding_requests for step in steps))
@@ -99,17 +118,6 @@ def iteration_statistics(engine: EngineHandle) -> Verdict:
     if numbers != sorted(set(numbers)) or drain():
         problems.append("iterations are repeated or out of order")
     return conclude(engine, "iteration statistics", problems, f"{len(numbers)} iterations account for every token")
-
-
-_SCHEMA = {
-    "type": "object",
-    "properties": {"size": {"type": "integer", "minimum": 1, "maximum": 99}, "colour": {"enum": ["red", "blue"]}},
-    "required": ["size", "colour"],
-    "additionalProperties": False,
-}
-_REGEX = r"[A-Z]{2}-[0-9]{3}"
-_GRAMMAR = 'root ::= "(" digit ("+" | "*") digit ")"\ndigit ::= [0-9]'
-_CLOSERS = ('"', "}", "]", ":", "0", ",")
 
 
 @dataclass(frozen=True)
@@ -129,7 +137,9 @@ class WrapUp:
     closers: Tokens
 
     def __call__(self, generated: Sequence[int], logits: Any) -> None:
-        for place, token in enumerate(reversed(self.closers) if len(generated) >= 6 else ()):
+        if len(generated) < _FREE_TOKENS:
+            return
+        for place, token in enumerate(reversed(self.closers)):
             logits[token] += 1e3 * (place + 1)
 
 
@@ -141,9 +151,13 @@ def logits_processor(engine: EngineHandle) -> Verdict:
     before = engine.generate([steered, neighbour])
     run = send(engine, "logits processor", [replace(steered, processor=Dictate(wanted)), neighbour])
     after = tokens_of(completions_of(run))
-    problems = [f"the processor forced {wanted}, but the output is {after[0]}"] * (after[0] != wanted)
-    problems += ["the model says the same with no processor, so nothing was shown"] * (tokens_of(before)[0] == wanted)
-    problems += ["the processor changed another request's output"] * differ(engine, before[1:], completions_of(run)[1:])
+    problems = []
+    if after[0] != wanted:
+        problems.append(f"the processor forced {wanted}, but the output is {after[0]}")
+    if tokens_of(before)[0] == wanted:
+        problems.append("the model says the same with no processor, so nothing was shown")
+    if differ(engine, before[1:], completions_of(run)[1:]):
+        problems.append("the processor changed another request's output")
     return conclude(engine, "logits processor", problems, "it steered its own request alone", *judged(engine, run))
 
 
@@ -185,10 +199,8 @@ def _fits_schema(text: str) -> bool:
     return set(value) == {"size", "colour"} and value["size"] in range(1, 100) and value["colour"] in ("red", "blue")
 
 
-_HOST_ADAPTERS = 8
-
-
 def one_adapter(engine: EngineHandle) -> Verdict:
+    """One adapter is right by itself."""
     adapter = engine.context.artifacts.synthetic_adapters(_HOST_ADAPTERS)[0]
     requests = short_requests(engine, 3, adapter=adapter, score_prompt=True)
     run = send(engine.variant(lora=_HOST_ADAPTERS), "one adapter", requests)
@@ -196,7 +208,7 @@ def one_adapter(engine: EngineHandle) -> Verdict:
 
 
 def several_adapters(engine: EngineHandle) -> Verdict:
-    """In one batch, with the base model."""
+    """Several adapters are right in one batch, beside the base model."""
     adapters = engine.context.artifacts.synthetic_adapters(_HOST_ADAPTERS)
     run = engine.variant(lora=_HOST_ADAPTERS).run(probes.mixed_adapters(adapters))
     return engine.context.conclude(judged(engine, run))
@@ -220,7 +232,7 @@ def more_adapters_than_slots(engine: EngineHandle) -> Verdict:
 
 
 def prompt_tuning(engine: EngineHandle) -> Verdict:
-    """With block reuse off, as TensorRT-LLM requires, and beside a request that has no adapter."""
+    """A prompt-tuning adapter is right beside a plain request. Block reuse is off, as TensorRT-LLM requires."""
     tuned = short_requests(engine, 3, adapter=engine.context.artifacts.prompt_adapter(), score_prompt=True)
     able = engine.variant(block_reuse=False).able_to("prompt tuning")
     run = send(able, "prompt tuning", tuned + short_requests(engine, 1))

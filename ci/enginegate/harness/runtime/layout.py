@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from enginegate.backends import worker as engine_worker
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.runtime.common import completions_of, conclude, differ, judged, send, short_requests
@@ -10,19 +11,24 @@ from enginegate.plan.machine import Gpu, Machine
 from enginegate.plan.placement import WEIGHT_SHARE_OF_MEMORY, smallest_tp
 from enginegate.plan.settings import DTYPE_BYTES
 
+_JUST_ENOUGH = 1.05
+"""Room for a little more than a rank's share of the weights, and far too little for the next smaller split."""
+
 
 def load_paths(engine: EngineHandle) -> Verdict:
     """A Hugging Face folder, a per-rank checkpoint and the built engine give the same tokens."""
     engine = engine.able_to("saving")
-    context, requests = engine.context, short_requests(engine, 3, score_prompt=True)
-    # Load afresh, so that no adapter of an earlier check is saved along.
-    context.session.loaded = None
+    context = engine.context
+    requests = short_requests(engine, 3, score_prompt=True)
+    engine.unload()  # so that no adapter of an earlier check is saved along
     built = completions_of(send(engine, "built engine", requests))
-    problems, findings = [], []
+    problems = []
+    findings = []
     everywhere = context.session.logs.absolute() if engine.worker().remote else None  # each node has its own /tmp
     with tempfile.TemporaryDirectory(prefix="enginegate-", dir=everywhere) as saved:
-        engine.call("invoke", "save", Path(saved))
-        if (files := len(list(Path(saved).glob("rank*")))) != engine.settings.ranks:
+        engine.call(engine_worker.save, Path(saved))
+        files = len(list(Path(saved).glob("rank*")))
+        if files != engine.settings.ranks:
             problems.append(f"the saved copy has {files} rank files for {engine.settings.ranks} ranks")
         source, *steps = context.artifacts.stages(engine.settings)
         folders = [
@@ -52,35 +58,44 @@ def outer_launch(engine: EngineHandle) -> Verdict:
     run = send(engine, "outer launch", short_requests(engine, 2))
     if engine.worker().driven:
         return conclude(engine, "outer launch", _unlaunched(engine), "the ranks are mpirun's", *judged(engine, run))
-    found = [(report.rank, *identity) for report, identity in zip(run.ranks, engine.call("identity"), strict=True)]
+    found = [
+        (report.rank, *identity)
+        for report, identity in zip(run.ranks, engine.call(engine_worker.identity), strict=True)
+    ]
     expected = [(rank, rank, engine.settings.ranks, 0) for rank in range(engine.settings.ranks)]
-    problems = [f"(engine rank, MPI rank, world size, own processes) are {found}, not {expected}"] * (found != expected)
+    problems = []
+    if found != expected:
+        problems.append(f"(engine rank, MPI rank, world size, own processes) are {found}, not {expected}")
     return conclude(engine, "outer launch", problems, f"{len(found)} engine ranks are mpirun's", *judged(engine, run))
 
 
 def _unlaunched(engine: EngineHandle) -> list[str]:
     """A driver cannot be asked about ranks, so look at the processes that the launch has led to."""
     found, spawned = engine.worker().census()
-    problems = [f"mpirun's ranks are {found}"] * (found != list(range(engine.settings.ranks)))
-    return problems + [f"the engine spawned {spawned} workers of its own"] * bool(spawned)
+    problems = []
+    if found != list(range(engine.settings.ranks)):
+        problems.append(f"mpirun's ranks are {found}")
+    if spawned:
+        problems.append(f"the engine spawned {spawned} workers of its own")
+    return problems
 
 
 def automatic_tp(engine: EngineHandle) -> Verdict:
     """On GPUs just large enough for this case's split, `tp: auto` picks it, and the live ranks bear it out."""
-    shape, settings = engine.context.case.shape, engine.settings
-    room = 1.05 * shape.parameters * DTYPE_BYTES[settings.dtype] / settings.ranks
+    shape = engine.context.case.shape
+    settings = engine.settings
+    room = _JUST_ENOUGH * shape.parameters * DTYPE_BYTES[settings.dtype] / settings.ranks
     machine = Machine((Gpu("described", "described", room / WEIGHT_SHARE_OF_MEMORY / 1e9, 90),) * settings.ranks)
     chosen = smallest_tp(shape, settings.replace(tp=1), machine)
     held = [rank.layer_bytes for rank in engine.ranks()]
-    problems = [f"it picked TP {chosen}, not {settings.tp}"] * (chosen != settings.tp)
-    if engine.profile().evidence is not None:
-        return conclude(
-            engine,
-            "automatic TP",
-            problems,
-            f"TP {chosen}",
-            *judged(engine, send(engine, "split", short_requests(engine, 1))),
-        )
-    problems += [f"a rank holds {max(held)} bytes where {room:.0f} fit"] * (max(held) > room)
-    problems += ["the weights would have fitted with no split"] * (settings.tp > 1 and max(held) * settings.tp <= room)
+    problems = []
+    if chosen != settings.tp:
+        problems.append(f"it picked TP {chosen}, not {settings.tp}")
+    if engine.profile().evidence is not None:  # its tensors are out of reach, so its own evidence has to do
+        findings = judged(engine, send(engine, "split", short_requests(engine, 1)))
+        return conclude(engine, "automatic TP", problems, f"TP {chosen}", *findings)
+    if max(held) > room:
+        problems.append(f"a rank holds {max(held)} bytes where {room:.0f} fit")
+    if settings.tp > 1 and max(held) * settings.tp <= room:
+        problems.append("the weights would have fitted with no split")
     return conclude(engine, "automatic TP", problems, f"TP {chosen}: ranks hold {max(held)} of {room:.0f} bytes")

@@ -18,6 +18,7 @@ def this_host() -> RunRecord:
 
 
 def key_of(context: CaseContext, workload: Workload) -> Key:
+    """What two measurements must share to be compared."""
     gpus = dict.fromkeys(context.placement.gpus)
     return Key(
         case=context.case.id,
@@ -32,7 +33,7 @@ def key_of(context: CaseContext, workload: Workload) -> Key:
 
 
 def others_on_gpus(context: CaseContext, look_now: bool) -> str:
-    """With `look_now`, no worker of this session is alive, so whatever is held counts."""
+    """Why an engine would not be alone on its GPUs. With `look_now` no worker of ours is alive, so all use counts."""
     if _running_server(context):  # it may well be the one that holds this host's GPU
         return ""
     for gpu in context.placement.gpus:
@@ -44,14 +45,18 @@ def others_on_gpus(context: CaseContext, look_now: bool) -> str:
 
 def _running_server(context: CaseContext) -> str:
     server = context.case.server
-    return server.url or "" if server and context.session.backend.name == "openai" else ""
+    if server and server.url and context.session.backend.uses_server:
+        return server.url
+    return ""
 
 
 class Peak:
-    """Samples within a `with` block, and whenever it is asked to."""
+    """The most GPU memory that the driver has shown in use. It samples within a `with` block, and when asked."""
 
     def __init__(self, gpus: Sequence[Gpu], every: float = 0.02) -> None:
-        self._uuids, self._every, self._done = {gpu.uuid for gpu in gpus}, every, threading.Event()
+        self._uuids = {gpu.uuid for gpu in gpus}
+        self._every = every
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self.gb = 0.0
 

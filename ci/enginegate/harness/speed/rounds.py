@@ -1,17 +1,18 @@
 """Loads the engines of one measurement with nothing else on their GPUs, and runs rounds on them."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from enginegate.backends import BackendSpec
-from enginegate.backends.timing import Burst, Loop, Timing
-from enginegate.backends.trtllm.line import runtime_of
-from enginegate.backends.trtllm.spec import TrtllmSpec
-from enginegate.contract import Job
-from enginegate.errors import CheckFailed, InputError, SetupError, Unsupported
+from typing_extensions import TypeVarTuple, Unpack
+
+from enginegate.backends import BackendSpec, timing
+from enginegate.backends.timing import Burst, Loop
+from enginegate.contract import Job, RankReport
+from enginegate.errors import CheckFailed, InputError, OutOfMemory, SetupError, Unsupported
 from enginegate.harness.context import CaseContext
 from enginegate.harness.speed.hardware import Peak
 from enginegate.harness.speed.workload import BASELINE, ENGINE, Round, Workload
@@ -21,19 +22,34 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 WARM_UP_ROUNDS = 2
+BENCHMARK_ROLE = "bench"
+BENCHMARK_LOOKS = (4, 6, 10, 16)
+"""After how many rounds of an engine's own benchmark a verdict is tried. Each round is a process of its own."""
+_BENCHMARK_TURNS = 8
+"""Requests for each client, so that starting and draining are a small part of a run."""
+
+Arguments = TypeVarTuple("Arguments")
+Returned = TypeVar("Returned")
 
 
 @dataclass(frozen=True)
 class TimedEngine:
+    """An engine that is built, and can be loaded for timing."""
+
     backend: BackendSpec
     folder: Path
     job: Job
 
 
 class EnginePair:
+    """The engine of a measurement and its baseline, if it has one. Both are loaded within a `with` block."""
+
     def __init__(self, context: CaseContext, workload: Workload, sides: Mapping[str, TimedEngine], warm: bool) -> None:
         """With `warm` the engine's worker is not replaced, so what it did before may show in the figures."""
-        self._context, self._workload, self._sides, self._warm = context, workload, sides, warm
+        self._context = context
+        self._workload = workload
+        self._sides = sides
+        self._warm = warm
         self._workers: dict[str, Worker] = {}
         self._loops: dict[str, Loop | None] = {}
         self._turn = 0
@@ -57,26 +73,33 @@ class EnginePair:
     def __exit__(self, error: object, *_: object) -> None:
         try:
             if not error:
-                self._context.ranks = self._call(ENGINE, "report", ENGINE)
-                for name in [ENGINE] if self.one_process else self._sides:
-                    self._call(name, "unload")
+                self._context.ranks = self._call(ENGINE, timing.report, ENGINE)
+                holders = [ENGINE] if self.one_process else list(self._sides)
+                for name in holders:
+                    self._call(name, timing.unload)
         finally:
             if error or not self._warm:
                 self._end()
 
     def two_rounds(self) -> list[Round]:
-        """In the order A B B A, so that a steady drift cancels. The sides of a round get the same prompts."""
-        job, names = self._sides[ENGINE].job, list(self._sides)
+        """Time the engines in the order A B B A, so that a steady drift cancels. The sides of a round get the same prompts."""
+        job = self._sides[ENGINE].job
+        names = list(self._sides)
         # Threads that a CPU kernel starts would inherit the one core.
         if self.one_process and job.settings.ranks == 1 and (job.device == "cuda" or _one_thread()):
             self._turn += 1
-            self._call(ENGINE, "pin", self._turn)
+            self._call(ENGINE, timing.pin, self._turn)
         return [self._round(names), self._round(names[::-1])]
 
     def _load(self, name: str) -> None:
-        side, workload = self._sides[name], self._workload
-        self._workers[name] = self._context.workers.engine(side.job, ENGINE if self.one_process else name)
-        answers = self._call(name, "load", name, side.backend.entry, side.backend.arguments, side.folder, side.job)
+        context = self._context
+        side = self._sides[name]
+        workload = self._workload
+        worker = context.workers.engine(side.job, ENGINE if self.one_process else name)
+        self._workers[name] = worker
+        with self._blaming(name):
+            loader = context.session.loader
+            answers = loader.load_for_timing(context.case, worker, name, side.backend, side.folder, side.job)
         profile, _, loop = answers[0]
         if name == ENGINE:
             self._context.ranks = [report for _, report, _ in answers]
@@ -86,7 +109,7 @@ class EnginePair:
         no_async = {**side.backend.lacks(side.job), **profile.lacks}.get("async")
         self._loops[name] = None if no_async and loop == "submit" else loop
         if workload.clients and not self._loops[name]:
-            why = f" ({no_async})" * bool(no_async)
+            why = f" ({no_async})" if no_async else ""
             self.missing.append(f"concurrent load was not measured, because the {name} has no submit{why}")
 
     def _warm_up(self, name: str) -> None:
@@ -94,8 +117,10 @@ class EnginePair:
             self._round([name])
 
     def _bursts(self, names: Sequence[str]) -> dict[str, Burst]:
-        loops, jobs = {self._loops[name] for name in names}, [self._sides[name].job for name in self._sides]
-        vocab, beams = min(job.shape.vocab for job in jobs), min(job.settings.beams for job in jobs)
+        loops = {self._loops[name] for name in names}
+        jobs = [side.job for side in self._sides.values()]
+        vocab = min(job.shape.vocab for job in jobs)
+        beams = min(job.settings.beams for job in jobs)
         return self._workload.bursts(vocab, beams, loops.pop() if len(loops) == 1 else None)
 
     def _round(self, names: Sequence[str]) -> Round:
@@ -103,29 +128,39 @@ class EnginePair:
         bursts = self._bursts(names)
         turns = [(name, burst) for burst in bursts.values() for name in names]
         if self.one_process:
-            timings: list[Timing] = self._call(ENGINE, "run", turns)[0]
+            timings = self._call(ENGINE, timing.run, turns)[0]
         else:
-            timings = [self._call(name, "run", [(name, burst)])[0][0] for name, burst in turns]
-        for (name, _), timing in zip(turns, timings, strict=True):
-            if timing.problem:
-                raise (CheckFailed if name == ENGINE else SetupError)(f"the {name} was not timed: {timing.problem}.")
-        own = {name: zip(bursts, timings[index :: len(names)], strict=True) for index, name in enumerate(names)}
-        return {name: self._workload.figures(dict(timed)) for name, timed in own.items()}
+            timings = [self._call(name, timing.run, [(name, burst)])[0][0] for name, burst in turns]
+        for (name, _), timed in zip(turns, timings, strict=True):
+            if timed.problem:
+                kind = CheckFailed if name == ENGINE else SetupError
+                raise kind(f"the {name} was not timed: {timed.problem}.")
+        figures = {}
+        for index, name in enumerate(names):
+            own = timings[index :: len(names)]
+            figures[name] = self._workload.figures(dict(zip(bursts, own, strict=True)))
+        return figures
 
-    def _call(self, name: str, function: str, *arguments: Any) -> list[Any]:
-        context = self._context
+    def _call(
+        self, name: str, function: Callable[[Unpack[Arguments]], Returned], *arguments: Unpack[Arguments]
+    ) -> list[Returned]:
+        timeout = self._context.session.timeout_of(self._context.case)
+        with self._blaming(name):
+            return self._workers[name].call(function, *arguments, timeout=timeout)
+
+    @contextlib.contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        """A baseline that fails, or that takes the memory, is no fault of the engine's."""
         try:
-            return self._workers[name].call(
-                f"enginegate.backends.timing:{function}", *arguments, timeout=context.session.timeout_of(context.case)
-            )
+            yield
         except WorkerLost as error:
-            if name == BASELINE or (len(self._workers) > 1 and "out of memory" in str(error)):
+            crowded_out = len(self._workers) > 1 and isinstance(error, OutOfMemory)
+            if name == BASELINE or crowded_out:
                 raise SetupError(f"the engine could not be timed beside its baseline: {error}") from None
-            raise context.blame("the engine failed", error) from None
+            raise self._context.blame("the engine failed", error) from None
 
     def _end(self) -> None:
-        for role in (ENGINE, BASELINE):
-            self._context.session.pool.end(role)
+        self._context.session.loader.end_timing([ENGINE, BASELINE])
 
 
 def _one_thread() -> bool:
@@ -135,6 +170,7 @@ def _one_thread() -> bool:
 def require_room(
     workload: Workload, settings: Settings, shape: Shape, max_length: int | None = None, max_prompt: int | None = None
 ) -> None:
+    """Raise an InputError if a workload's requests are too long for an engine."""
     longest = min(filter(None, (settings.max_seq_len, shape.positions, max_length)))
     prompt = min(filter(None, (longest, settings.max_input_len, max_prompt)))
     if workload.prompt_tokens > prompt or workload.prompt_tokens + workload.output_tokens > longest:
@@ -144,35 +180,32 @@ def require_room(
         )
 
 
-LOOKS = (4, 6, 10, 16)
-ROLE = "bench"
-_TURNS = 8
-"""Requests for each client, so that starting and draining are a small part of a run."""
-
-
-def require_applicable(context: CaseContext) -> None:
-    backend, case, machine = context.session.backend, context.case, context.session.machine
-    if not isinstance(backend, TrtllmSpec):
-        raise Unsupported("trtllm-bench runs only the trtllm backend's engines")
-    if runtime_of(backend.line, case.settings) == "runner":
-        raise Unsupported("trtllm-bench uses the LLM API, which refuses an engine with no attention plugin")
-    if case.has_adapters:
+def benchmark_of(context: CaseContext) -> str:
+    """The worker's function that runs the engine's own benchmark. Skips the check if it cannot time this case."""
+    benchmark = context.session.backend.benchmark(context.case.settings)
+    if context.case.has_adapters:
         raise Unsupported("trtllm-bench would time this case without its adapters")
+    machine = context.session.machine
     if isinstance(machine, Allocation) and len({machine.homes[gpu.uuid] for gpu in context.placement.gpus}) > 1:
         raise Unsupported("trtllm-bench starts its own ranks, all on one node")
+    return benchmark
 
 
-def one_round(context: CaseContext, side: TimedEngine, workload: Workload) -> list[Round]:
+def benchmark_round(context: CaseContext, benchmark: str, side: TimedEngine, workload: Workload) -> list[Round]:
+    """Run the engine's own benchmark once."""
+    job = side.job
     clients = workload.clients or workload.batch
-    count = max(workload.requests, _TURNS * clients)
-    requests = workload.fresh(count, workload.output_tokens, side.job.shape.vocab, side.job.settings.beams)
+    count = max(workload.requests, _BENCHMARK_TURNS * clients)
+    requests = workload.fresh(count, workload.output_tokens, job.shape.vocab, job.settings.beams)
+    worker = context.workers.tool(BENCHMARK_ROLE, job.settings.ranks)
+    timeout = context.session.timeout_of(context.case)
+    answers: list[tuple[dict[str, float], RankReport]]
     try:
-        figures, report = context.workers.tool(ROLE, side.job.settings.ranks).call(
-            "enginegate.backends.trtllm.bench:run",
-            *(side.folder, side.job, requests, clients),
-            timeout=context.session.timeout_of(context.case),
-        )[0]
+        answers = worker.call(benchmark, side.folder, job, requests, clients, timeout=timeout)
     except WorkerLost as error:
         raise context.blame("trtllm-bench failed", error) from None
-    context.ranks = [replace(report, device=context.placement.gpus[0].name) if context.placement.gpus else report]
+    figures, report = answers[0]
+    if context.placement.gpus:
+        report = replace(report, device=context.placement.gpus[0].name)
+    context.ranks = [report]
     return [{ENGINE: figures}]

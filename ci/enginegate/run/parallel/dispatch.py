@@ -1,10 +1,9 @@
 """The pytest plugin that hands cases to lanes. What cannot run beside others is left to pytest's own loop."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import pytest
 
 from enginegate.harness.gpus import has_shared_memory
@@ -12,7 +11,8 @@ from enginegate.launch.slurm.srun import Allocation
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Gpu, Machine
 from enginegate.plan.placement import Placement
-from enginegate.run.parallel import packing as host
+from enginegate.run import reconcile
+from enginegate.run.parallel import host
 from enginegate.run.parallel.lane import Done, Prepare, RunCase, Vacate, serve
 from enginegate.run.parallel.packing import Demand, Packing, lanes_worth_starting
 from enginegate.run.parallel.pool import Lane, LanePool
@@ -20,20 +20,17 @@ from enginegate.run.plugin import GatePlugin, case_of, is_timed
 from enginegate.run.recording import ResultSink, ResultsPlugin
 
 _PREPARED_AHEAD = 2
+"""How many of the waiting cases may be fetched and built before their turn."""
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        gates: GatePlugin,
-        recorder: ResultsPlugin,
-        scribe: ResultSink,
-        jobs: int,
-        left_running: Callable[[Sequence[psutil.Process], Sequence[str]], None],
-    ) -> None:
-        """Without `jobs`, only suites that allow it run side by side. `left_running` is told what some checks left."""
-        self._gates, self._recorder, self._scribe, self._jobs = gates, recorder, scribe, jobs
-        self._left_running = left_running
+    """The pytest plugin that runs cases side by side. Without `jobs`, it takes only the suites that allow that."""
+
+    def __init__(self, gates: GatePlugin, results: ResultsPlugin, sink: ResultSink, jobs: int) -> None:
+        self._gates = gates
+        self._results = results
+        self._sink = sink
+        self._jobs = jobs
         self._checks: dict[str, list[pytest.Item]] = {}
         self._prepared: dict[str, str | None] = {}
         """For each case that was prepared ahead, why its build failed, if it did."""
@@ -43,23 +40,33 @@ class Dispatcher:
         for item in session.items:
             if case := case_of(item):
                 self._checks.setdefault(case.id, []).append(item)
-        own = self._gates.session
-        demands = self._demands([case for items in self._checks.values() if (case := self._if_parallel(items))])
-        if self._lanes(demands, len(own.machine.gpus)) > 1:
-            usable = [gpu for gpu in own.machine.gpus if any(self._takes(d, gpu) for d in demands)]
-            machine = own.take_free_gpus(usable, most=sum(demand.gpus for demand in demands))
-            demands = [d for d in demands if len(set(self._place(d.case, machine).gpus)) == d.gpus]
-            if (count := self._lanes(demands, len(machine.gpus))) > 1:
-                self._run(demands, machine, count)
-                done = {demand.case.id for demand in demands}
-                session.items[:] = [item for item in session.items if getattr(case_of(item), "id", None) not in done]
-            own.leases.keep_only(())
+        done = self._run_side_by_side()
+        session.items[:] = [item for item in session.items if getattr(case_of(item), "id", None) not in done]
         return (yield)
 
+    def _run_side_by_side(self) -> set[str]:
+        """Run the cases for which lanes pay, and return their ids."""
+        session = self._gates.session
+        demands = self._demands([case for items in self._checks.values() if (case := self._if_parallel(items))])
+        if self._lanes(demands, len(session.machine.gpus)) <= 1:
+            return set()
+        usable = [gpu for gpu in session.machine.gpus if any(self._takes(demand, gpu) for demand in demands)]
+        machine = session.take_free_gpus(usable, most=sum(demand.gpus for demand in demands))
+        demands = [demand for demand in demands if len(set(self._place(demand.case, machine).gpus)) == demand.gpus]
+        count = self._lanes(demands, len(machine.gpus))
+        done = set()
+        if count > 1:
+            self._run(demands, machine, count)
+            done = {demand.case.id for demand in demands}
+        session.leases.keep_only(())
+        return done
+
     def _if_parallel(self, items: Sequence[pytest.Item]) -> Case | None:
-        """A server is one for all cases, a timing needs the host to itself, and Slurm places ranks on its own."""
-        case, session = case_of(items[0]), self._gates.session
+        """The case of some checks, if it may run beside others."""
+        session = self._gates.session
+        case = case_of(items[0])
         assert case is not None
+        # A server is one for all cases, a timing needs the host to itself, and Slurm places ranks on its own.
         alone = case.server or any(map(is_timed, items)) or isinstance(session.machine, Allocation)
         allowed = self._jobs or case.suite in self._gates.plan.parallel
         return case if allowed and not alone else None
@@ -77,54 +84,58 @@ class Dispatcher:
         return self._gates.session.backend.place(case, machine, self._gates.session.share_gpu)
 
     def _takes(self, demand: Demand, gpu: Gpu) -> bool:
+        """Whether a case can run on GPUs of this kind."""
         alike = replace(self._gates.session.machine, gpus=(gpu,) * demand.gpus)
         return bool(self._place(demand.case, alike).gpus)
 
     def _lanes(self, demands: Sequence[Demand], gpus: int) -> int:
         if self._jobs:
             return min(self._jobs, len(demands))
-        return lanes_worth_starting(len(demands), gpus * any(demand.gpus for demand in demands), host.cores())
+        gpus_in_use = gpus if any(demand.gpus for demand in demands) else 0
+        return lanes_worth_starting(len(demands), gpus_in_use, host.cores())
 
     def _run(self, demands: Sequence[Demand], machine: Machine, count: int) -> None:
-        session, cores = self._gates.session, host.cores()
+        session = self._gates.session
+        cores = host.cores()
         packing = Packing(
             demands, machine, self._place, cores=cores, host_gb=host.memory_gb(), occupied_gb=session.occupied_gb
         )
         at_once = count if session.backend.shares_gpus() or not machine.gpus else min(count, len(machine.gpus))
         share = max(1, cores // at_once)
-        self._scribe.say(f"{len(demands)} cases run side by side, in up to {count} lanes", "dim")
+        self._sink.say(f"{len(demands)} cases run side by side, in up to {count} lanes", "dim")
         with LanePool(
             count,
-            lambda link, number: serve(link, number, share, self._gates, self._recorder, self._checks),
-            self._scribe,
-        ) as crew:
-            while self._give_orders(crew, packing):
-                lane, answer = crew.next_answer()
+            lambda link, number: serve(link, number, share, self._gates, self._results, self._checks),
+            self._sink,
+        ) as lanes:
+            while self._give_orders(lanes, packing):
+                lane, answer = lanes.next_answer()
                 self._settle(lane, answer, packing)
                 if answer is None:
-                    crew.dismiss(lane)
-            for lane in crew.started():
-                self._left_running(lane.leftovers(), lane.checks)
+                    lanes.dismiss(lane)
+            for lane in lanes.started():
+                reconcile.left_running(self._sink.journal, lane.leftovers(), lane.checks)
 
-    def _give_orders(self, crew: LanePool, packing: Packing) -> bool:
-        """Returns whether any lane is now at work."""
-        for lane in sorted(crew.idle(), key=lambda lane: (not packing.holds(lane.number), not lane.pid)):
-            preparing = {other.order.case for other in crew.started() if isinstance(other.order, Prepare)}
+    def _give_orders(self, lanes: LanePool, packing: Packing) -> bool:
+        """Give each idle lane its next order. Returns whether any lane is now at work."""
+        for lane in sorted(lanes.idle(), key=lambda lane: (not packing.holds(lane.number), not lane.pid)):
+            preparing = {other.order.case for other in lanes.started() if isinstance(other.order, Prepare)}
             if booking := packing.book(lane.number, not_yet=preparing):
                 name = booking.demand.case.id
-                crew.order(lane, RunCase(name, booking.placement, self._prepared.get(name)))
+                lanes.order(lane, RunCase(name, booking.placement, self._prepared.get(name)))
             elif (packing.holds(lane.number) and not preparing) or (lane.warm and not packing.waiting):
-                crew.order(lane, Vacate())
+                lanes.order(lane, Vacate())
             elif not packing.holds(lane.number) and not preparing and (name := self._to_prepare(packing)):
                 self._prepared[name] = None
-                crew.order(lane, Prepare(name))
-        return any(lane.order for lane in crew.started())
+                lanes.order(lane, Prepare(name))
+        return any(lane.order for lane in lanes.started())
 
     def _to_prepare(self, packing: Packing) -> str:
+        """The id of a waiting case whose build is worth starting now, or an empty one."""
         for demand in packing.waiting[:_PREPARED_AHEAD]:
             name = demand.case.id
             wanted = any(
-                "engine" in getattr(item, "fixturenames", ()) and not self._recorder.is_waived_away(item)
+                "engine" in getattr(item, "fixturenames", ()) and not self._results.is_waived_away(item)
                 for item in self._checks[name]
             )
             if wanted and name not in self._prepared and packing.host_has_room(demand):
@@ -132,12 +143,13 @@ class Dispatcher:
         return ""
 
     def _settle(self, lane: Lane, answer: Done | None, packing: Packing) -> None:
-        """`answer` is None if the lane has died, which costs the case in hand."""
-        order, lane.order = lane.order, None
+        """Take a lane's answer to its order. It is None if the lane has died, which costs the case in hand."""
+        order = lane.order
+        lane.order = None
         if isinstance(order, Prepare) and answer:
             self._prepared[order.case] = answer.build_failure
         if isinstance(order, RunCase) and answer is None:
             for item in self._checks[order.case]:
-                self._scribe.abandon(item.nodeid, f"the lane that ran this case ended: {lane.ending()}")
+                self._sink.abandon(item.nodeid, f"the lane that ran this case ended: {lane.ending()}")
         if answer is None or isinstance(order, Vacate):
             packing.vacate(lane.number)

@@ -1,19 +1,12 @@
-"""Decides which case a lane takes next and on which GPUs, from what the host has. It starts nothing."""
+"""Decides which case a lane takes next, and on which GPUs. It starts nothing."""
 
-import contextlib
 import math
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import psutil
-
-from enginegate.gates.probing import BUDGETS
-from enginegate.harness.session import Session
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Gpu, Machine
-from enginegate.plan.placement import WORKERS_GB, Placement, build_gb, case_gb
+from enginegate.plan.placement import Placement
 
 WHOLE_GPU = math.inf
 _CASES_A_LANE = 8
@@ -22,10 +15,13 @@ _SPARE_CORES_A_LANE = 4
 _LANES_A_GPU = 4
 """Processes take turns on a GPU, so more would only wait."""
 _USABLE = 0.85
+"""The share of memory that is booked, since the demands are only estimates."""
 
 
 @dataclass(frozen=True)
 class Demand:
+    """What a case is expected to take."""
+
     case: Case
     gpus: int
     gpu_gb: float
@@ -40,6 +36,8 @@ class Demand:
 
 @dataclass(frozen=True)
 class Booking:
+    """The GPUs and the memory that are set apart for a lane's case."""
+
     demand: Demand
     placement: Placement
     gpu_gb: float
@@ -48,11 +46,18 @@ class Booking:
 
 
 def lanes_worth_starting(cases: int, gpus: int, cores: int) -> int:
-    wanted = max(cases // _CASES_A_LANE, cores // _SPARE_CORES_A_LANE, gpus, 2 * bool(gpus))
-    return max(1, min(wanted, cases, cores, gpus * _LANES_A_GPU or cores))
+    """How many lanes pay for their start. `gpus` counts those that the cases would use."""
+    wanted = max(cases // _CASES_A_LANE, cores // _SPARE_CORES_A_LANE)
+    most = min(cases, cores)
+    if gpus:
+        wanted = max(wanted, gpus, 2)  # with one GPU, a second lane builds while the first runs
+        most = min(most, gpus * _LANES_A_GPU)
+    return max(1, min(wanted, most))
 
 
 class Packing:
+    """The waiting cases, and what each lane has booked."""
+
     def __init__(
         self,
         demands: Sequence[Demand],
@@ -65,12 +70,16 @@ class Packing:
     ) -> None:
         """Every demand must fit `machine` when it is alone there. Earlier ones go first."""
         self.waiting = list(demands)
-        self._machine, self._place, self._cores, self._host_gb = machine, place, cores, host_gb * _USABLE
+        self._machine = machine
+        self._place = place
+        self._cores = cores
+        self._host_gb = host_gb * _USABLE
         self._room = {gpu: gpu.memory_gb * _USABLE - occupied_gb.get(gpu.uuid, 0) for gpu in machine.gpus}
         self._booked: dict[int, Booking] = {}
         """A lane's workers keep their models after a case, so its booking lasts until its next, or `vacate`."""
 
     def book(self, lane: int, not_yet: Collection[str] = ()) -> Booking | None:
+        """Give a lane the best of the waiting cases that fit beside the other lanes', but none in `not_yet`."""
         others = [booking for number, booking in self._booked.items() if number != lane]
         last = self._booked.get(lane)
         for demand in self._by_preference(last, others):
@@ -104,7 +113,8 @@ class Packing:
     def _fit(self, demand: Demand, last: Booking | None, others: Sequence[Booking]) -> Booking | None:
         """What is too large for the host or for a GPU has it to itself."""
         before = last.demand if last else demand
-        gpu_gb, host_gb = max(demand.gpu_gb, before.gpu_gb), max(demand.host_gb, before.host_gb)
+        gpu_gb = max(demand.gpu_gb, before.gpu_gb)
+        host_gb = max(demand.host_gb, before.host_gb)
         spinning = demand.cores > 1 and demand.cores + sum(other.demand.cores for other in others) > self._cores
         if others and (spinning or host_gb + sum(other.host_gb for other in others) > self._host_gb):
             return None
@@ -121,35 +131,3 @@ class Packing:
         # A lane leaves a GPU only through `vacate`, once its workers there have ended.
         fits = len(set(placement.gpus)) == demand.gpus and set(own) <= set(placement.gpus)
         return Booking(demand, placement, gpu_gb, host_gb) if fits else None
-
-
-_CGROUP = Path("/sys/fs/cgroup")
-"""In a container, the kernel's own counts are the host's."""
-
-
-def cores() -> int:
-    count = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        return max(1, min(count, quota // period))
-    return count
-
-
-def memory_gb() -> float:
-    limits = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int((_CGROUP / name).read_text()))
-    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(megabytes):
-        limits.append(int(megabytes) * 2**20)
-    return min(limits) / 1e9
-
-
-def demand_of(case: Case, placement: Placement, session: Session) -> Demand:
-    whole = case_gb(case.shape, case.settings, BUDGETS[case.tier].boundary)
-    if not placement.gpus:
-        return Demand(case, 0, 0, whole + case.settings.ranks - 1)
-    shares = session.backend.shares_gpus() and case.settings.ranks == 1
-    gpu_gb = max(whole, case.needs.gpu_memory_gb) if shares else WHOLE_GPU
-    # CUDA's libraries double what a worker takes of the host.
-    return Demand(case, len(set(placement.gpus)), gpu_gb, 2 * WORKERS_GB + build_gb(case.shape, case.settings))

@@ -1,19 +1,6 @@
-"""The test module behind `enginegate check`."""
+"""The test module behind `enginegate check`: every standard check, under its own name."""
 
-import pytest
+from enginegate.checks import standard
+from enginegate.harness.checks import CHECKS
 
-from enginegate.contract import Adapter
-from enginegate.harness.checks import CHECKS, Check
-from enginegate.harness.engine import EngineHandle
-from enginegate.harness.reference import ReferenceHandle
-
-
-def _test_of(check: Check) -> object:
-    @pytest.mark.cases(where=check.applies)
-    def test(engine: EngineHandle, reference: ReferenceHandle, adapters: list[Adapter]) -> None:
-        check.judge(engine, reference, adapters).require()
-
-    return test
-
-
-globals().update({f"test_{check.name}": _test_of(check) for check in CHECKS})
+globals().update({f"test_{check.name}": standard(check.name) for check in CHECKS})

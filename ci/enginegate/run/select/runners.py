@@ -6,18 +6,17 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from enginegate.backends import choose_backend
+from enginegate.backends import BackendSpec, choose_backend
 from enginegate.errors import InputError
 from enginegate.plan.files import YamlFile
-from enginegate.plan.machine import described_machine
+from enginegate.plan.machine import Machine, described_machine
 from enginegate.plan.records import Keyword, Record
 from enginegate.plan.schema import FORMAT_VERSION, Names, Version
 from enginegate.plan.settings import Positive
 
 FILE_NAME = "ci.yaml"
 CPU = "cpu"
-_NGC_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
-_NGC_RELEASES = {"1.2": "1.2.1", "1.3": "1.3.0", "1.4": "1.4.0rc1"}
+_FIRST_LINE = "1.2"
 
 
 def _backend(name: str) -> str:
@@ -59,7 +58,7 @@ _Folder = Annotated[str, AfterValidator(_folder)]
 
 
 class Runner(Record):
-    """As it stands, the CPU runner."""
+    """A CI runner. With no more than these keys, it is the CPU runner."""
 
     backend: _Backend = "torch"
     labels: Names = ()
@@ -72,8 +71,18 @@ class Runner(Record):
     host_folder: _Folder | None = None
     """Outlives the jobs of one host, and holds its store, models and GPU leases. Without it, the platform's cache."""
 
+    def backend_spec(self) -> BackendSpec:
+        """The runner's backend, whatever is installed here."""
+        return choose_backend(self.backend).for_line(_FIRST_LINE)
+
+    def described(self) -> Machine:
+        """The runner's hardware."""
+        return described_machine("cpu")
+
 
 class GpuRunner(Runner):
+    """A CI runner with GPUs."""
+
     machine: Annotated[str, AfterValidator(_gpus)]
     name: Annotated[Keyword, AfterValidator(_job_name)] | None = None
     backend: _Backend = "trtllm"
@@ -86,10 +95,19 @@ class GpuRunner(Runner):
 
     @property
     def ngc_image(self) -> str | None:
-        return f"{_NGC_IMAGE}:{_NGC_RELEASES[self.line]}" if self.backend == "trtllm" else None
+        """The image in which the makers of the runner's engine ship it, if there is one."""
+        return self.backend_spec().image()
+
+    def backend_spec(self) -> BackendSpec:
+        return choose_backend(self.backend).for_line(self.line)
+
+    def described(self) -> Machine:
+        return described_machine(self.machine)
 
 
 class CiFile(Record):
+    """ci.yaml: a team's runners, and how the work is split among them."""
+
     version: Version = FORMAT_VERSION
     shard_minutes: Positive = 30
     """How long a shard should take."""

@@ -1,46 +1,43 @@
 """Narrows the plan to what one job should run: its runner's cases, its shard of them, and those that changed."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.sources import shape_of
-from enginegate.backends import BackendSpec, choose_backend
-from enginegate.backends.trtllm.spec import TrtllmSpec
+from enginegate.backends import BackendSpec, refusal
 from enginegate.errors import InputError
 from enginegate.plan.case import Case
-from enginegate.plan.machine import Machine, described_machine
+from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan, Planner, SetAside
 from enginegate.plan.schema import Tier
 from enginegate.plan.suite import suite_names
 from enginegate.run.select.changes import InDoubt, changed_cases
-from enginegate.run.select.runners import CiFile, GpuRunner, Runner
+from enginegate.run.select.runners import CiFile, Runner
 
 
 def plan_for(suites: Path, names: Sequence[str], tier: Tier, backend: BackendSpec, machine: Machine) -> Plan:
+    """Every case of some suites that a backend can run in a tier."""
     planner = Planner(
-        suites, tier=tier, backend=backend.name, machine=machine, shape_of=shape_of, unsupported=backend.unsupported
+        suites,
+        tier=tier,
+        backend=backend.name,
+        machine=machine,
+        shape_of=shape_of,
+        refusal=functools.partial(refusal, backend),
+        uses_server=backend.uses_server,
     )
     return planner.plan(names)
 
 
-def backend_of(runner: Runner) -> BackendSpec:
-    """Whatever is installed here."""
-    if runner.backend == "trtllm":
-        return TrtllmSpec(line=runner.line if isinstance(runner, GpuRunner) else "1.2")
-    return choose_backend(runner.backend)
-
-
-def machine_of(runner: Runner) -> Machine:
-    return described_machine(runner.machine if isinstance(runner, GpuRunner) else "cpu")
-
-
 def pools(config: CiFile) -> list[dict[str, Runner]]:
-    """The runners of a pool share its cases out. Each pool runs every case."""
+    """The runners, grouped by backend and line. The runners of a pool share its cases out, and each pool runs all."""
     found: dict[object, dict[str, Runner]] = {}
     for name, runner in config.runners.items():
-        found.setdefault((type(runner), runner.backend, getattr(backend_of(runner), "line", None)), {})[name] = runner
+        kind = (type(runner), runner.backend, runner.backend_spec().planned_line())
+        found.setdefault(kind, {})[name] = runner
     return list(found.values())
 
 
@@ -50,28 +47,42 @@ def route(suites: Path, names: Sequence[str], tier: Tier, pool: dict[str, Runner
     taken: set[str] = set()
     refused: dict[str, SetAside] = {}
     for name, runner in pool.items():
-        backend, machine = backend_of(runner), machine_of(runner)
-        plan, own = plan_for(suites, names, tier, backend, machine), []
-        for case in (case for case in plan.cases if case.id not in taken):
-            placement = backend.place(case, machine)
-            if reason := placement.no_gpu if machine.gpus else placement.skip:
-                needs = reason.partition("; this ")[0]
-                refused[case.id] = SetAside(case, f"no {'GPU' if machine.gpus else 'CPU'} runner fits: it {needs}")
+        backend = runner.backend_spec()
+        machine = runner.described()
+        plan = plan_for(suites, names, tier, backend, machine)
+        own = []
+        for case in plan.cases:
+            if case.id in taken:
+                continue
+            if reason := _does_not_fit(case, backend, machine):
+                refused[case.id] = SetAside(case, reason)
             else:
                 own.append(case)
         taken.update(case.id for case in own)
         plans[name] = replace(plan, cases=own, set_aside=[])
-    busy = {case.suite: plan for plan in reversed(plans.values()) for case in plan.cases}
+    first_with_suite = {case.suite: plan for plan in reversed(plans.values()) for case in plan.cases}
+    first = next(iter(plans.values()))
     for aside in refused.values():
         if aside.case.id not in taken:
-            busy.get(aside.case.suite, next(iter(plans.values()))).set_aside.append(aside)
+            first_with_suite.get(aside.case.suite, first).set_aside.append(aside)
     for plan in plans.values():
         plan.partial = frozenset(case.suite for other in plans.values() if other is not plan for case in other.cases)
     return plans
 
 
+def _does_not_fit(case: Case, backend: BackendSpec, machine: Machine) -> str | None:
+    placement = backend.place(case, machine)
+    reason = placement.no_gpu if machine.gpus else placement.skip
+    if not reason:
+        return None
+    needs = reason.partition("; this ")[0]
+    return f"no {'GPU' if machine.gpus else 'CPU'} runner fits: it {needs}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Selection:
+    """Plans some suites, and narrows the plan step by step: `whole`, then `shard`, then `changed`."""
+
     suites: Path
     names: Sequence[str]
     tier: Tier
@@ -94,14 +105,15 @@ class Selection:
 
     def shard(self, whole: Plan, index: int, count: int) -> Plan:
         ids = [case.id for case in whole.cases] + [case.id for case in whole.left_out]
-        if not self.machine.described and count > 1 and (auto := next((i for i in ids if i.endswith("tp_auto")), None)):
+        automatic = [name for name in ids if name.endswith("tp_auto")]
+        if automatic and count > 1 and not self.machine.described:
             raise InputError(
-                f"{auto} takes its TP from the GPUs, so runners could split the plan differently. "
+                f"{automatic[0]} takes its TP from the GPUs, so runners could split the plan differently. "
                 "Give every shard the same --machine, such as 8xH100 or cpu."
             )
         seconds = whole.seconds()
         cases = sorted((case.id, case.settings.tp, seconds[case.id]) for case in whole.cases)
-        digest = key_of([self.backend.name, getattr(self.backend, "line", None), cases])[:12]
+        digest = key_of([self.backend.name, self.backend.planned_line(), cases])[:12]
         return replace(whole.shard(index, count), digest=digest)
 
     def changed(self, plan: Plan, ref: str, out: Path | None) -> Plan:

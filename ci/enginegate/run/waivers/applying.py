@@ -35,7 +35,7 @@ def unmatched(waivers: Sequence[Waiver], folder: Path, shape_of: Callable[[Model
                 backend=backend,
                 machine=Machine(),
                 shape_of=shape_of,
-                unsupported=lambda *_: None,
+                refusal=lambda _: None,
             ).plan([suite])
             # Whether `tp: auto` is possible depends on the machine.
             cases = [case.id for case in plan.cases] + [c.id for c in plan.left_out if c.id.endswith("-tp_auto")]

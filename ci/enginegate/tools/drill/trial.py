@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from enginegate.artifacts.sources import shape_of
 from enginegate.backends import BackendSpec, choose_backend
@@ -12,19 +12,26 @@ from enginegate.gates.verdict import Finding
 from enginegate.harness.checks import run_checks
 from enginegate.harness.context import CaseContext
 from enginegate.harness.session import Session
+from enginegate.launch.remote import RemoteModule
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model, Tier
 from enginegate.plan.settings import Settings
 from enginegate.tools.drill.rivals import ask_rivals
 from enginegate.tools.drill.servers import llama_server, vllm_server
 
+if TYPE_CHECKING:
+    from enginegate.tools.drill import checkpoints, gguf_files
+else:
+    checkpoints = RemoteModule("enginegate.tools.drill.checkpoints")
+    gguf_files = RemoteModule("enginegate.tools.drill.gguf_files")
+
 TrialOutcome = Literal["alarm", "quiet", "inconclusive", "broke", "not applicable"]
-_EDIT = "enginegate.tools.drill.checkpoints:apply"
-_GGUF = "enginegate.tools.drill.gguf_files:write"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
+    """One engine that the drill runs: a model and its settings, and the defect that is planted, if any."""
+
     name: str
     model_name: str
     model: Model
@@ -52,6 +59,8 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialResult:
+    """What the gates made of one trial. drill.json holds these."""
+
     id: str
     name: str
     defect: str | None
@@ -71,7 +80,9 @@ class TrialResult:
 
 
 def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
-    started, backend = time.monotonic(), session.backend
+    """Put a trial's engine through the standard checks. With `compare`, also through other pipelines' checks."""
+    started = time.monotonic()
+    backend = session.backend
     result = TrialResult(
         id=trial.id,
         name=trial.name,
@@ -100,6 +111,7 @@ def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
 
 
 def altered(backend: BackendSpec, alteration: str) -> BackendSpec:
+    """The torch backend, with a `module:function` applied to each engine that it loads."""
     return replace(backend, entry="enginegate.tools.drill.wrapper:AlteredBackend", arguments=(alteration,))
 
 
@@ -113,16 +125,20 @@ def _check(context: CaseContext, result: TrialResult) -> TrialResult:
         result = replace(result, closest=round(max([result.closest, *shares]), 3), device=device)
         if verdict.outcome != "passed":
             finding: Finding = next(f for f in verdict.findings if f.outcome == verdict.outcome)
-            outcome: TrialOutcome = (
-                "broke" if context.broken else "alarm" if verdict.outcome == "failed" else "inconclusive"
-            )
-            result = replace(result, outcome=outcome, check=check, gate=finding.gate, detail=finding.summary)
+            outcome: TrialOutcome = "alarm" if verdict.outcome == "failed" else "inconclusive"
+            if context.broken:
+                outcome = "broke"
+            detail = finding.summary
+            if context.check.in_flight:  # the drill writes no report that `repro` could replay
+                detail = detail.replace(context.check.in_flight.advice(context.case.id), "").rstrip()
+            result = replace(result, outcome=outcome, check=check, gate=finding.gate, detail=detail)
             if outcome != "inconclusive":
                 break
     return result
 
 
 def _case(session: Session, trial: Trial) -> Case:
+    """The trial as a case, with its edited files made."""
     case = Case(
         id=trial.id,
         suite="drill",
@@ -140,18 +156,22 @@ def _case(session: Session, trial: Trial) -> Case:
 
     artifacts = CaseContext(session, case).artifacts
     if trial.feature:
-        case = with_model(artifacts.derived(_EDIT, artifacts.source, (trial.feature,)))
+        case = with_model(artifacts.derived(checkpoints.apply, artifacts.source, (trial.feature,)))
         artifacts = CaseContext(session, case).artifacts
     if trial.gguf:
-        (file,) = artifacts.derived(_GGUF, artifacts.source, trial.gguf).glob("*.gguf")
+        (file,) = artifacts.derived(gguf_files.write, artifacts.source, trial.gguf).glob("*.gguf")
         return replace(case, server=llama_server(file, trial.gguf, case.settings))
     if trial.vllm:
         case = replace(case, server=vllm_server(case.settings))
     if not trial.edit:
         return case
     if trial.edited == "export":
-        return replace(case, engine=str(artifacts.derived(_EDIT, artifacts.engine(case.settings), (trial.edit,))))
+        return replace(
+            case, engine=str(artifacts.derived(checkpoints.apply, artifacts.engine(case.settings), (trial.edit,)))
+        )
     if trial.edited == "adapter":
-        adapter = artifacts.derived(_EDIT, artifacts.adapters[0].path, (trial.edit,))
+        adapter = artifacts.derived(checkpoints.apply, artifacts.adapters[0].path, (trial.edit,))
         return replace(case, settings=case.settings.replace(lora=0), adapters=(str(adapter),))
-    return replace(with_model(artifacts.derived(_EDIT, artifacts.source, (trial.edit,))), reference=case.model)
+    return replace(
+        with_model(artifacts.derived(checkpoints.apply, artifacts.source, (trial.edit,))), reference=case.model
+    )

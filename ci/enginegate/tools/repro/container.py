@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-from argparse import Namespace
 from pathlib import Path
 
 from enginegate.errors import ExitCode, InputError
@@ -11,44 +10,47 @@ from enginegate.plan.machine import Machine
 from enginegate.plan.suite import suites_folder
 from enginegate.run.select.runners import CiFile
 from enginegate.tools.container import CPU_BASE, build, container_command, make_shared_folders, own_image
+from enginegate.tools.repro.options import ReproOptions
 from enginegate.tools.repro.original import Original, report_file
 
 
-def in_container(original: Original, arguments: Namespace, machine: Machine) -> ExitCode:
-    if not arguments.out.resolve().is_relative_to(Path.cwd()):
-        raise InputError(f"--out {arguments.out} is outside this folder, which is all that the container sees.")
+def in_container(original: Original, options: ReproOptions, machine: Machine) -> ExitCode:
+    """Replace this process by the same `repro` in a container, or with --dry-run only show its command."""
+    if not options.out.resolve().is_relative_to(Path.cwd()):
+        raise InputError(f"--out {options.out} is outside this folder, which is all that the container sees.")
     # With no .xml at its end, so that a merge of this folder does not count it.
-    report = Path(os.path.relpath(arguments.out)) / "original" / f"{report_file(arguments.report).name}.copy"
+    report = Path(os.path.relpath(options.out)) / "original" / f"{report_file(options.report).name}.copy"
     report.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(report_file(arguments.report), report)
+    shutil.copyfile(report_file(options.report), report)
     inner = ["enginegate", "repro", str(report), original.case, f"--out={report.parents[1]}"]
-    inner += [f"--with={axis}={value}" for axis, value in arguments.changes]
+    inner += [f"--with={axis}={value}" for axis, value in options.changes]
     values = {
-        "-k": arguments.keyword,
-        "--max-prompt": arguments.max_prompt,
-        "--requests": ",".join(map(str, arguments.requests)),
-        "--suites": arguments.suites,
-        "--url": arguments.url,
+        "-k": options.keyword,
+        "--max-prompt": options.max_prompt,
+        "--requests": ",".join(map(str, options.requests)),
+        "--suites": options.suites,
+        "--url": options.url,
     }
     inner += [f"{flag}={value}" for flag, value in values.items() if value]
     inner += [
         f"--{name.replace('_', '-')}"
         for name in ("minimize", "trust_remote_code", "share_gpu")
-        if getattr(arguments, name)
+        if getattr(options, name)
     ]
-    image = arguments.container or _rebuilt(original, arguments)
-    if not arguments.dry_run:
+    image = options.container or _rebuilt(original, options)
+    if not options.dry_run:
         make_shared_folders()
     command = container_command(image, inner, gpus=bool(machine.gpus))
     print(shlex.join(command), flush=True)
-    if not arguments.dry_run:
+    if not options.dry_run:
         os.execvp(command[0], command)
     return ExitCode.PASSED
 
 
-def _rebuilt(original: Original, arguments: Namespace) -> str:
-    """A job starts from a bare image and installs enginegate in it, as this checkout's Dockerfile does."""
-    recorded, config = original.run.image if original.run else None, CiFile.read(suites_folder(arguments.suites))
+def _rebuilt(original: Original, options: ReproOptions) -> str:
+    """Build the image that the report's job had. A job installs enginegate in a bare image, as the Dockerfile does."""
+    recorded = original.run.image if original.run else None
+    config = CiFile.read(suites_folder(options.suites))
     ours = {CPU_BASE, CPU_BASE.rpartition("/")[2], *(runner.image for runner in config.runners.values())}
     ours |= {runner.ngc_image for runner in config.gpus}
     base = None if recorded == own_image() else recorded
@@ -63,4 +65,4 @@ def _rebuilt(original: Original, arguments: Namespace) -> str:
         raise InputError(
             "there is no Dockerfile here. Run this at the top of the repository, or give --container IMAGE."
         )
-    return build(dockerfile, base, dry_run=arguments.dry_run)
+    return build(dockerfile, base, dry_run=options.dry_run)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from enginegate.backends import BackendSpec
+from enginegate.backends import BackendSpec, refusal
 from enginegate.errors import SetupError
 from enginegate.harness.session import Session
 from enginegate.plan.case import Case
@@ -30,6 +30,8 @@ _SHORTEST_PROMPT = 2
 
 @dataclass(frozen=True)
 class Minimal:
+    """The smallest change from a passing case that still fails."""
+
     settings: Settings
     axes: tuple[str, ...]
     """Those that must differ from the baseline."""
@@ -48,6 +50,7 @@ def nearest(settings: Settings, passing: Sequence[Settings], plain: Settings) ->
 
 
 def minimize(failing: Settings, baseline: Settings, longest_prompt: int, trial: StillFails) -> Minimal:
+    """Take away each setting that the failure does not need, and then shorten the prompts."""
     answers: dict[Settings, bool | None] = {}
 
     def without(axis: str) -> Settings:
@@ -72,23 +75,35 @@ def _shortest(longest: int, fails: Callable[[int], bool]) -> int | None:
     passes = _SHORTEST_PROMPT
     while longest - passes > 1:
         middle = (passes + longest) // 2
-        passes, longest = (passes, middle) if fails(middle) else (middle, longest)
+        if fails(middle):
+            longest = middle
+        else:
+            passes = middle
     return longest
 
 
 def varied(case: Case, settings: Settings, max_prompt: int | None) -> Case:
+    """A case with other settings or shorter prompts, and an id that says so."""
     before, label, after = case.id.rpartition(case.settings.label())
     name = before + settings.label() + after if label else case.id
-    return replace(case, id=name + f"-prompts{max_prompt}" * bool(max_prompt), settings=settings, max_prompt=max_prompt)
+    if max_prompt:
+        name += f"-prompts{max_prompt}"
+    return replace(case, id=name, settings=settings, max_prompt=max_prompt)
 
 
 def obstacle(case: Case, backend: BackendSpec) -> str | None:
-    return case.shape.impossible(case.settings) or backend.unsupported(case.shape, case.settings)
+    """Why a case cannot run on a backend, if it cannot."""
+    return case.shape.impossible(case.settings) or refusal(backend, case)
 
 
 class Trials:
+    """A `StillFails` that runs one failed check again on warm workers. It is also the pytest plugin that picks it."""
+
     def __init__(self, session: Session, plan: Plan, failed: Result, terminal: Terminal) -> None:
-        self._session, self._plan, self._failed, self._terminal = session, plan, failed, terminal
+        self._session = session
+        self._plan = plan
+        self._failed = failed
+        self._terminal = terminal
         self._wanted = failed.name
 
     def __call__(self, settings: Settings, max_prompt: int | None) -> bool | None:
@@ -101,13 +116,14 @@ class Trials:
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(Journal(Path(folder))) as journal:
             journal.begin(RunRecord(id="trial"), {}, resume=False)
             unwaived = Waivers(None, self._session.backend.name, self._session.machine)
-            recorder = ResultsPlugin(gates, ResultSink(journal, self._terminal), lambda _: "", unwaived)
-            if run_pytest(gates.plan, [self, gates, recorder], None):
+            results = ResultsPlugin(gates, ResultSink(journal, self._terminal), lambda _: "", unwaived)
+            if run_pytest(gates.plan, [self, gates, results], None):
                 raise SetupError("the search was interrupted.")
         for result in journal.ledger.results(None):
             if result.outcome in ("passed", "failed"):
                 # Another gate's failure is another defect, or comes from cutting a probe short.
-                before, now = _failed_gates(self._failed), _failed_gates(result)
+                before = _failed_gates(self._failed)
+                now = _failed_gates(result)
                 return result.outcome == "failed" and (bool(before & now) or before == now)
         return None
 

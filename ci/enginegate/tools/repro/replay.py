@@ -46,7 +46,10 @@ class Replayer:
     """An engine that is sent one selection of the saved requests after another, and is started again when it dies."""
 
     def __init__(self, session: Session, case: Case, in_flight: InFlight, say: Callable[[str], None]) -> None:
-        self._session, self._case, self._in_flight, self._say = session, case, in_flight, say
+        self._session = session
+        self._case = case
+        self._in_flight = in_flight
+        self._say = say
         self._survivor: CaseContext | None = None
 
     def dies_of(self, numbers: Numbers) -> bool:
@@ -64,7 +67,7 @@ class Replayer:
         try:
             replay(context, self._in_flight.only(numbers))
         except CheckFailed:
-            if context.in_flight is None:  # it never came to the requests
+            if context.check.in_flight is None:  # it never came to the requests
                 raise
             return True
         self._survivor = context
@@ -81,7 +84,8 @@ def fewest(numbers: Numbers, kills: Callable[[Numbers], bool]) -> Numbers:
     while len(numbers) > 1:
         for candidate in _selections(numbers, parts):
             if candidate not in harmless and kills(candidate):
-                numbers, parts = candidate, 2
+                numbers = candidate
+                parts = 2
                 break
             harmless.add(candidate)
         else:

@@ -1,0 +1,42 @@
+"""For suites: the checks of `enginegate check`, as tests.
+
+test_generation = checks.standard("ragged_batch")
+test_trigger = checks.triggers(where=lambda case: case.tier != "smoke")
+"""
+
+from collections.abc import Callable
+
+import pytest
+
+from enginegate.errors import InputError, unknown
+from enginegate.harness.checks import CHECKS, TRIGGER_CHECKS, Check
+from enginegate.harness.engine import EngineHandle
+from enginegate.harness.reference import ReferenceHandle
+from enginegate.plan.case import Case
+
+__all__ = ["standard", "triggers"]
+
+
+def standard(name: str, *, where: Callable[[Case], object] = lambda case: True) -> Callable[..., None]:
+    """A test that runs one standard check, on the cases that it applies to and that `where` accepts."""
+    by_name = {check.name: check for check in CHECKS}
+    if name not in by_name:
+        raise InputError(unknown("standard check", name, by_name))
+    check = by_name[name]
+
+    @pytest.mark.cases(where=lambda case: check.applies(case) and where(case))
+    def test(engine: EngineHandle, reference: ReferenceHandle) -> None:
+        check.judge(engine, reference).require()
+
+    return test
+
+
+def triggers(*, where: Callable[[Case], object] = lambda case: True) -> Callable[..., None]:
+    """A test for each probe that aims at a known kind of defect, on the cases that `where` accepts."""
+
+    @pytest.mark.cases(where=where)
+    @pytest.mark.parametrize("check", TRIGGER_CHECKS, ids=lambda check: check.name)
+    def test(engine: EngineHandle, reference: ReferenceHandle, check: Check) -> None:
+        check.judge(engine, reference).require()
+
+    return test
