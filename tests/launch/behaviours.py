@@ -88,13 +88,13 @@ def litter():
 
 
 def make_segments_and_die(name):
-    """Nothing holds them open, so the keeper's own watch has no way to tell whose they are."""
-    keeper = next(p for p in psutil.Process().parents() if "enginegate.launch.process.reaper" in p.cmdline())
-    keeper.suspend()
+    """Nothing holds them open, so the reaper's own watch has no way to tell whose they are."""
+    reaper = next(p for p in psutil.Process().parents() if "enginegate.launch.process.reaper" in p.cmdline())
+    reaper.suspend()
     Path(f"/dev/shm/{name}-file").write_text("x")
     os.close(_posixshmem.shm_open(f"/{name}-posix", os.O_CREAT | os.O_RDWR, mode=0o600))
     Path(f"/dev/shm/{name}-foreign").write_text("x")
-    keeper.resume()
+    reaper.resume()
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -13,9 +13,13 @@ from enginegate.launch.process.tree import HELD_LOCKS
 FOLDER_VARIABLE = "ENGINEGATE_LEASES"
 # Not TMPDIR, which CI systems set for each job.
 _DEFAULT_FOLDER = "/tmp/enginegate-leases"
+FOLDER_MODE = 0o1777
+"""Like /tmp: every user can add a lock file, and remove only their own."""
 
 
 class Leases:
+    """The leases that one process holds, each on a GPU's UUID."""
+
     def __init__(self) -> None:
         self.folder = Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER)
         self._locks: dict[str, int] = {}
@@ -26,18 +30,21 @@ class Leases:
         return list(self._locks)
 
     def take_free(self, uuids: Iterable[str]) -> None:
+        """Lease each of these that nobody holds, without waiting for the others."""
         for uuid in uuids:
-            if uuid not in self._locks:
-                lock = self._open(uuid)
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    os.close(lock)
-                else:
-                    self._locks[uuid] = lock
-                    HELD_LOCKS.add(lock)
+            if uuid in self._locks:
+                continue
+            lock = self._open(uuid)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(lock)
+            else:
+                self._locks[uuid] = lock
+                HELD_LOCKS.add(lock)
 
     def keep_only(self, uuids: Iterable[str]) -> None:
+        """Give up every other lease."""
         for uuid in self._locks.keys() - set(uuids):
             lock = self._locks.pop(uuid)
             HELD_LOCKS.discard(lock)
@@ -49,7 +56,7 @@ class Leases:
         try:
             with contextlib.suppress(FileExistsError):
                 self.folder.mkdir(parents=True)
-                self.folder.chmod(0o1777)
+                self.folder.chmod(FOLDER_MODE)
             # Other users must be able to open it, and the kernel refuses O_CREAT on their files in such a folder.
             with contextlib.suppress(FileExistsError):
                 path.touch(exist_ok=False)

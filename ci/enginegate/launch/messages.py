@@ -1,5 +1,6 @@
 """What the controller and a rank say to each other, pickled over a private or authenticated socket."""
 
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,13 @@ from enginegate.errors import GateError
 ORDERS = "ENGINEGATE_WORKER"
 """The variable that holds a rank's arguments. Some launchers split a command line at spaces."""
 NODE_ORDERS = "ENGINEGATE_NODE"
-"""The same for the keeper of a rank that srun starts."""
+"""The same for the reaper of a rank that srun starts."""
 SECRET = "ENGINEGATE_LAUNCH_SECRET"
-"""In the environment, because every user of a node can read a command line."""
+"""The variable that holds the key to the controller's socket. Every user of a node could read it on a command line."""
 SCRATCH = "ENGINEGATE_SCRATCH"
+"""The variable that names a launch's private folder."""
+STACKS_SIGNAL = signal.SIGUSR1
+"""Makes a rank write the stacks of its threads to its log."""
 _LAUNCHER_ADDRESS = "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"
 
 
@@ -26,9 +30,12 @@ def scratch_variables(scratch: Path) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Hello:
+    """A rank's report that it has started."""
+
     rank: int
     pid: int
     problem: str | None
+    """Why the rank is of no use, if so."""
     meeting: tuple[str, int] | None = None
     """Where rank 0 of an srun listens for the others."""
 
@@ -45,22 +52,24 @@ class Welcome:
 
 @dataclass(frozen=True)
 class ReaperReady:
-    """The first word of a rank's keeper on its node. A rank's own is None."""
+    """A reaper's first message under srun, which tells its link from a rank's. A rank first sends None."""
 
     rank: int
 
 
 @dataclass(frozen=True)
 class Ended:
-    """From a keeper whose task has ended although the controller did not ask."""
+    """From a reaper whose task has ended although the controller did not ask."""
 
     status: int | None
-    """None if the keeper itself was told to stop."""
+    """None if the reaper itself was told to stop."""
     kills_for_memory: int
 
 
 @dataclass(frozen=True)
 class WorkerCall:
+    """The controller's order to run a function and send back its result."""
+
     function: str
     """`module:name`, so that the controller need not import what it calls."""
     arguments: tuple[Any, ...]
@@ -68,11 +77,13 @@ class WorkerCall:
 
 @dataclass(frozen=True)
 class Moved:
-    """Not the answer yet, but the rank's code has moved on."""
+    """A sign of progress during a call: not the answer yet, but the rank's code has moved on."""
 
 
 @dataclass(frozen=True)
 class Raised:
+    """The answer to a call whose function raised an exception."""
+
     when: float
     summary: str
     explained: GateError | None

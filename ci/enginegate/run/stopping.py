@@ -9,41 +9,47 @@ from typing import Any
 import pytest
 
 from enginegate.errors import ExitCode
+from enginegate.launch.process.signals import handle_stop_signals, interrupted_by, restore_handlers
 
 _OBEY_SECONDS = 7.0
-"""A test can swallow the interrupt. After this long we exit regardless, and the undertaker writes the report."""
+"""A test can swallow the interrupt. After this long we exit regardless, and the watchdog writes the report."""
 _TEARDOWN_SECONDS = 30.0
+"""How long the fixtures of an interrupted test get to clean up."""
 
 
 class Stopping:
+    """Within its block, turns a stop signal or the run's deadline into a KeyboardInterrupt. Also a pytest plugin."""
+
     def __init__(self, deadline: float | None, end_workers: Callable[[], None]) -> None:
-        self._end_workers = end_workers
         self.reason: str | None = None
-        self._deadline, self._armed = deadline, True
+        """Why the run was stopped, if it was."""
+        self._deadline = deadline
+        self._end_workers = end_workers
+        self._armed = True
         self._timers: list[threading.Timer] = []
 
     def __enter__(self) -> "Stopping":
-        # What nohup or a shell has set to be ignored stays so.
-        numbers = [n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-        self._previous = {number: signal.signal(number, self._stop) for number in (*numbers, signal.SIGTERM)}
+        self._previous_handlers = handle_stop_signals(self._stop)
         if self._deadline:
             self._after(self._deadline, self._expire)
         return self
 
     def __exit__(self, *_: Any) -> None:
         self.disarm()
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        restore_handlers(self._previous_handlers)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
-        """The test has let go. Its fixtures get longer to clean up, but the workers do not wait for them."""
+        """End the workers once the interrupt has come out of the test.
+
+        The test's fixtures get longer to clean up, but the workers do not wait for them.
+        """
         self.disarm()
         self._after(_TEARDOWN_SECONDS, os._exit, ExitCode.NO_VERDICT)
         self._end_workers()
 
     def disarm(self) -> None:
-        """From here on the report is being written, which a signal should not cut short."""
+        """Stop reacting to signals and the deadline, which should not cut the writing of the report short."""
         self._armed = False
         for timer in self._timers:
             timer.cancel()
@@ -54,11 +60,13 @@ class Stopping:
 
     def _stop(self, number: int, _: object) -> None:
         if self._armed:
-            self._armed, self.reason = False, self.reason or f"the run was interrupted by {signal.Signals(number).name}"
+            self._armed = False
+            self.reason = self.reason or interrupted_by(number)
             self._after(_OBEY_SECONDS, os._exit, ExitCode.NO_VERDICT)
             raise KeyboardInterrupt
 
     def _after(self, seconds: float, function: Any, *arguments: Any) -> None:
-        self._timers.append(threading.Timer(seconds, function, arguments))
-        self._timers[-1].daemon = True
-        self._timers[-1].start()
+        timer = threading.Timer(seconds, function, arguments)
+        timer.daemon = True
+        self._timers.append(timer)
+        timer.start()

@@ -9,35 +9,35 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
+from http import HTTPStatus
 
 import psutil
 
 from enginegate.backends.openai.client import QUICK_SECONDS, ApiKey, Client, NoAnswer
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import find_mpirun
+from enginegate.launch.process.ending import end_all
+from enginegate.launch.process.tree import marked_processes
 from enginegate.plan.machine import gpus_by_number
 
 STOP_SECONDS = 10.0
+"""A server's grace period between TERM and KILL."""
 _TAIL_LINES = 25
 _MARKER = "ENGINEGATE_SERVER"
+"""Inherited by all the processes of one server."""
 _NO_TELEMETRY = {"DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
 _ERROR = re.compile(r"\b(?:[\w.]*(?:Error|Exception): \S.*|AssertionError$|GGML_ASSERT.*)")
 
 
-def _alive(process: psutil.Process) -> bool:
-    """In a container, nobody may ever reap an orphan."""
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 class ServerProcess:
+    """Starts a server, copies its output to ours with the API key hidden, and ends it with its helpers."""
+
     def __init__(self, command: Sequence[str], key: ApiKey) -> None:
-        self._key, self._marker = key, uuid.uuid4().hex
+        self._key = key
+        self._marker = uuid.uuid4().hex
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self.first_error: str | None = None
-        """The first that it has printed lately. A dying server prints many more, which only follow from this one."""
+        """The first error in its output since `forget_errors`. A dying server prints many more that only follow."""
         print(key.hide(f"starting {list(command)}"), flush=True)
         # The launch's marker stays, so clean-up finds orphans. A server that uses MPI must not join our job.
         environment = _NO_TELEMETRY | find_mpirun().environment(os.environ) | {_MARKER: self._marker}
@@ -64,16 +64,17 @@ class ServerProcess:
         while True:
             try:
                 status = client.status(path, min(seconds, QUICK_SECONDS))
-                last = f"{path} last answered HTTP {status}"
+                last_try = f"{path} last answered HTTP {status}"
             except NoAnswer as error:
-                status, last = 0, str(error)
+                status = 0
+                last_try = str(error)
             if ended := self.ending():
                 raise SetupError(f"before it was ready, {ended}")
-            if status == 200:
+            if status == HTTPStatus.OK:
                 return
             if time.monotonic() > deadline:
                 raise SetupError(
-                    f"the server was not ready within {seconds:g} s: {last}. "
+                    f"the server was not ready within {seconds:g} s: {last_try}. "
                     f"Check its `health` path, or raise its `start_timeout`.\n{self._excerpt()}"
                 )
             time.sleep(0.1)
@@ -92,24 +93,16 @@ class ServerProcess:
         self.first_error = None
 
     def stop(self) -> None:
-        """Its helpers go too: they would hold the GPU that the next case needs."""
-        family = self._family()
-        for stop in (psutil.Process.terminate, psutil.Process.kill):
-            for process in family:
-                with contextlib.suppress(psutil.Error):
-                    stop(process)
-            deadline = time.monotonic() + STOP_SECONDS
-            while (family := list(filter(_alive, family))) and time.monotonic() < deadline:
-                time.sleep(0.05)
+        """End the server. Its helpers go too: they would hold the GPU that the next case needs."""
+        # In a container, nobody may ever reap an orphan, so a zombie has to count as ended.
+        end_all(self._family(), STOP_SECONDS, reap=False)
         self._child.poll()
 
     def _family(self) -> list[psutil.Process]:
-        """The helpers of a server that has crashed are nobody's children, but they inherited its marker."""
+        """The server and its helpers."""
         found = [psutil.Process(self._child.pid)] if self._child.poll() is None else []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.uids().real == os.getuid() and process.environ().get(_MARKER) == self._marker:
-                    found.append(process)
+        # The helpers of a server that has crashed are nobody's children, but they inherited its marker.
+        found += marked_processes(_MARKER, self._marker)
         # vLLM and SGLang retitle their helpers, which wipes what can be read of the environment.
         for process in list(found):
             with contextlib.suppress(psutil.Error):
@@ -121,9 +114,14 @@ class ServerProcess:
         with self._child.stdout as lines:
             for line in map(self._key.hide, lines):
                 self._tail.append(line)
-                if self.first_error is None and (error := _ERROR.search(line)):
-                    self.first_error = error[0].strip()
+                if self.first_error is None:
+                    self.first_error = _error_in(line)
                 print(line, end="", flush=True)
 
     def _excerpt(self) -> str:
         return "--- end of the server's output ---\n" + "".join(self._tail.copy()).rstrip()
+
+
+def _error_in(line: str) -> str | None:
+    error = _ERROR.search(line)
+    return error[0].strip() if error else None

@@ -6,49 +6,81 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+import psutil
+
+from enginegate.launch.messages import STACKS_SIGNAL
 from enginegate.launch.process.tree import tail
 
-_FRAMES = 12
 _ANSWER_SECONDS = 2.0
+"""How long the ranks get to write their stacks."""
+_LONGEST_DUMP_BYTES = 2**20
+_THREADS_SHOWN = 4
+_FRAMES_SHOWN = 12
+_OWN_THREADS = ("in report_movement", "in _exit_with_controller")
+"""How a frame ends in the threads that `launch.rank` starts, which are left out."""
+_LAUNCHER_LINES = 60
+"""How far back in a launcher's log we look for the process that it blames."""
+_BLAMED_PID = r"process rank \d+ with PID (\d+)|PID (\d+) RUNNING AT"
 
 
 def excerpt(log: Path) -> str:
+    """The end of a log under a heading, for a message."""
     return f"--- end of {log} ---\n{tail(log)}"
 
 
 def blamed_by_launcher(log: Path, pids: Mapping[int, int], default: int) -> int:
-    """The rank that Open MPI or MPICH names as the one that ended the job."""
-    named = re.search(r"process rank \d+ with PID (\d+)|PID (\d+) RUNNING AT", " ".join(tail(log, 60).split()))
-    return next((rank for rank, pid in pids.items() if named and str(pid) in named.groups()), default)
+    """The rank that Open MPI or MPICH names as the one that ended the job. `pids` are by rank."""
+    one_line = " ".join(tail(log, _LAUNCHER_LINES).split())
+    if blamed := re.search(_BLAMED_PID, one_line):
+        for rank, pid in pids.items():
+            if str(pid) in blamed.groups():
+                return rank
+    return default
+
+
+def request_stacks(rank: psutil.Process) -> None:
+    """Make a rank on this host write its stacks to its log, even if it is stopped."""
+    with contextlib.suppress(psutil.Error):
+        rank.resume()
+        rank.send_signal(STACKS_SIGNAL)
 
 
 def stacks(ask: Callable[[], Collection[int]], logs: Mapping[int, Path]) -> str:
-    """`ask` makes ranks write their threads' stacks to their logs. Returns each log's end, and the innermost frames."""
+    """The innermost frames of each rank, and the end of its log.
+
+    `ask` makes ranks write their threads' stacks to their logs, and returns those that it reached.
+    """
     ends = {rank: excerpt(log) for rank, log in logs.items()}
     sizes = {rank: log.stat().st_size if log.exists() else 0 for rank, log in logs.items()}
-    ranks = ask()
-    deadline, dumps = time.monotonic() + _ANSWER_SECONDS, dict.fromkeys(logs, "")
-    while time.monotonic() < deadline and not all("<module>" in dumps[rank] for rank in ranks):
+    reached = ask()
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    dumps = dict.fromkeys(logs, "")
+    # A dump is complete once it has the main thread's outermost frame.
+    while time.monotonic() < deadline and not all("<module>" in dumps[rank] for rank in reached):
         time.sleep(0.05)
-        dumps = {rank: _after(log, sizes[rank]) for rank, log in logs.items()}
-    return "\n".join(
-        f"--- stack of rank {rank} ---\n{_innermost(dumps[rank]) or 'it gave none'}\n{ends[rank]}" for rank in logs
-    )
+        dumps = {rank: _read_from(log, sizes[rank]) for rank, log in logs.items()}
+    sections = []
+    for rank in logs:
+        frames = _innermost_frames(dumps[rank]) or "it gave none"
+        sections.append(f"--- stack of rank {rank} ---\n{frames}\n{ends[rank]}")
+    return "\n".join(sections)
 
 
-def _after(log: Path, offset: int) -> str:
+def _read_from(log: Path, offset: int) -> str:
     with contextlib.suppress(OSError), log.open("rb") as file:
         file.seek(offset)
-        return file.read(2**20).decode(errors="replace")
+        return file.read(_LONGEST_DUMP_BYTES).decode(errors="replace")
     return ""
 
 
-def _innermost(dump: str) -> str:
-    threads = [part.strip().splitlines() for part in re.split(r"(?m)^(?=Thread 0x|Current thread 0x)", dump)[1:]]
-    own = ("in report_movement", "in _exit_with")
-    # The main thread is dumped last.
-    kept = [lines for lines in reversed(threads) if not any(line.endswith(own) for line in lines)]
-    return "\n".join(line for lines in kept[:4] for line in lines[: _FRAMES + 1])
+def _innermost_frames(dump: str) -> str:
+    _, *threads = re.split(r"(?m)^(?=Thread 0x|Current thread 0x)", dump)
+    shown = []
+    for thread in reversed(threads):  # the main thread is dumped last
+        heading, *frames = thread.strip().splitlines()
+        if not any(frame.endswith(_OWN_THREADS) for frame in frames):
+            shown.append("\n".join([heading, *frames[:_FRAMES_SHOWN]]))
+    return "\n".join(shown[:_THREADS_SHOWN])
 
 
 def kills_for_memory() -> int:

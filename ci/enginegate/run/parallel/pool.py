@@ -14,48 +14,59 @@ from typing import Any, NoReturn
 
 import psutil
 
-from enginegate.launch.process.reaper import GRACE_SECONDS
-from enginegate.launch.process.tree import strays
-from enginegate.run.parallel.lane import STOPS, Done, Order, Vacate
+from enginegate.launch.process.ending import GRACE_SECONDS, terminate_then_kill, wait_until
+from enginegate.launch.process.signals import STOP_SIGNALS
+from enginegate.launch.process.tree import leaked_processes
+from enginegate.run.parallel.lane import Done, Order, Vacate
 from enginegate.run.recording import ResultSink
 
 _STOP_SECONDS = 5.0
+"""How long a lane gets to exit before it is killed."""
 _POLL_SECONDS = 0.5
 
 
 @dataclass
 class Lane:
+    """The controller's record of one lane: a fork of itself that runs one case at a time."""
+
     number: int
     pid: int = 0
     """0 until it is given an order."""
     link: Connection | None = None
     order: Order | None = None
+    """What it is busy with."""
     warm: bool = False
     """It may have workers."""
     checks: list[str] = field(default_factory=list)
     """Those that it has started."""
-    last_words: str = ""
+    crash_message: str = ""
+    """The traceback that it sent before it exited, if any."""
 
     def exited(self) -> "os.waitid_result | None":
-        """Leaves it unreaped, so that its id cannot become another process's."""
+        """Its exit status, or None while it runs. Leaves it unreaped, so that its pid cannot become another's."""
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
     def ending(self) -> str:
+        """Wait for it to exit, and say how it did."""
         status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         assert status is not None
         if status.si_code == os.CLD_EXITED:
-            return self.last_words or f"it exited with status {status.si_status}"
+            return self.crash_message or f"it exited with status {status.si_status}"
         return signal.strsignal(status.si_status) or f"signal {status.si_status}"
 
     def leftovers(self) -> list[psutil.Process]:
         """What its tests started and have not ended. Ask once its workers are gone."""
-        return strays(None, psutil.Process(self.pid).children())
+        return leaked_processes(None, psutil.Process(self.pid).children())
 
 
 class LanePool:
-    def __init__(self, count: int, program: Callable[[Connection, int], None], scribe: ResultSink) -> None:
+    """Forks lanes as they are needed, gives them orders, hears their answers, and ends them with its block."""
+
+    def __init__(self, count: int, program: Callable[[Connection, int], None], sink: ResultSink) -> None:
+        """Each lane runs `program` with its link and its number."""
         self._lanes = [Lane(number) for number in range(1, count + 1)]
-        self._program, self._scribe = program, scribe
+        self._program = program
+        self._sink = sink
 
     def __enter__(self) -> "LanePool":
         return self
@@ -63,18 +74,12 @@ class LanePool:
     def __exit__(self, *_: Any) -> None:
         busy = [lane for lane in self.started() if lane.order]
         children = [child for lane in busy for child in psutil.Process(lane.pid).children()]
-        for lane in busy:
-            os.kill(lane.pid, signal.SIGTERM)
         deadline = time.monotonic() + _STOP_SECONDS
-        # A check may have finished just now.
-        while (busy := [lane for lane in busy if not lane.exited()]) and time.monotonic() < deadline:
-            for lane in self._readable(busy, 0.05):
-                with contextlib.suppress(EOFError, OSError):
-                    self._hear(lane)
+        had_to_kill = self._end_busy_lanes(busy)
         for lane in self.started():
             self.dismiss(lane, max(0, deadline - time.monotonic()))
-        # The keepers of a lane that had to be killed are still ending its workers.
-        psutil.wait_procs(children, timeout=GRACE_SECONDS if busy else 0)
+        # The reapers of a lane that had to be killed are still ending its workers.
+        psutil.wait_procs(children, timeout=GRACE_SECONDS if had_to_kill else 0)
 
     def started(self) -> list[Lane]:
         return [lane for lane in self._lanes if lane.pid]
@@ -83,15 +88,17 @@ class LanePool:
         return [lane for lane in self._lanes if not lane.order]
 
     def order(self, lane: Lane, order: Order) -> None:
+        """Send a lane an order, and fork it first if need be."""
         if not lane.pid:
             self._fork(lane)
         assert lane.link
-        lane.order, lane.warm = order, not isinstance(order, Vacate)
+        lane.order = order
+        lane.warm = not isinstance(order, Vacate)
         with contextlib.suppress(OSError):  # its death is noticed when its answer is due
             lane.link.send(order)
 
     def next_answer(self) -> tuple[Lane, Done | None]:
-        """Passes on all else that the lanes say. None stands for a lane's death."""
+        """Wait until a lane has done its order, or has died, which gives None. Passes on all else that lanes say."""
         while True:
             ready = self._readable(self.started(), _POLL_SECONDS)
             for lane in ready:
@@ -106,47 +113,70 @@ class LanePool:
                     return lane, None
 
     def dismiss(self, lane: Lane, patience: float = _STOP_SECONDS) -> None:
-        """A later order starts it afresh."""
+        """End a lane by closing its link, and kill it after `patience` seconds. A later order starts it afresh."""
         assert lane.link
         lane.link.close()
-        deadline = time.monotonic() + patience
-        while not lane.exited() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(lambda: bool(lane.exited()), patience, lambda: time.sleep(0.01))
         os.kill(lane.pid, signal.SIGKILL)
         os.waitpid(lane.pid, 0)
         self._lanes[lane.number - 1] = Lane(lane.number)
+
+    def _end_busy_lanes(self, busy: list[Lane]) -> bool:
+        """Returns whether one had to be killed. They stay unreaped until `dismiss`, so their pids stay theirs."""
+
+        def running() -> list[Lane]:
+            return [lane for lane in busy if not lane.exited()]
+
+        def send(number: int) -> None:
+            for lane in running():
+                os.kill(lane.pid, number)
+
+        def listen() -> None:
+            # A check may have finished just now.
+            for lane in self._readable(running(), 0.05):
+                with contextlib.suppress(EOFError, OSError):
+                    self._hear(lane)
+
+        def wait_for_all(seconds: float) -> bool:
+            return wait_until(lambda: not running(), seconds, listen)
+
+        return terminate_then_kill(send, wait_for_all, grace=_STOP_SECONDS, after_kill=0)
 
     def _readable(self, lanes: list[Lane], timeout: float) -> list[Lane]:
         ready = wait([lane.link for lane in lanes if lane.link], timeout)
         return [lane for lane in lanes if lane.link in ready]
 
     def _hear(self, lane: Lane) -> Done | None:
+        """Take one message: the answer to an order, a crash's traceback, or a call for the result sink."""
         assert lane.link
-        match message := lane.link.recv():
+        message = lane.link.recv()
+        match message:
             case Done():
                 return message
             case str():
-                lane.last_words = message
+                lane.crash_message = message
             case (method, *arguments):
-                lane.checks += arguments[:1] if method == "start" else []
-                getattr(self._scribe, method)(*arguments)
+                if method == "start":
+                    lane.checks.append(arguments[0])
+                getattr(self._sink, method)(*arguments)
         return None
 
     def _fork(self, lane: Lane) -> None:
         ours, theirs = Pipe()
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)  # the controller's handlers are not a lane's
+        old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # the controller's handlers are not a lane's
         try:
             with warnings.catch_warnings():
                 # Our other threads draw the progress bar and watch the clock, and a lane touches neither.
                 warnings.simplefilter("ignore", DeprecationWarning)
-                lane.pid, lane.link = os.fork(), ours
+                lane.pid = os.fork()
+            lane.link = ours
             if not lane.pid:
-                self._become(lane, theirs)
+                self._run_in_fork(lane, theirs)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
         theirs.close()
 
-    def _become(self, lane: Lane, link: Connection) -> NoReturn:
+    def _run_in_fork(self, lane: Lane, link: Connection) -> NoReturn:
         try:
             for other in self._lanes:
                 if other.link:

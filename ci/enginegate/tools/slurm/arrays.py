@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.errors import InputError, SetupError
+from enginegate.launch.process.signals import handle_stop_signals, interrupted_by, restore_handlers
 from enginegate.launch.slurm.allocation import SlurmRefused, ask
 
 GONE = "GONE"
@@ -29,12 +29,25 @@ ENDINGS = {
     "REVOKED": "was revoked",
     GONE: "left the queue",
 }
+"""The states in which a task is over, each as a message puts it."""
 _UNREACHABLE = r"(?i)unable to contact|timed out|configuration (source|file)|authentication"
+"""What sbatch says when the fault is the cluster's and not the request's."""
 _SCRIPT = Path(__file__).with_name("shard.sh")
+_SHORTEST_PAUSE = 1.0
+_LONGEST_PAUSE = 30.0
+"""Between two questions to a controller that all users share. Slurm remembers a finished job for 300 s."""
+_PAUSES_IN_TIME_WAITED = 20
+"""Within those bounds, a pause is the time that we have waited so far divided by this."""
+_OUTAGE_SECONDS = 1800.0
+"""How long Slurm may fail to answer before the run is stopped."""
+_LEAVING_SECONDS = 120.0
+"""How long cancelled shards get to write their reports."""
 
 
 @dataclass
 class ArrayTask:
+    """The job of one shard, as Slurm last described it."""
+
     shard: int
     job: str
     """As Slurm's commands take it, such as 4711_2."""
@@ -49,15 +62,19 @@ class ArrayTask:
 
 
 def require_commands() -> None:
+    """Raise unless the commands of Slurm that we need are on PATH."""
     if missing := [name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)]:
         raise SetupError(f"--slurm needs {', '.join(missing)} on PATH. Use a login node, or load the Slurm module.")
 
 
 def log_of(folder: Path, shard: int) -> Path:
+    """Where Slurm writes the output of a shard's job."""
     return folder / f"{shard}.slurm.log"
 
 
 class Arrays:
+    """Submits the job arrays of one run, and keeps the state of each of their tasks."""
+
     def __init__(self, folder: Path) -> None:
         """Shard I reports to `folder`/I."""
         self._folder = folder.absolute()
@@ -67,7 +84,8 @@ class Arrays:
         self, shards: Sequence[int], count: int, options: Sequence[str], python: str, rest: Sequence[str]
     ) -> str:
         """Each task runs `enginegate run` for its shard of `count`, with `rest`. Returns the array's id."""
-        log = f"{str(self._folder).replace('%', '%%')}/%a.slurm.log"
+        escaped_folder = str(self._folder).replace("%", "%%")
+        log = f"{escaped_folder}/%a.slurm.log"
         # A preempted job that began again would wipe its report, and could keep us waiting for ever.
         ours = ["--parsable", "--no-requeue", f"--array={','.join(map(str, shards))}", f"--output={log}"]
         command = ["sbatch", "--job-name=enginegate", "--export=ALL", *options, *ours, str(_SCRIPT)]
@@ -77,10 +95,12 @@ class Arrays:
         except SlurmRefused as error:
             kind = SetupError if re.search(_UNREACHABLE, str(error)) else InputError
             raise kind(f"sbatch refused {' '.join(options)}:\n{error}") from None
-        if not (found := re.search(r"(?m)^(\d+)(;\S+)?$", answer)):
+        found = re.search(r"(?m)^(\d+)(;\S+)?$", answer)
+        if not found:
             raise SetupError(f"sbatch gave no job id. It printed: {answer.strip() or 'nothing'}")
-        self.tasks += [ArrayTask(shard, f"{found[1]}_{shard}") for shard in shards]
-        return found[1]
+        array = found[1]
+        self.tasks += [ArrayTask(shard, f"{array}_{shard}") for shard in shards]
+        return array
 
     @property
     def live(self) -> list[str]:
@@ -88,16 +108,18 @@ class Arrays:
         return list(dict.fromkeys(task.job.partition("_")[0] for task in self.tasks if not task.over))
 
     def refresh(self) -> list[ArrayTask]:
-        """Returns the tasks that have changed."""
+        """Ask Slurm for the state of each task. Returns the tasks that have changed."""
         rows = self._queue()
         if forgotten := [task.job for task in self.tasks if not task.over and task.job not in rows]:
             rows = _accounts(forgotten) | rows
         changed = []
         for task in self.tasks:
             state, reason = rows.get(task.job, (GONE, ""))
-            reason = reason if state == "PENDING" and reason != "None" else task.reason
+            if state != "PENDING" or reason == "None":
+                reason = task.reason
             if not task.over and (state, reason) != (task.state, task.reason):
-                task.state, task.reason = state, reason
+                task.state = state
+                task.reason = reason
                 changed.append(task)
         return changed
 
@@ -105,10 +127,14 @@ class Arrays:
         if self.live:
             ask(["scancel", "--quiet", *self.live], _without("SCANCEL_", "SLURM_CLUSTERS"))
         for task in self.tasks:
-            task.cancelled_by_us |= not task.over
+            if not task.over:
+                task.cancelled_by_us = True
 
     def _queue(self) -> dict[str, tuple[str, str]]:
-        """squeue also lists the jobs that ended in the last minutes, so no accounting is needed."""
+        """The state and reason of each task, by its id.
+
+        squeue also lists the jobs that ended in the last minutes, so no accounting is needed.
+        """
         command = ["squeue", "--noheader", "--array", "--states=all", f"--jobs={','.join(self.live)}"]
         try:
             answer = ask([*command, "--format=%i|%T|%r"], _without("SQUEUE_", "SLURM_CLUSTERS"))
@@ -119,36 +145,23 @@ class Arrays:
         return {job: (state, reason) for job, state, reason in re.findall(r"(?m)^(\d+_\d+)\|(\w+)\|(.*)$", answer)}
 
 
-def _accounts(jobs: Sequence[str]) -> dict[str, tuple[str, str]]:
-    with contextlib.suppress(SetupError):
-        answer = ask(["sacct", "-X", "--noheader", "--parsable2", "--format=JobID,State", f"--jobs={','.join(jobs)}"])
-        return {job: (state, "") for job, state in re.findall(r"(?m)^(\d+_\d+)\|(\w+)", answer) if state in ENDINGS}
-    return {}
-
-
-def _without(*prefixes: str) -> dict[str, str]:
-    """A user's defaults, such as SQUEUE_PARTITION, would hide our jobs from us."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
-
-
-_LONGEST_PAUSE = 30.0
-"""Between two questions to a controller that all users share. Slurm remembers a finished job for 300 s."""
-_OUTAGE_SECONDS = 1800.0
-_LEAVING_SECONDS = 120.0
-
-
 class Waiting:
-    """Within the block a signal is only noted, so none can come between a submission and the record of its id."""
+    """Waits for a run's arrays, and cancels what is left of them when its block ends.
+
+    Within the block a signal is only noted, so none can come between a submission and the record of its id.
+    """
 
     def __init__(self, arrays: Arrays, deadline: float | None, say: Callable[[str], None]) -> None:
-        self._arrays, self._deadline, self._say = arrays, deadline, say
-        self._began, self._signals = time.monotonic(), 0
+        self._arrays = arrays
+        self._deadline = deadline
+        self._say = say
+        self._began = time.monotonic()
+        self._signals_seen = 0
         self.stopped: str | None = None
+        """Why the wait was cut short, if it was."""
 
     def __enter__(self) -> "Waiting":
-        # What nohup or a shell has set to be ignored stays so.
-        numbers = [n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-        self._previous = {number: signal.signal(number, self._note) for number in (*numbers, signal.SIGTERM)}
+        self._previous_handlers = handle_stop_signals(self._note_signal)
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -156,10 +169,10 @@ class Waiting:
             if self._arrays.live:
                 self._cancel()
         finally:
-            for number, handler in self._previous.items():
-                signal.signal(number, handler)
+            restore_handlers(self._previous_handlers)
 
     def wait(self) -> None:
+        """Report each change of a task, until all are over or the wait is stopped."""
         answered = time.monotonic()
         while self._arrays.live and not self.stopped:
             try:
@@ -173,36 +186,55 @@ class Waiting:
             self._pause()
 
     def _pause(self) -> None:
-        until = time.monotonic() + min(max(1.0, (time.monotonic() - self._began) / 20), _LONGEST_PAUSE)
+        waited = time.monotonic() - self._began
+        pause = min(max(_SHORTEST_PAUSE, waited / _PAUSES_IN_TIME_WAITED), _LONGEST_PAUSE)
+        until = time.monotonic() + pause
         while self._arrays.live and not self.stopped and time.monotonic() < until:
             time.sleep(0.1)
             if self._deadline and time.monotonic() - self._began > self._deadline:
                 self.stopped = f"the run reached its deadline of {self._deadline:g} s"
 
     def _cancel(self) -> None:
-        """Then waits for the shards to write their reports, unless a further signal comes."""
-        jobs, signals, until = " ".join(self._arrays.live), self._signals, time.monotonic() + _LEAVING_SECONDS
+        """Cancel the arrays, then wait for the shards to write their reports, unless a further signal comes."""
+        jobs = " ".join(self._arrays.live)
+        signals_before = self._signals_seen
+        until = time.monotonic() + _LEAVING_SECONDS
         try:
             self._arrays.cancel()
         except SetupError as error:
             self._say(f"could not cancel: {error}\nRun `scancel {jobs}` when Slurm answers again.")
             return
         try:
-            while self._arrays.live and self._signals == signals and time.monotonic() < until:
+            while self._arrays.live and self._signals_seen == signals_before and time.monotonic() < until:
                 time.sleep(0.5)
                 self._arrays.refresh()
         except SetupError as error:
             self._say(f"squeue failed: {error}")
         self._say(f"cancelled job {jobs}")
 
-    def _note(self, number: int, _: object) -> None:
-        self._signals += 1
-        self.stopped = self.stopped or f"the run was interrupted by {signal.Signals(number).name}"
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signals_seen += 1
+        self.stopped = self.stopped or interrupted_by(number)
 
 
 def _news(task: ArrayTask) -> str:
+    """The line that tells the user a task's state."""
     # A job fails whenever its exit code is not 0, and only its report knows what that means.
     state = "ended" if task.state == "FAILED" else ENDINGS.get(task.state, f"is {task.state.lower()}")
-    return f"shard {task.shard} (job {task.job}) {state}" + f" ({task.reason})" * bool(
-        task.reason and task.state == "PENDING"
-    )
+    news = f"shard {task.shard} (job {task.job}) {state}"
+    if task.state == "PENDING" and task.reason:
+        news += f" ({task.reason})"
+    return news
+
+
+def _accounts(jobs: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """How these tasks ended, in the form of `Arrays._queue`, if the cluster keeps accounts."""
+    with contextlib.suppress(SetupError):
+        answer = ask(["sacct", "-X", "--noheader", "--parsable2", "--format=JobID,State", f"--jobs={','.join(jobs)}"])
+        return {job: (state, "") for job, state in re.findall(r"(?m)^(\d+_\d+)\|(\w+)", answer) if state in ENDINGS}
+    return {}
+
+
+def _without(*prefixes: str) -> dict[str, str]:
+    """Our environment less some variables. A user's defaults, such as SQUEUE_PARTITION, would hide our jobs from us."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
