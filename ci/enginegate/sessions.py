@@ -1,20 +1,19 @@
 """The nox sessions of every pipeline: one for each folder in suites/, the merged report, and `docker-smoke`.
 
-nox imports this before any of enginegate's dependencies is installed, so it imports nothing else of ours.
+nox imports this before any of enginegate's dependencies is installed, so what it imports of ours must need nothing but
+the standard library.
 """
 
-import contextlib
 import os
 import re
 import shutil
-import signal
 import sys
-import threading
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import nox
+
+from enginegate.launch.process.signals import PARENT_VARIABLE, follow_parent
 
 PINS = Path("ci/constraints.txt")
 # uv writes no bytecode, and torch takes nearly three times as long to import without it.
@@ -26,6 +25,13 @@ TRTLLM_LIMITS = (
 )
 _SUITE_REPORTS = Path("reports/suites")
 _ONLY_WHEN_NAMED = rb"""(?mi)^(kind: *native|only[-_]when[-_]named *: *["']?(true|yes|on|1)\b)"""
+"""Finds, with no YAML parser, a suite file whose suite a plain `nox` leaves out."""
+_MAKE_VARIABLE = "ENGINEGATE_MAKE"
+"""The Makefile sets this to make's pid."""
+_INTERRUPT_SECONDS = 20
+"""On Ctrl-C, the time that enginegate gets to end its workers and write its report."""
+_TERMINATE_SECONDS = 10
+"""After that, between nox's TERM and its KILL."""
 
 
 class Pipeline:
@@ -35,19 +41,21 @@ class Pipeline:
         nox.options.default_venv_backend = "uv"
         nox.options.reuse_venv = "yes"
         self.groups: list[str] = list(nox.project.load_toml("pyproject.toml")["dependency-groups"])
-        self._package, self._dockerfile = package, dockerfile
+        self._package = package
+        self._dockerfile = dockerfile
         self._trtllm = os.environ.get("ENGINEGATE_TRTLLM", "")
         """A release of TensorRT-LLM, or a wheel of it, for the suites to install."""
-        self._reported: list[str] = []
+        self._suites: list[str] = []
         self._ran: set[str] = set()
         self._on_request: set[str] = set()
         """These run only when they are named."""
         if self._trtllm:
             nox.options.envdir = ".nox/trtllm"
-        if make := os.environ.pop("ENGINEGATE_MAKE", ""):
-            threading.Thread(target=_follow_make, args=(make,), daemon=True).start()
+        # A killed make takes nox with it, and enginegate in turn follows nox.
+        follow_parent(_MAKE_VARIABLE)
         for path in sorted(Path("suites").glob("*/suite.yaml")):
-            self._define_suite(path.parent.name, bool(re.search(_ONLY_WHEN_NAMED, path.read_bytes())))
+            on_request = bool(re.search(_ONLY_WHEN_NAMED, path.read_bytes()))
+            self._define_suite(path.parent.name, on_request)
         self._define_report()
         self._define_docker_smoke()
 
@@ -62,13 +70,14 @@ class Pipeline:
         session.install("--exact", f"--constraint={pins}", *links, self._package, *chosen)
 
     def enginegate(self, session: nox.Session, *arguments: str) -> None:
+        """Run the `enginegate` command in the session's environment."""
         _run_module(session, "enginegate", *arguments)
 
     def pin(self, session: nox.Session, groups: Sequence[str], *more: str, pins: Path = PINS) -> None:
         """Rewrite a file of constraints from some groups. `more` goes to `uv pip compile`."""
-        options = "--universal", "--python-version=3.10", "--no-annotate", "--quiet", f"--output-file={pins}"
+        options = ["--universal", "--python-version=3.10", "--no-annotate", "--quiet", f"--output-file={pins}"]
         chosen = [f"--group={name}" for name in groups]
-        command = "uv", "pip", "compile", "pyproject.toml", "--custom-compile-command=make pins"
+        command = ["uv", "pip", "compile", "pyproject.toml", "--custom-compile-command=make pins"]
         session.run(*command, *chosen, *options, *more, *session.posargs)
 
     def _define_suite(self, name: str, on_request: bool) -> None:
@@ -82,16 +91,24 @@ class Pipeline:
             if self._trtllm:
                 self._install_trtllm(session)
             else:
-                chosen = re.search(r"--backend[= ](tensorrt)\b", " ".join(session.posargs))
-                own = name if name in self.groups else "default-suite"
-                self.install(session, own, *(chosen.groups() if chosen else ()))
+                self.install(session, *self._groups_for(name, session.posargs))
             self.enginegate(session, "run", name, "--out", str(out), *session.posargs)
 
-        self._reported.append(name)
-        self._on_request |= {name} if on_request else set()
+        self._suites.append(name)
+        if on_request:
+            self._on_request.add(name)
         run.__doc__ = f"Build, run and judge the {name} suite."
         tags = [] if on_request else ["suites"]
         nox.session(name=name, python=self._trtllm_python(), default=not on_request, tags=tags)(run)
+
+    def _groups_for(self, suite: str, arguments: Sequence[str]) -> list[str]:
+        """The suite's dependency group, and the one named like the chosen backend if there is one."""
+        groups = [suite if suite in self.groups else "default-suite"]
+        backends = re.findall(r"--backend[= ](\S+)", " ".join(arguments))
+        # If the option is repeated, enginegate takes the last.
+        if backends and backends[-1] in self.groups:
+            groups.append(backends[-1])
+        return groups
 
     def _define_report(self) -> None:
         @nox.session
@@ -99,8 +116,8 @@ class Pipeline:
             """Merge the suites' latest reports into reports/."""
             _remove_reports(_SUITE_REPORTS.parent)
             # A plain `nox` has not run the suites that must be named, so their earlier reports are no part of it.
-            stale = self._on_request - self._ran if self._ran else set()
-            names = [name for name in self._reported if name not in stale]
+            stale = (self._on_request - self._ran) if self._ran else set()
+            names = [name for name in self._suites if name not in stale]
             folders = [str(_SUITE_REPORTS / name) for name in names if (_SUITE_REPORTS / name).is_dir()]
             if not folders:
                 session.error("no suite has run yet. Start with `make smoke`.")
@@ -112,26 +129,39 @@ class Pipeline:
         def docker_smoke(session: nox.Session) -> None:
             """Build the image with docker or podman, and run the smoke tier in it."""
             _remove_reports(_SUITE_REPORTS.parent)
-            self.install(session, *["docker-smoke"] * ("docker-smoke" in self.groups))
+            groups = ["docker-smoke"] if "docker-smoke" in self.groups else []
+            self.install(session, *groups)
             _run_module(session, "enginegate.tools.container", self._dockerfile, *session.posargs)
 
     def _install_trtllm(self, session: nox.Session) -> None:
-        """TensorRT-LLM decides the versions of torch, transformers and ModelOpt, and links to the system's MPI."""
-        wanted, is_wheel = self._trtllm, self._trtllm.endswith(".whl")
-        if not (Path(wanted).is_file() if is_wheel else re.fullmatch(r"\d[\w.+]*", wanted)):
+        """Install enginegate beside TensorRT-LLM, without our pins.
+
+        TensorRT-LLM decides the versions of torch, transformers and ModelOpt, and links to the system's MPI.
+        """
+        wanted = self._trtllm
+        is_wheel = wanted.endswith(".whl")
+        is_valid = Path(wanted).is_file() if is_wheel else bool(re.fullmatch(r"\d[\w.+]*", wanted))
+        if not is_valid:
             session.error(f"ENGINEGATE_TRTLLM={wanted} is neither a version, such as 1.2.1, nor a wheel that exists.")
-        if session.venv_backend != "none":
-            # The default build of torch is for another CUDA than 1.2's.
-            cuda = os.environ.get("UV_TORCH_BACKEND") or ("cu130" if re.search(r"(^|llm-)1\.2\.", wanted) else "auto")
-            trtllm = wanted if is_wheel else f"tensorrt-llm=={wanted}"
-            limits = scratch_file(session, "limits.txt", TRTLLM_LIMITS)
-            options = "--exact", f"--torch-backend={cuda}", f"--constraint={limits}"
-            session.install(*options, self._package, "--group=beside-trtllm", trtllm)
+        if session.venv_backend == "none":
+            return
+        # The default build of torch is for another CUDA than 1.2's.
+        default_cuda = "cu130" if re.search(r"(^|llm-)1\.2\.", wanted) else "auto"
+        cuda = os.environ.get("UV_TORCH_BACKEND") or default_cuda
+        trtllm = wanted if is_wheel else f"tensorrt-llm=={wanted}"
+        limits = scratch_file(session, "limits.txt", TRTLLM_LIMITS)
+        options = ["--exact", f"--torch-backend={cuda}", f"--constraint={limits}"]
+        session.install(*options, self._package, "--group=beside-trtllm", trtllm)
 
     def _trtllm_python(self) -> str | None:
-        """TensorRT-LLM has no wheels for 3.11."""
-        tag = re.search(r"-(?:cp3(\d+)|py3)-[^/]*\.whl$", self._trtllm)
-        return None if not self._trtllm or (tag and not tag[1]) else f"3.{tag[1] if tag else 12}"
+        """The version of Python that the chosen TensorRT-LLM needs. None if any will do."""
+        if not self._trtllm:
+            return None
+        wheel_tag = re.search(r"-(?:cp3(\d+)|py3)-[^/]*\.whl$", self._trtllm)
+        if not wheel_tag:
+            return "3.12"  # TensorRT-LLM has no wheels for 3.11
+        minor_version = wheel_tag[1]
+        return f"3.{minor_version}" if minor_version else None
 
 
 def scratch_file(session: nox.Session, name: str, rows: Sequence[str]) -> Path:
@@ -141,28 +171,29 @@ def scratch_file(session: nox.Session, name: str, rows: Sequence[str]) -> Path:
     return path
 
 
-def _follow_make(pid: str) -> None:
-    """A killed make takes nox with it, and enginegate in turn follows nox."""
-    with contextlib.suppress(OSError):
-        while ") Z " not in Path(f"/proc/{pid}/stat").read_text():
-            time.sleep(0.25)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 def _run_module(session: nox.Session, *arguments: str) -> None:
-    environment = RUN_ENVIRONMENT | {"ENGINEGATE_PARENT": str(os.getpid())}
+    environment = RUN_ENVIRONMENT | {PARENT_VARIABLE: str(os.getpid())}
     python = "python"
     if session.venv_backend == "none":
-        python = sys.executable if shutil.which(python) is None else python
+        if shutil.which(python) is None:
+            python = sys.executable
         # In enginegate's own checkout, nothing need have installed it.
-        paths = str(Path("ci").resolve()), os.environ.get("PYTHONPATH")
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    # On Ctrl-C, give enginegate time to end its workers and write its report.
-    session.run(python, "-m", *arguments, env=environment, interrupt_timeout=20, terminate_timeout=10)
+        paths = [str(Path("ci").resolve())]
+        if inherited := os.environ.get("PYTHONPATH"):
+            paths.append(inherited)
+        environment["PYTHONPATH"] = os.pathsep.join(paths)
+    session.run(
+        python,
+        "-m",
+        *arguments,
+        env=environment,
+        interrupt_timeout=_INTERRUPT_SECONDS,
+        terminate_timeout=_TERMINATE_SECONDS,
+    )
 
 
 def _remove_reports(*folders: Path) -> None:
-    """An earlier green must not stand in for a run that breaks."""
+    """Remove earlier reports, because an earlier green must not stand in for a run that breaks."""
     for folder in folders:
         for name in ("junit.xml", "summary.json", "summary.md", "index.html"):
             (folder / name).unlink(missing_ok=True)
