@@ -1,1 +1,1 @@
-"""Worker processes under mpirun: started, called, supervised and ended."""
+"""Worker processes under mpirun or srun: started, called, supervised and ended."""

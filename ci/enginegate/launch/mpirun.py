@@ -23,6 +23,7 @@ _OUTER_JOB = (
     "HYDRA_",
 )
 _KEPT = ("PMIX_MCA_", "PMIX_HOSTNAME")
+"""Exceptions to those prefixes."""
 _OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -44,8 +45,11 @@ _FOR_SPAWNING = {
 
 @dataclass(frozen=True)
 class Mpirun:
+    """An installed mpirun, and how to call it, which depends on whose it is."""
+
     path: str
     version: str
+    """The first line of `mpirun --version`."""
 
     @property
     def open_mpi(self) -> bool:
@@ -57,27 +61,33 @@ class Mpirun:
         return [self.path, *flags, "-n", str(ranks), *program]
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        """For someone else's program, which may spawn ranks."""
-        defaults = _OPEN_MPI_DEFAULTS | _FOR_SPAWNING if self.open_mpi else {}
+        """The variables for someone else's program, which may spawn ranks."""
+        defaults = (_OPEN_MPI_DEFAULTS | _FOR_SPAWNING) if self.open_mpi else {}
         return defaults | without_outer_job(inherited)
 
     def rank_environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        """For our own ranks."""
-        defaults = _OPEN_MPI_DEFAULTS | {_TRANSPORTS: _SHARED_MEMORY} if self.open_mpi else {}
+        """The variables for our own ranks."""
+        defaults = (_OPEN_MPI_DEFAULTS | {_TRANSPORTS: _SHARED_MEMORY}) if self.open_mpi else {}
         return defaults | _outside_any_job(inherited)
 
     def folders(self, scratch: Path, shared_memory: Path) -> dict[str, str]:
         """Variables that keep the job's files where they are removed with it. Open MPI 5 renamed both."""
-        in_scratch = dict.fromkeys(("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"), str(scratch))
-        name = "vader" if " 4." in self.version else "sm"
-        return in_scratch | {f"OMPI_MCA_btl_{name}_backing_directory": str(shared_memory)} if self.open_mpi else {}
+        if not self.open_mpi:
+            return {}
+        transport = "vader" if " 4." in self.version else "sm"
+        return {
+            "OMPI_MCA_orte_tmpdir_base": str(scratch),
+            "PRTE_MCA_prte_tmpdir_base": str(scratch),
+            f"OMPI_MCA_btl_{transport}_backing_directory": str(shared_memory),
+        }
 
 
 def without_outer_job(inherited: Mapping[str, str]) -> dict[str, str]:
-    """For a program that one of our ranks starts. It must neither join our job nor be held to our transport."""
+    """The variables for a program that a rank starts. It must neither join our job nor be held to our transport."""
     variables = _outside_any_job(inherited)
     if variables.get(_TRANSPORTS) == _SHARED_MEMORY:
-        return _FOR_SPAWNING | {name: value for name, value in variables.items() if name != _TRANSPORTS}
+        del variables[_TRANSPORTS]
+        return _FOR_SPAWNING | variables
     return variables
 
 
@@ -89,7 +99,7 @@ def _outside_any_job(inherited: Mapping[str, str]) -> dict[str, str]:
 
 @functools.cache
 def find_mpirun() -> Mpirun:
-    """This environment's own mpirun comes first, because mpi4py prefers the library beside it."""
+    """The mpirun to use. This environment's own comes first, because mpi4py prefers the library beside it."""
     path = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
     if path is None:
         raise SetupError(f"mpirun was not found. {INSTALL_HINT}")
@@ -97,10 +107,12 @@ def find_mpirun() -> Mpirun:
 
 
 def mpirun_at(path: str) -> Mpirun:
+    """Ask the mpirun at this path for its version."""
     try:
         answer = subprocess.run(
             [path, "--version"], capture_output=True, text=True, timeout=60, check=True, env=dict(os.environ)
         )
     except (OSError, subprocess.SubprocessError) as error:
         raise SetupError(f"{path} does not start ({error}). {INSTALL_HINT}") from None
-    return Mpirun(path, " ".join(answer.stdout.strip().splitlines()[:1]))
+    lines = answer.stdout.strip().splitlines()
+    return Mpirun(path, lines[0] if lines else "")

@@ -12,13 +12,15 @@ from multiprocessing.connection import Client, Connection, answer_challenge, del
 from enginegate.errors import SetupError
 
 _HANDSHAKE_SECONDS = 60
+"""How long a caller may be silent before it has proven that it knows the secret."""
 
 
 class AuthenticatedListener:
     """Listens on one address, at a port that the kernel picks. `admit` gets each proven link in a thread of its own."""
 
     def __init__(self, host: str, admit: Callable[[Connection], None]) -> None:
-        self.secret, self._admit = secrets.token_hex(32), admit
+        self.secret = secrets.token_hex(32)
+        self._admit = admit
         self._listener = listen_on(host)
         self.address: tuple[str, int] = self._listener.getsockname()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -32,11 +34,12 @@ class AuthenticatedListener:
         with contextlib.suppress(OSError):
             while True:
                 with contextlib.suppress(ConnectionError):
-                    link = Connection(self._listener.accept()[0].detach())
+                    caller, _ = self._listener.accept()
+                    link = Connection(caller.detach())
                     # So that a caller who says nothing, such as a port scanner, holds up no rank.
-                    threading.Thread(target=self._examine, args=(link,), daemon=True).start()
+                    threading.Thread(target=self._authenticate, args=(link,), daemon=True).start()
 
-    def _examine(self, link: Connection) -> None:
+    def _authenticate(self, link: Connection) -> None:
         try:
             bound_waits(link, _HANDSHAKE_SECONDS)
             deliver_challenge(link, self.secret.encode())
@@ -50,8 +53,10 @@ class AuthenticatedListener:
 
 
 def listen_on(host: str) -> socket.socket:
+    """Listen on one address of this node, at a port that the kernel picks."""
     try:
-        if (address := socket.gethostbyname(host)) == "0.0.0.0":
+        address = socket.gethostbyname(host)
+        if address == "0.0.0.0":
             raise SetupError(f"'{host}' means every interface. Name the one address by which the nodes reach this one.")
         return socket.create_server((address, 0), backlog=socket.SOMAXCONN)
     except (OSError, UnicodeError) as error:
@@ -59,25 +64,31 @@ def listen_on(host: str) -> socket.socket:
 
 
 def dial(host: str, port: int, secret: str) -> Connection:
+    """Connect to an `AuthenticatedListener`."""
     link = Client((host, port), authkey=secret.encode())
     _send_at_once(link)
     return link
 
 
 def own_address(link: Connection) -> str:
+    """The IP address of our end of a link."""
     with _socket(link) as duplicate:
         return str(duplicate.getsockname()[0])
 
 
 def hang_up(link: Connection) -> None:
-    """The other end then reads the end of the stream, and can still answer."""
+    """Close our direction of a link. The other end then reads the end of the stream, and can still answer."""
     with contextlib.suppress(OSError), _socket(link) as duplicate:
         duplicate.shutdown(socket.SHUT_WR)
 
 
 def bound_waits(link: Connection, seconds: float | None) -> None:
-    """A stopped rank would block a long message for ever, in either direction."""
-    limit = struct.pack("ll", 0 if seconds is None else int(seconds) + 1, 0)
+    """Limit how long a send or a receive may block. None lifts the limit.
+
+    A stopped rank would block a long message for ever, in either direction.
+    """
+    whole_seconds = 0 if seconds is None else int(seconds) + 1
+    limit = struct.pack("ll", whole_seconds, 0)  # a struct timeval, in which zero means no limit
     with _socket(link) as duplicate:
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             duplicate.setsockopt(socket.SOL_SOCKET, option, limit)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shlex
-import signal
 import socket
 import sys
 import time
@@ -20,11 +19,12 @@ import psutil
 from enginegate.errors import INSTALL_HINT, SetupError
 from enginegate.launch.messages import ORDERS, Hello, scratch_variables
 from enginegate.launch.mpirun import Mpirun
-from enginegate.launch.process.postmortem import blamed_by_launcher, excerpt, kills_for_memory
+from enginegate.launch.process.postmortem import blamed_by_launcher, excerpt, kills_for_memory, request_stacks
 from enginegate.launch.process.progress import Usage, usage_of
 from enginegate.launch.process.tree import ProcessTree, await_gpu_release, private_folders
 
 START_SECONDS = 120.0
+"""How long the ranks get to report."""
 POLL_SECONDS = 0.1
 
 
@@ -33,22 +33,27 @@ class NotStarted(SetupError):
 
 
 class RankGroup(ABC):
+    """The ranks of one launch, as the controller sees them. There is a subclass for each launcher."""
+
     tree: ProcessTree
     """What the launch runs on this host."""
 
     def __init__(self, ranks: int, log_prefix: Path, preload: Sequence[str], wrapper: Sequence[str]) -> None:
         self.links: dict[int, Connection] = {}
         self.pids: dict[int, int] = {}
-        """Each on its rank's own host."""
+        """By rank, like `links`. Each is a pid on that rank's own host."""
         self.on_gpu_still: set[int] = set()
-        """Processes that the driver lists although the job has ended."""
-        self._expected, self._log = 1 if wrapper else ranks, Path(f"{log_prefix}.mpirun.log")
+        """Processes that the driver lists although the group has ended."""
+        self._expected = 1 if wrapper else ranks
+        """How many ranks will report. A wrapper runs our program only once."""
+        self._log = Path(f"{log_prefix}.mpirun.log")
         self._name = f"enginegate-{uuid.uuid4().hex[:12]}"
-        python = Path(sys.executable)
-        self._program = [*wrapper, python.name if wrapper else str(python), "-u", "-m", "enginegate.launch.rank"]
+        python = Path(sys.executable).name if wrapper else str(Path(sys.executable))
+        self._program = [*wrapper, python, "-u", "-m", "enginegate.launch.rank"]
         self._orders = {"log_prefix": str(log_prefix), "expected": self._expected, "preload": list(preload)}
 
     def connect(self) -> None:
+        """Wait until every rank has reported."""
         deadline = time.monotonic() + START_SECONDS
         while len(self.links) < self._expected:
             if link := self._arrival():
@@ -61,15 +66,16 @@ class RankGroup(ABC):
                 raise NotStarted(f"the worker did not start within {START_SECONDS:g} s.\n{excerpt(self._log)}")
 
     @abstractmethod
-    def end(self, patience: float) -> None: ...
+    def end(self, patience: float) -> None:
+        """Give the ranks `patience` seconds to exit by themselves, then end all that is left."""
 
     @abstractmethod
     def usage(self) -> Usage:
-        """Of all the job's processes, wherever they are."""
+        """The usage of all the group's processes, wherever they are."""
 
     @abstractmethod
     def kills_for_memory(self) -> int:
-        """A count that grows when a kernel under this job kills for lack of memory."""
+        """A count that grows when a kernel under this group kills for lack of memory."""
 
     @abstractmethod
     def ask_for_stacks(self) -> Collection[int]:
@@ -77,7 +83,7 @@ class RankGroup(ABC):
 
     @abstractmethod
     def first_to_die(self, noticed: int) -> int:
-        """Once the job has ended. `noticed` is the rank whose socket we first found closed."""
+        """The rank to blame, once the group has ended. `noticed` is the one whose socket we first found closed."""
 
     @abstractmethod
     def launched(self) -> list[int]:
@@ -93,22 +99,26 @@ class RankGroup(ABC):
 
     @abstractmethod
     def _given_up(self) -> str | None:
-        """Why no more ranks will come."""
+        """Why no more ranks will come. None while they still may."""
 
     def _greet(self, hello: Hello, link: Connection) -> None:
         if hello.problem:
             raise SetupError(hello.problem)
-        self.links[hello.rank], self.pids[hello.rank] = link, hello.pid
+        self.links[hello.rank] = link
+        self.pids[hello.rank] = hello.pid
 
     def _variables(self, given: Mapping[str, str], ranks_on_a_host: int, **orders: Any) -> dict[str, str]:
+        """The environment of the ranks. `orders` are further arguments of `rank.main`."""
+        cores = len(os.sched_getaffinity(0))
         defaults = {
-            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks_on_a_host)),
+            "OMP_NUM_THREADS": str(max(1, cores // ranks_on_a_host)),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "TOKENIZERS_PARALLELISM": "false",
         }
         variables = defaults | dict(given) | {ORDERS: json.dumps(self._orders | orders)}
         # Wrappers and engines call `python3` and their own commands by name.
-        variables["PATH"] = os.pathsep.join((str(Path(sys.executable).parent), variables.get("PATH", os.defpath)))
+        own_programs = str(Path(sys.executable).parent)
+        variables["PATH"] = os.pathsep.join([own_programs, variables.get("PATH", os.defpath)])
         # peft walks a set of adapter names. Ranks that hash differently would pair the wrong collectives.
         variables["PYTHONHASHSEED"] = "0"
         return variables
@@ -125,7 +135,7 @@ class RankGroup(ABC):
 
 
 class MpiRankGroup(RankGroup):
-    """All ranks are on this host."""
+    """Ranks that mpirun starts, all on this host."""
 
     def __init__(
         self,
@@ -138,23 +148,27 @@ class MpiRankGroup(RankGroup):
     ) -> None:
         super().__init__(ranks, log_prefix, preload, wrapper)
         self._on_gpu = bool(environment.get("CUDA_VISIBLE_DEVICES"))
-        scratch, shared = private_folders(self._name)
-        given = launcher.rank_environment(os.environ) | launcher.folders(scratch, shared) | dict(environment)
-        variables = self._variables(given, ranks, address=str(scratch / "socket"), in_mpi=not wrapper)
+        scratch, shared_memory = private_folders(self._name)
+        address = str(scratch / "socket")
+        given = launcher.rank_environment(os.environ) | launcher.folders(scratch, shared_memory) | dict(environment)
+        variables = self._variables(given, ranks, address=address, in_mpi=not wrapper)
         variables |= scratch_variables(scratch)
-        self._start(launcher.command(ranks, self._program), variables, [*{scratch, shared}])
+        folders = list({scratch, shared_memory})  # they may be the same
+        self._start(launcher.command(ranks, self._program), variables, folders)
         self._listener = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(FileNotFoundError):  # mpirun has given up already, which `connect` reports
-            self._listener.bind(str(scratch / "socket"))
+            self._listener.bind(address)
             self._listener.listen(ranks)
 
     def end(self, patience: float) -> None:
-        ours = {process.pid for process in self.tree.members()} | set(self.pids.values()) if self._on_gpu else set()
+        gpu_users: set[int] = set()
+        if self._on_gpu:
+            gpu_users = {process.pid for process in self.tree.members()} | set(self.pids.values())
         self.tree.end(patience)
         for link in self.links.values():
             link.close()
         self._listener.close()
-        self.on_gpu_still = await_gpu_release(ours)
+        self.on_gpu_still = await_gpu_release(gpu_users)
 
     def usage(self) -> Usage:
         return usage_of(self.tree.members())
@@ -164,12 +178,10 @@ class MpiRankGroup(RankGroup):
 
     def ask_for_stacks(self) -> Collection[int]:
         alive = {process.pid: process for process in self.tree.members()}
-        ranks = {rank: alive[pid] for rank, pid in self.pids.items() if pid in alive}
-        for process in ranks.values():
-            with contextlib.suppress(psutil.Error):
-                process.resume()
-                process.send_signal(signal.SIGUSR1)
-        return ranks
+        reached = [rank for rank, pid in self.pids.items() if pid in alive]
+        for rank in reached:
+            request_stacks(alive[self.pids[rank]])
+        return reached
 
     def first_to_die(self, noticed: int) -> int:
         # After one death mpirun stops the rest. If we were not looking just then, it knows better who was first.
@@ -180,13 +192,18 @@ class MpiRankGroup(RankGroup):
         for process in self.tree.members():
             with contextlib.suppress(psutil.Error):
                 variables = process.environ()
-                ranks.add(variables.get("OMPI_COMM_WORLD_RANK") or variables.get("PMI_RANK"))
-        return sorted(map(int, filter(None, ranks)))
+                if rank := variables.get("OMPI_COMM_WORLD_RANK") or variables.get("PMI_RANK"):
+                    ranks.add(int(rank))
+        return sorted(ranks)
 
     def _arrival(self) -> Connection | None:
-        if self._listener.getsockname() and wait([self._listener], timeout=POLL_SECONDS):
-            return Connection(self._listener.accept()[0].detach())
+        is_bound = bool(self._listener.getsockname())
+        if is_bound and wait([self._listener], timeout=POLL_SECONDS):
+            caller, _ = self._listener.accept()
+            return Connection(caller.detach())
         return None
 
     def _given_up(self) -> str | None:
-        return None if self.tree.root.poll() is None else f"mpirun could not start the worker. {INSTALL_HINT}"
+        if self.tree.root.poll() is None:
+            return None
+        return f"mpirun could not start the worker. {INSTALL_HINT}"

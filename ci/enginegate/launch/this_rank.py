@@ -13,17 +13,19 @@ from enginegate.launch.messages import Welcome
 
 @dataclass(frozen=True)
 class RankInfo:
+    """What a rank that srun started knows of its place among the others."""
+
     rank: int
     size: int
     address: str
-    """This node's, on the way to the controller."""
+    """The address of this node on its way to the controller."""
     welcome: Welcome
     listener: socket.socket | None
-    """Rank 0's, at `welcome.meeting`, for an engine whose ranks need a place to meet."""
+    """Only rank 0 has one, at `welcome.meeting`, for an engine whose ranks need a place to meet."""
 
 
 taken: RankInfo | None = None
-"""None in a launch on one host."""
+"""This process's own place, which `launch.rank` sets. None in a launch on one host."""
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -35,6 +37,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def import_ahead(modules: Sequence[str]) -> None:
+    """Import large libraries before a call needs them."""
     if all(module in sys.modules for module in modules):
         return
     # Imports make a million objects that live for ever. Sweeping them again at every unload costs seconds.

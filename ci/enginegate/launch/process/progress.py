@@ -17,6 +17,7 @@ import psutil
 
 SAMPLE_SECONDS = 0.5
 _MEMORY_STEP = 2**24
+"""In bytes. Only a larger change in memory counts as progress."""
 
 
 def report_movement(tell: Callable[[], None]) -> None:
@@ -31,51 +32,68 @@ def report_movement(tell: Callable[[], None]) -> None:
 
 
 def _place(thread: int) -> list[tuple[object, int]]:
-    return [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames().get(thread))]
+    """The code and the line of each frame on a thread's stack."""
+    innermost = sys._current_frames().get(thread)
+    return [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)]
 
 
 class Usage(NamedTuple):
+    """What some processes have done and hold, summed over them."""
+
     traffic: int = 0
+    """Bytes read from a disk or written to one."""
     memory: int = 0
+    """Resident bytes."""
     spawned: int = 0
     """Workers that mpi4py has started beside the launcher's."""
 
 
 def usage_of(processes: Iterable[psutil.Process]) -> Usage:
-    traffic, memory, spawned = 0, 0, 0
+    traffic = 0
+    memory = 0
+    spawned = 0
     for process in processes:
         with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # some kernels keep no such counts
             memory += process.memory_info().rss
-            spawned += "mpi4py.futures.server" in process.cmdline()
+            if "mpi4py.futures.server" in process.cmdline():
+                spawned += 1
             counters = process.io_counters()
             traffic += counters.read_bytes + counters.write_bytes
     return Usage(traffic, memory, spawned)
 
 
 class Progress:
-    """The controller's view of one call."""
+    """Tells the controller how long the ranks have shown no sign of progress during one call."""
 
     def __init__(self, usage: Callable[[], Usage], logs: Iterable[Path]) -> None:
-        self._usage, self._logs = usage, list(logs)
-        self._seen = self._sampled = time.monotonic()
-        self._traffic, self._memory = 0, 0
+        self._usage = usage
+        self._logs = list(logs)
+        self._last_progress = time.monotonic()
+        self._last_sample = self._last_progress
+        self._traffic = 0
+        self._memory = 0
 
     def moved(self) -> None:
-        self._seen = time.monotonic()
+        """Note a sign of progress that a rank has sent."""
+        self._last_progress = time.monotonic()
 
     def silence(self) -> float:
         """Seconds since the last sign of progress."""
         now = time.monotonic()
-        if now - max(self._seen, self._sampled) > SAMPLE_SECONDS:
-            self._sampled = now
+        if now - max(self._last_progress, self._last_sample) > SAMPLE_SECONDS:
+            self._last_sample = now
             traffic, memory = self._sample()
             if traffic != self._traffic or abs(memory - self._memory) > _MEMORY_STEP:
-                self._traffic, self._memory, self._seen = traffic, memory, now
-        return now - self._seen
+                self._traffic = traffic
+                self._memory = memory
+                self._last_progress = now
+        return now - self._last_progress
 
     def _sample(self) -> tuple[int, int]:
-        traffic, memory, _ = self._usage()
+        """The traffic, with the sizes of the logs added, and the memory."""
+        usage = self._usage()
+        traffic = usage.traffic
         for log in self._logs:
             with contextlib.suppress(OSError):
                 traffic += log.stat().st_size
-        return traffic, memory
+        return traffic, usage.memory

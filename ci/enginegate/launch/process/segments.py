@@ -19,23 +19,32 @@ FOLDER = Path("/dev/shm")
 ANNOUNCEMENTS = "segments"
 """The file in a launch's scratch folder to which ranks add each name that they are about to make."""
 _SYSTEM_V = Path("/proc/sysvipc/shm")
-_IPC_RMID, _IN_CREATE = 0, 0x100
+# Columns of that table.
+_ID_COLUMN = 1
+_CREATOR_COLUMN = 4
+# From sys/ipc.h and sys/inotify.h.
+_IPC_RMID = 0
+_IN_CREATE = 0x100
 _WATCHED_SECONDS = 2.0
 """How long after a segment appears we look for it among our processes. After that it is someone else's."""
 _LOOKS_FOR_A_NAME = 20
-"""Counted in looks and not in seconds, so that a keeper that gets no CPU loses none."""
+"""How long an announced name is expected. In looks and not in seconds, so that a reaper with no CPU loses none."""
 
 Segment = tuple[str, int]
 """A file's name and inode, or a System V id and the process that made it."""
 
 
 class Segments:
+    """A reaper's record of which shared memory belongs to its launch, so that it can remove that and no other."""
+
     def __init__(self, processes: Callable[[], list[psutil.Process]], scratch: str | None) -> None:
         self._processes = processes
-        self._announcements, self._read_so_far = scratch and Path(scratch, ANNOUNCEMENTS), 0
+        self._announcements = Path(scratch, ANNOUNCEMENTS) if scratch else None
+        self._read_so_far = 0
         self._announced: dict[str, int] = {}
         """Names that we expect to appear, each with the looks that remain for it."""
         self._appeared = dict.fromkeys([*_files(), *_system_v()], -_WATCHED_SECONDS)
+        """When we first saw each segment. Those from before the launch are too old from the start."""
         self._ours: set[Segment] = set()
         libc = ctypes.CDLL(None)
         watch = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -43,22 +52,26 @@ class Segments:
         """Readable when a file appears. Only a living process can be shown to own one, so there is no time to lose."""
 
     def attribute(self) -> None:
-        """A segment is ours if it is newer than the launch, and one of our processes announced, made or writes it."""
+        """Look for new segments, and note which are ours.
+
+        A segment is ours if it is newer than the launch, and one of our processes announced, made or writes it.
+        """
         for alarm in self.alarms:
             with contextlib.suppress(BlockingIOError):
                 os.read(alarm, 2**16)
-        now, files, system_v = time.monotonic(), _files(), _system_v()
-        fresh = {
-            found for found in [*files, *system_v] if now - self._appeared.setdefault(found, now) < _WATCHED_SECONDS
-        }
+        now = time.monotonic()
+        files = self._fresh(_files(), now)
+        system_v = self._fresh(_system_v(), now)
         announced = self._expected()  # after the listing, since a name is announced before its file is made
-        self._ours |= {found for found in fresh & files if found[0] in announced}
-        if fresh - self._ours:
+        self._ours |= {(name, inode) for name, inode in files if name in announced}
+        if (files | system_v) - self._ours:
             pids = [process.pid for process in self._processes()]
             written = _in_use(pids, writing=True)
-            self._ours |= {found for found in fresh if (found[0] in written if found in files else found[1] in pids)}
+            self._ours |= {(name, inode) for name, inode in files if name in written}
+            self._ours |= {(number, creator) for number, creator in system_v if creator in pids}
 
     def remove(self) -> None:
+        """Remove our segments, except the files that some process still uses."""
         if not self._ours:
             return
         shared = _in_use(psutil.pids(), writing=False)
@@ -68,13 +81,20 @@ class Segments:
         for number, _ in self._ours & _system_v():
             ctypes.CDLL(None).shmctl(int(number), _IPC_RMID, None)  # takes effect once nothing is attached
 
+    def _fresh(self, segments: set[Segment], now: float) -> set[Segment]:
+        """Those that appeared lately."""
+        for segment in segments:
+            self._appeared.setdefault(segment, now)
+        return {segment for segment in segments if now - self._appeared[segment] < _WATCHED_SECONDS}
+
     def _expected(self) -> set[str]:
-        """A name lapses, because another program may use it later."""
+        """The names that ranks have announced lately. A name lapses, because another program may use it later."""
         self._announced = {name: looks - 1 for name, looks in self._announced.items() if looks}
         if self._announcements:
             with contextlib.suppress(OSError), self._announcements.open("rb") as file:
                 file.seek(self._read_so_far)
-                for name in file.read().split(b"\0")[:-1]:
+                *names, _unfinished = file.read().split(b"\0")
+                for name in names:
                     self._announced[os.fsdecode(name)] = _LOOKS_FOR_A_NAME
                     self._read_so_far += len(name) + 1
         return set(self._announced)
@@ -93,24 +113,38 @@ def _system_v() -> set[Segment]:
         rows = [line.split() for line in _SYSTEM_V.read_text().splitlines()[1:]]
     except OSError:
         return set()
-    return {(row[1], int(row[4])) for row in rows}
+    return {(row[_ID_COLUMN], int(row[_CREATOR_COLUMN])) for row in rows}
 
 
 def _in_use(pids: Iterable[int], writing: bool) -> set[str]:
+    """The names of the files in /dev/shm that these processes map or hold open. With `writing`, only to write."""
     paths = []
     for pid in pids:
         with contextlib.suppress(OSError, psutil.Error):
-            for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines():
-                fields = line.split(maxsplit=5)
-                if len(fields) == 6 and (not writing or fields[1][1::2] == "ws"):
-                    paths.append(fields[5])
+            paths += _mapped_paths(pid, writing)
             paths += [file.path for file in psutil.Process(pid).open_files() if not writing or file.mode != "r"]
     return {path.removeprefix(f"{FOLDER}/") for path in paths if path.startswith(f"{FOLDER}/")}
 
 
+def _mapped_paths(pid: int, writing: bool) -> list[str]:
+    paths = []
+    for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines():
+        match line.split(maxsplit=5):
+            case [_addresses, permissions, _offset, _device, _inode, path]:
+                writes_shared = "w" in permissions and "s" in permissions
+                if writes_shared or not writing:
+                    paths.append(path)
+    return paths
+
+
 def announce_segments(scratch: Path) -> None:
-    """Covers what Python code opens. A C library's files are left to the keeper's own watch."""
-    announcements, inside, shm_open = scratch / ANNOUNCEMENTS, f"{FOLDER}/", _posixshmem.shm_open
+    """In a rank: from here on, tell the reaper the name of each file in /dev/shm before it is made.
+
+    This covers what Python code opens. A C library's files are left to the reaper's own watch.
+    """
+    announcements = scratch / ANNOUNCEMENTS
+    inside = f"{FOLDER}/"
+    shm_open = _posixshmem.shm_open
 
     def announce(name: str, flags: int) -> None:
         if flags & os.O_CREAT and "/" not in name and not os.path.lexists(inside + name):
@@ -118,10 +152,13 @@ def announce_segments(scratch: Path) -> None:
                 file.write(os.fsencode(name) + b"\0")
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int):
-            path = os.fsdecode(arguments[0])
+        if event != "open":
+            return
+        file = arguments[0]
+        if not isinstance(file, int):
+            path = os.fsdecode(file)
             if path.startswith(inside):
-                announce(path.removeprefix(inside), arguments[2])
+                announce(path.removeprefix(inside), flags=arguments[2])
 
     def announced_shm_open(path: str, flags: int, mode: int = 0o777) -> int:
         announce(path.lstrip("/"), flags)

@@ -16,14 +16,18 @@ from enginegate.launch.slurm.srun import Allocation, Srun
 from enginegate.launch.slurm.survey import PREFIX
 from enginegate.plan.machine import Gpu, Machine
 
+ADDRESS_VARIABLE = "ENGINEGATE_ADDRESS"
+"""Sets the address by which the other nodes reach this one."""
 _ANSWER_SECONDS = 180
+"""How long one of Slurm's commands may take."""
 
 
 class SlurmRefused(SetupError):
-    """The command ran and failed. The message is its own."""
+    """One of Slurm's commands ran and failed. The message is its own."""
 
 
 def ask(command: Sequence[str], environment: Mapping[str, str] = os.environ) -> str:
+    """Run one of Slurm's commands, and return its output."""
     try:
         # In a session of its own, so that Ctrl-C cannot come between sbatch and the id that we need in order to cancel.
         done = subprocess.run(
@@ -44,12 +48,13 @@ def ask(command: Sequence[str], environment: Mapping[str, str] = os.environ) -> 
     return done.stdout
 
 
-ADDRESS_VARIABLE = "ENGINEGATE_ADDRESS"
-
-
 def with_other_nodes(local: Machine, mpi: str, shared: Sequence[Path]) -> Machine:
-    """`local` itself, unless it is a node of a job that has several. Every node must see the `shared` folders."""
-    here, names = os.environ.get("SLURMD_NODENAME"), os.environ.get("SLURM_JOB_NODELIST")
+    """The machine that all the nodes of this Slurm job make up, or `local` itself if there are no others.
+
+    Every node must see the `shared` folders.
+    """
+    here = os.environ.get("SLURMD_NODENAME")
+    names = os.environ.get("SLURM_JOB_NODELIST")
     if not here or not names or names == here:
         return local
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
@@ -58,7 +63,9 @@ def with_other_nodes(local: Machine, mpi: str, shared: Sequence[Path]) -> Machin
     if not others:
         return local
     answers = _survey(others, shared)
-    gpus = {here: local.gpus} | {node: tuple(Gpu(**gpu) for gpu in answers[node]["gpus"]) for node in others}
+    gpus_by_node = {here: local.gpus}
+    for node in others:
+        gpus_by_node[node] = tuple(Gpu(**gpu) for gpu in answers[node]["gpus"])
     # slurmd notes where each request to launch came from, which is this node as that one sees it.
     address = os.environ.get(ADDRESS_VARIABLE) or answers[others[0]]["controller"]
     try:
@@ -66,29 +73,19 @@ def with_other_nodes(local: Machine, mpi: str, shared: Sequence[Path]) -> Machin
     except SetupError as error:
         raise SetupError(f"{error} {ADDRESS_VARIABLE} sets the address.") from None
     return Allocation(
-        gpus=tuple(gpu for own in gpus.values() for gpu in own),
+        gpus=tuple(gpu for gpus in gpus_by_node.values() for gpu in gpus),
         driver=local.driver,
         cuda=local.cuda,
         nodes=(here, *others),
         address=address,
         mpi=mpi,
-        homes={gpu.uuid: node for node, own in gpus.items() for gpu in own},
+        homes={gpu.uuid: node for node, gpus in gpus_by_node.items() for gpu in gpus},
     )
 
 
 def _survey(nodes: Sequence[str], shared: Sequence[Path]) -> dict[str, dict[str, Any]]:
-    launcher = Srun(tuple(nodes))
-    with contextlib.ExitStack() as files:
-        try:
-            for folder in shared:
-                folder.mkdir(parents=True, exist_ok=True)
-            marks = [files.enter_context(tempfile.NamedTemporaryFile(dir=folder.absolute())).name for folder in shared]
-            command = launcher.command([sys.executable, "-m", "enginegate.launch.slurm.survey", *marks])
-            lines = ask(command, launcher.environment(os.environ)).splitlines()
-        except OSError as error:
-            raise InputError(f"cannot write to {error.filename} ({error.strerror}).") from None
-        except SlurmRefused as error:
-            raise SetupError(f"cannot run {sys.executable} on {', '.join(nodes)}:\n{error}") from None
+    """What `survey.py` says on each node. Refuses a node that cannot see a shared folder."""
+    lines = _run_survey(nodes, shared)
     answers = [json.loads(line.partition(PREFIX)[2]) for line in lines if PREFIX in line]
     by_node = {answer["node"]: answer for answer in answers}
     for node in nodes:
@@ -99,3 +96,19 @@ def _survey(nodes: Sequence[str], shared: Sequence[Path]) -> dict[str, dict[str,
                 f"{node} cannot see {Path(unseen[0]).parent}. Put --out and ENGINEGATE_CACHE on a shared filesystem."
             )
     return by_node
+
+
+def _run_survey(nodes: Sequence[str], shared: Sequence[Path]) -> list[str]:
+    """Has the nodes look for a temporary file in each shared folder. Returns the lines that srun printed."""
+    launcher = Srun(tuple(nodes))
+    with contextlib.ExitStack() as stack:
+        try:
+            for folder in shared:
+                folder.mkdir(parents=True, exist_ok=True)
+            files = [stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.absolute())).name for folder in shared]
+            command = launcher.command([sys.executable, "-m", "enginegate.launch.slurm.survey", *files])
+            return ask(command, launcher.environment(os.environ)).splitlines()
+        except OSError as error:
+            raise InputError(f"cannot write to {error.filename} ({error.strerror}).") from None
+        except SlurmRefused as error:
+            raise SetupError(f"cannot run {sys.executable} on {', '.join(nodes)}:\n{error}") from None

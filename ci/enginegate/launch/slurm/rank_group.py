@@ -1,6 +1,6 @@
 """A worker whose ranks srun starts on the nodes of an allocation.
 
-Their processes are out of our reach, so each task is a keeper (`node.py`) that reports on its rank and ends it.
+Their processes are out of our reach, so each task is a reaper (`node.py`) that reports on its rank and ends it.
 """
 
 import contextlib
@@ -24,6 +24,8 @@ from enginegate.launch.slurm.srun import NO_MPI, STRAGGLER_SECONDS, Srun
 
 
 class SrunRankGroup(RankGroup):
+    """Ranks that srun starts. Each rank, and each rank's reaper, has its own link to the controller."""
+
     def __init__(
         self,
         ranks: int,
@@ -36,42 +38,46 @@ class SrunRankGroup(RankGroup):
         super().__init__(ranks, log_prefix, preload, wrapper)
         if wrapper and launcher.mpi == NO_MPI:
             raise SetupError(f"{wrapper[0]} needs MPI between nodes. Give --mpi one of `srun --mpi=list`.")
-        self._launcher, self._ending, self._welcomed = launcher, False, False
+        self._launcher = launcher
+        self._ending = False
+        self._welcomed = False
         self._meeting: tuple[str, int] | None = None
         self._arrivals: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-        self._keepers: dict[int, Connection] = {}
+        self._reapers: dict[int, Connection] = {}
         self._usage: dict[int, Usage] = {}
         self._ended: dict[int, Ended] = {}
         """The tasks that ended unasked, in the order in which we heard of it."""
 
-        self._door = AuthenticatedListener(launcher.address, self._admit)
+        self._listener = AuthenticatedListener(launcher.address, self._admit)
         in_mpi = not wrapper and launcher.mpi != NO_MPI
         given = launcher.environment(os.environ) | dict(environment)
-        variables = self._variables(given, launcher.most_on_a_node, address=self._door.address, in_mpi=in_mpi)
+        variables = self._variables(given, launcher.most_on_a_node, address=self._listener.address, in_mpi=in_mpi)
         orders = {
-            "address": self._door.address,
+            "address": self._listener.address,
             "name": self._name,
             "log_prefix": str(log_prefix),
             "gpus": [launcher.visible(rank) for rank in range(ranks)],
         }
-        variables |= {NODE_ORDERS: json.dumps(orders), SECRET: self._door.secret}
+        variables |= {NODE_ORDERS: json.dumps(orders), SECRET: self._listener.secret}
         command = launcher.command([sys.executable, "-m", "enginegate.launch.slurm.node", *self._program])
         try:
             # srun answers TERM by killing its tasks, so if we die it must first be left to see them end.
             self._start(command, variables, linger=STRAGGLER_SECONDS)
         except SetupError:
-            self._door.close()
+            self._listener.close()
             raise
 
     def connect(self) -> None:
         super().connect()
         if self._welcomed:
             return
-        self._welcomed, gpus = True, self._launcher.gpus
+        self._welcomed = True
+        gpus = self._launcher.gpus
+        shares_gpu = len(set(gpus)) < len(gpus)
         for rank, link in self.links.items():
             device = self._launcher.visible(rank).index(gpus[rank][0]) if gpus else 0
             with contextlib.suppress(OSError):  # a dead rank is reported when its answer is due
-                link.send(Welcome(self._meeting, device, shares_gpu=len(set(gpus)) < len(gpus)))
+                link.send(Welcome(self._meeting, device, shares_gpu))
 
     def end(self, patience: float) -> None:
         try:
@@ -79,8 +85,8 @@ class SrunRankGroup(RankGroup):
                 self.tree.root.wait(patience)
         finally:
             self._ending = True
-            self._door.close()
-            for link in list(self._keepers.values()):
+            self._listener.close()
+            for link in list(self._reapers.values()):
                 hang_up(link)
         self.tree.end(STRAGGLER_SECONDS)
         for link in self.links.values():
@@ -89,7 +95,12 @@ class SrunRankGroup(RankGroup):
             self._arrivals.get().close()
 
     def usage(self) -> Usage:
-        return Usage(*map(sum, zip(Usage(), *list(self._usage.values()), strict=True)))
+        usages = list(self._usage.values())
+        return Usage(
+            traffic=sum(usage.traffic for usage in usages),
+            memory=sum(usage.memory for usage in usages),
+            spawned=sum(usage.spawned for usage in usages),
+        )
 
     def kills_for_memory(self) -> int:
         return sum(ended.kills_for_memory for ended in list(self._ended.values()))
@@ -98,14 +109,13 @@ class SrunRankGroup(RankGroup):
         reached = []
         for rank, pid in self.pids.items():
             with contextlib.suppress(KeyError, OSError):
-                self._keepers[rank].send(pid)
+                self._reapers[rank].send(pid)
                 reached.append(rank)
         return reached
 
     def first_to_die(self, noticed: int) -> int:
-        first = next((rank for rank, ended in list(self._ended.items()) if ended.status != 0), None)
-        if first is None:
-            first = noticed
+        failed = self._failed_ranks()
+        first = failed[0] if failed else noticed
         # The tasks of a cancelled job can hear of it before we do, and that is no fault of the engine's.
         if first not in self._ended or self._ended[first].status in (None, -signal.SIGTERM):
             raise SetupError(
@@ -115,7 +125,7 @@ class SrunRankGroup(RankGroup):
         return first if first < self._expected else noticed
 
     def launched(self) -> list[int]:
-        return sorted(self._keepers)
+        return sorted(self._reapers)
 
     def where(self, rank: int) -> str:
         return f" on {self._launcher.nodes[rank]}"
@@ -126,36 +136,46 @@ class SrunRankGroup(RankGroup):
         return None
 
     def _given_up(self) -> str | None:
-        hint = f"Does this environment's MPI work with `srun --mpi={self._launcher.mpi}`? --mpi names another type."
-        if failed := [rank for rank, ended in list(self._ended.items()) if ended.status != 0]:
+        if failed := self._failed_ranks():
             why = f"rank {failed[0]}{self.where(failed[0])} ended before it could report."
         elif self.tree.root.poll() is not None:
             why = "srun could not start the worker."
         else:
             return None
-        return why if self._launcher.mpi == NO_MPI else f"{why} {hint}"
+        mpi = self._launcher.mpi
+        if mpi == NO_MPI:
+            return why
+        return f"{why} Does this environment's MPI work with `srun --mpi={mpi}`? --mpi names another type."
+
+    def _failed_ranks(self) -> list[int]:
+        """In the order in which we heard of them."""
+        return [rank for rank, ended in list(self._ended.items()) if ended.status != 0]
 
     def _greet(self, hello: Hello, link: Connection) -> None:
         super()._greet(hello, link)
         self._meeting = hello.meeting or self._meeting
 
     def _admit(self, link: Connection) -> None:
+        """Take a new link, in a thread of its own. Its first message says whether a reaper or a rank has called."""
         with contextlib.suppress(EOFError, OSError):
-            if isinstance(first := link.recv(), ReaperReady):
+            first = link.recv()
+            if isinstance(first, ReaperReady):
                 self._listen_to(first.rank, link)
             else:
                 self._arrivals.put(link)
 
-    def _listen_to(self, rank: int, keeper: Connection) -> None:
-        self._keepers[rank] = keeper
+    def _listen_to(self, rank: int, reaper: Connection) -> None:
+        """Record what a reaper reports until its link closes. Other threads copy these dicts to loop over them."""
+        self._reapers[rank] = reaper
         if self._ending:
-            hang_up(keeper)
+            hang_up(reaper)
         try:
             while True:
-                if isinstance(news := keeper.recv(), Ended):
+                news = reaper.recv()
+                if isinstance(news, Ended):
                     self._ended[rank] = news
                 else:
                     self._usage[rank] = news
         finally:
-            del self._keepers[rank]
-            keeper.close()
+            del self._reapers[rank]
+            reaper.close()

@@ -9,16 +9,27 @@ from enginegate.plan.machine import Gpu, Machine
 
 NO_MPI = "none"
 STRAGGLER_SECONDS = 30
-"""After one task has exited, srun kills those that their own keepers have not ended by then."""
+"""After one task has exited, srun kills those that their own reapers have not ended by then."""
 # srun takes these as its defaults, and they describe the job or an outer step, not ours.
 _OUTER_SHAPE = (
-    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE"),
-    *("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_CPU_BIND", "SLURM_GPU_BIND"),
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "SLURM_NNODES",
+    "SLURM_JOB_NUM_NODES",
+    "SLURM_DISTRIBUTION",
+    "SLURM_HOSTFILE",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_CPU_BIND",
+    "SLURM_GPU_BIND",
 )
 
 
 @dataclass(frozen=True)
 class Srun:
+    """Where the ranks of one launch go, and how to call srun for that."""
+
     nodes: tuple[str, ...]
     """One for each rank."""
     address: str = ""
@@ -32,7 +43,7 @@ class Srun:
         layout = [f"--ntasks={len(self.nodes)}", f"--nodelist={','.join(self.nodes)}", "--distribution=arbitrary"]
         # Workers are steps side by side, each of which may use all that the job has on its nodes.
         sharing = ["--overlap", "--overcommit", "--cpu-bind=none"]
-        # Slurm would end the other tasks with SIGKILL, which leaves their keepers no time to clean up.
+        # Slurm would end the other tasks with SIGKILL, which leaves their reapers no time to clean up.
         ending = ["--kill-on-bad-exit=0", f"--wait={STRAGGLER_SECONDS}"]
         return ["srun", f"--mpi={self.mpi}", *layout, *sharing, *ending, "--export=ALL", "--input=none", *program]
 
@@ -41,12 +52,16 @@ class Srun:
 
     @property
     def most_on_a_node(self) -> int:
+        """The largest number of ranks that share a node."""
         return max(Counter(self.nodes).values())
 
     def visible(self, rank: int) -> list[str]:
         """The GPUs of all the ranks on this rank's node, as engines that choose by local rank expect."""
-        own = [gpus for node, gpus in zip(self.nodes, self.gpus, strict=False) if node == self.nodes[rank]]
-        return list(dict.fromkeys(uuid for gpus in own for uuid in gpus))
+        uuids: list[str] = []
+        for node, gpus in zip(self.nodes, self.gpus, strict=False):
+            if node == self.nodes[rank]:
+                uuids += gpus
+        return list(dict.fromkeys(uuids))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,17 +75,28 @@ class Allocation(Machine):
     """The node of each GPU, by UUID."""
 
     def launcher(self, ranks: int, gpus: Sequence[Gpu]) -> Srun | None:
-        """None if this node serves. `gpus` are one for each rank, or all those of a single process."""
+        """The srun for these ranks, or None if they all belong on this node.
+
+        `gpus` are one for each rank, or all those of a single process.
+        """
         homes = [self.homes[gpu.uuid] for gpu in gpus]
         if ranks == 1 and len(set(homes)) > 1:
             raise SetupError(
                 f"this engine is one process, but its {len(gpus)} GPUs are on {', '.join(dict.fromkeys(homes))}. "
                 "Run the case on a node that has them all."
             )
-        # On the CPU there is no reason to go to another node but to test that it works, so all are used.
-        nodes = homes[:ranks] or [self.nodes[rank * min(ranks, len(self.nodes)) // ranks] for rank in range(ranks)]
+        nodes = homes[:ranks] if gpus else self._spread(ranks)
         if set(nodes) == {self.nodes[0]}:
             return None
         uuids = tuple(gpu.uuid for gpu in gpus)
-        own = (uuids,) if ranks == 1 and uuids else tuple((uuid,) for uuid in uuids)
-        return Srun(tuple(nodes), self.address, self.mpi, own)
+        if ranks == 1 and uuids:
+            return Srun(tuple(nodes), self.address, self.mpi, gpus=(uuids,))
+        return Srun(tuple(nodes), self.address, self.mpi, gpus=tuple((uuid,) for uuid in uuids))
+
+    def _spread(self, ranks: int) -> list[str]:
+        """A node for each rank on the CPU.
+
+        There is no reason to go to another node but to test that it works, so all are used.
+        """
+        nodes_used = min(ranks, len(self.nodes))
+        return [self.nodes[rank * nodes_used // ranks] for rank in range(ranks)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from enginegate.plan.machine import Machine
 
 PREFIX = "enginegate-node "
-"""A site's prolog or a Python's start-up may print too."""
+"""Marks the answer's line, because a site's prolog or a Python's start-up may print too."""
 
 if __name__ == "__main__":
     answer = {

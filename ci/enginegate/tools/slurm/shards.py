@@ -1,6 +1,7 @@
 """The shards of a submitted run: what each asks Slurm for, its folder, and what to say of one that did not end."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,96 +17,129 @@ from enginegate.report.results import Result, problem
 from enginegate.report.stale import JOURNAL
 from enginegate.tools.slurm.arrays import ENDINGS, GONE, ArrayTask, log_of
 
+_MORE_TIME = " Raise --time or --shards."
+_ADVICE = {"TIMEOUT": _MORE_TIME, "OUT_OF_MEMORY": " Ask for more, as with --sbatch mem=200G."}
+_ENDED_BY_ITSELF = ("COMPLETED", "FAILED", GONE)
+
 
 @dataclass(frozen=True)
 class Size:
+    """The nodes and GPUs that a job asks Slurm for."""
+
     nodes: int = 1
     gpus_per_node: int = 0
 
     def options(self) -> list[str]:
-        # Unlike --gpus-per-node, --gres works under every select plug-in.
-        return [f"--nodes={self.nodes}", *[f"--gres=gpu:{self.gpus_per_node}"] * bool(self.gpus_per_node)]
+        """As sbatch takes it."""
+        options = [f"--nodes={self.nodes}"]
+        if self.gpus_per_node:
+            # Unlike --gpus-per-node, --gres works under every select plug-in.
+            options.append(f"--gres=gpu:{self.gpus_per_node}")
+        return options
 
     def machine(self, node: Machine) -> Machine:
-        """All the GPUs of a job of this size."""
+        """One machine with all the GPUs of a job of this size, each like the first of `node`."""
         count = self.nodes * self.gpus_per_node
-        return replace(node, gpus=tuple(replace(node.gpus[0], uuid=f"GPU-{n}") for n in range(count)))
+        gpus = tuple(replace(node.gpus[0], uuid=f"GPU-{number}") for number in range(count))
+        return replace(node, gpus=gpus)
 
     def __str__(self) -> str:
-        gpus = f"{self.gpus_per_node or 'no'} GPU{'s' * (self.gpus_per_node > 1)}"
-        return f"{self.nodes} node{'s' * (self.nodes > 1)} with {gpus}"
+        nodes = "nodes" if self.nodes > 1 else "node"
+        gpus = "GPUs" if self.gpus_per_node > 1 else "GPU"
+        return f"{self.nodes} {nodes} with {self.gpus_per_node or 'no'} {gpus}"
 
 
 def size_for(cases: Iterable[Case], node: Machine, most: Size, place: Callable[[Case, Machine], Placement]) -> Size:
     """The least that runs every case as `most` would. Cases take turns, so the largest decides."""
-    largest, gpus, ranks = most.machine(node), 0, 1
+    largest = most.machine(node)
+    gpus = 0
+    cpu_ranks = 1
     for case in cases:
-        if (placement := place(case, largest)).gpus:
+        placement = place(case, largest)
+        if placement.gpus:
             gpus = max(gpus, len(set(placement.gpus)), case.needs.gpu_count)
         elif not placement.skip:
-            ranks = max(ranks, case.settings.ranks)
-    if not gpus:
-        return Size(1 if most.gpus_per_node else min(ranks, most.nodes))
-    nodes = -(-gpus // most.gpus_per_node)
-    return Size(nodes, -(-gpus // nodes))
-
-
-_MORE_TIME = " Raise --time or --shards."
-_ADVICE = {"TIMEOUT": _MORE_TIME, "OUT_OF_MEMORY": " Ask for more, as with --sbatch mem=200G."}
-_BY_ITSELF = ("COMPLETED", "FAILED", GONE)
+            cpu_ranks = max(cpu_ranks, case.settings.ranks)
+    if gpus:
+        nodes = math.ceil(gpus / most.gpus_per_node)
+        return Size(nodes, math.ceil(gpus / nodes))
+    if most.gpus_per_node:
+        return Size(nodes=1)
+    return Size(nodes=min(cpu_ranks, most.nodes))
 
 
 class Shards:
+    """The folder in which each shard's job leaves its report, and what that says about how the job ended."""
+
     def __init__(self, folder: Path, count: int, resume: bool) -> None:
         """Removes what an earlier run left, which could stand in for a job that never starts."""
-        self.folder, self.count = folder, count
+        self.folder = folder
+        self.count = count
         try:
             folder.mkdir(exist_ok=True)
-            for earlier in (path for path in folder.iterdir() if path.name.isdigit()):
-                with contextlib.closing(Journal(earlier)):  # refuses if a job of that run still writes here
-                    if not resume or int(earlier.name) > count:
-                        prepare_folder(earlier)
-                        (earlier / JOURNAL).unlink()
-            for log in folder.glob("*.slurm.log"):
-                log.unlink()
+            self._remove_earlier_run(resume)
         except OSError as error:
             raise InputError(f"cannot write to {folder} ({error.strerror}). Give --out a writable folder.") from None
-        self._written = {shard: self._last_written(shard) for shard in range(1, count + 1)}
+        self._written_before = {shard: self._last_written(shard) for shard in range(1, count + 1)}
 
     def reports(self) -> list[Path]:
-        return [path for shard in self._written if (path := self.folder / str(shard) / "junit.xml").exists()]
+        """The JUnit files that the shards have written."""
+        expected = [self._report(shard) for shard in range(1, self.count + 1)]
+        return [report for report in expected if report.exists()]
 
     def endings(self, tasks: Sequence[ArrayTask], stopped: str | None) -> Iterator[Result]:
-        """`stopped` says why we cancelled what was left, if we did."""
+        """An error for each job that did not run to its end. `stopped` says why we cancelled the rest, if we did."""
         for task in tasks:
-            if told := self._ending(task):
-                ours = f" enginegate cancelled it: {stopped}." if stopped and task.cancelled_by_us else ""
-                headline, _, details = told.partition("\n")
-                message = f"Slurm job {task.job} {headline}{ours}\n{details}".strip()
+            if ending := self._ending(task):
+                headline, _, details = ending.partition("\n")
+                if stopped and task.cancelled_by_us:
+                    headline += f" enginegate cancelled it: {stopped}."
+                message = f"Slurm job {task.job} {headline}\n{details}".strip()
                 yield problem("enginegate", f"(shard {task.shard}/{self.count})", message)
 
+    def _remove_earlier_run(self, resume: bool) -> None:
+        for earlier in self.folder.iterdir():
+            if not earlier.name.isdigit():
+                continue
+            with contextlib.closing(Journal(earlier)):  # refuses if a job of that run still writes here
+                if not resume or int(earlier.name) > self.count:
+                    prepare_folder(earlier)
+                    (earlier / JOURNAL).unlink()
+        for log in self.folder.glob("*.slurm.log"):
+            log.unlink()
+
     def _ending(self, task: ArrayTask) -> str | None:
-        log, ledger = log_of(self.folder, task.shard), self._ledger(task.shard)
+        """What went wrong with a job, as words to follow its id. None if its own report tells all."""
+        log = log_of(self.folder, task.shard)
+        journal = self._journal_state(task.shard)
         how = ENDINGS.get(task.state, f"was still {task.state.lower()}")
-        if not ledger and not log.exists():
+        advice = _ADVICE.get(task.state, "")
+        if not journal and not log.exists():
             if task.state in ("COMPLETED", "FAILED"):
                 return f"{how} and wrote no log. Can its node write to {self.folder.absolute()}?"
-            return f"never started: it {how}" + (f" while it waited ({task.reason})." if task.reason else ".")
-        if not ledger:
-            return f"{how} before its first check.{_ADVICE.get(task.state, '')}\n{excerpt(log)}"
-        if ledger.ended and task.state in _BY_ITSELF:
-            report = self.folder / str(task.shard) / "junit.xml"
-            said = report.read_text(errors="replace") if report.exists() else ""
-            return f"ran out of time.{_MORE_TIME}" if "the run reached its deadline" in said else None
-        finished = f"{len(ledger.finished)} of {len(ledger.planned)} checks"
-        return f"{how} after {finished}.{_ADVICE.get(task.state, '')}\n{excerpt(log)}"
+            if task.reason:
+                return f"never started: it {how} while it waited ({task.reason})."
+            return f"never started: it {how}."
+        if not journal:
+            return f"{how} before its first check.{advice}\n{excerpt(log)}"
+        if journal.ended and task.state in _ENDED_BY_ITSELF:
+            return f"ran out of time.{_MORE_TIME}" if self._reached_deadline(task.shard) else None
+        finished = f"{len(journal.finished)} of {len(journal.planned)} checks"
+        return f"{how} after {finished}.{advice}\n{excerpt(log)}"
 
-    def _ledger(self, shard: int) -> JournalState | None:
-        """This job's. With --resume, a journal may be an earlier one's."""
+    def _reached_deadline(self, shard: int) -> bool:
+        report = self._report(shard)
+        return report.exists() and "the run reached its deadline" in report.read_text(errors="replace")
+
+    def _report(self, shard: int) -> Path:
+        return self.folder / str(shard) / "junit.xml"
+
+    def _journal_state(self, shard: int) -> JournalState | None:
+        """What the shard's journal says, if this job has written to it. With --resume, it may be an earlier job's."""
         with contextlib.suppress(InputError, OSError):
-            if self._last_written(shard) != self._written[shard]:
-                ledger = read_journal(self.folder / str(shard) / JOURNAL)
-                return ledger if ledger.runs else None
+            if self._last_written(shard) != self._written_before[shard]:
+                state = read_journal(self.folder / str(shard) / JOURNAL)
+                return state if state.runs else None
         return None
 
     def _last_written(self, shard: int) -> int | None:
