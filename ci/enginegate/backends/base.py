@@ -9,7 +9,10 @@ from enginegate.contract import Completion, Count, Iteration, Job, Piece, Profil
 
 
 class Engine(ABC):
-    """Every rank gets the same calls in the same order. Rank 0's answers count, and all ranks report."""
+    """A loaded model that serves requests.
+
+    Every rank gets the same calls in the same order. Rank 0's answers count, and all ranks report.
+    """
 
     thread_safe = False
     """Several threads may call `generate` at once. The speed gate's clients then do so."""
@@ -19,13 +22,15 @@ class Engine(ABC):
         """Run the requests together, batched as the engine sees fit. A bad request fails alone."""
 
     @abstractmethod
-    def report(self) -> RankReport: ...
+    def report(self) -> RankReport:
+        """What this rank holds and has done."""
 
     @abstractmethod
     def close(self) -> None:
         """Release the weights and the cache."""
 
     def profile(self) -> Profile:
+        """What the engine says of itself, where that is not what its settings say."""
         return Profile()
 
     def counts(self) -> Mapping[Count, int]:
@@ -60,9 +65,12 @@ class Engine(ABC):
 
 
 class Backend(ABC):
+    """Builds and loads one kind of engine. The controller knows it only through its `BackendSpec`."""
+
     @abstractmethod
     def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
         """Run one of `BackendSpec.stages` on one rank. `folder` is the last stage's result, or the model."""
 
     @abstractmethod
-    def load(self, folder: Path, job: Job) -> Engine: ...
+    def load(self, folder: Path, job: Job) -> Engine:
+        """Start the engine on one rank. `folder` is the build's result, or the model if there are no stages."""

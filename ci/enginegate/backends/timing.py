@@ -20,6 +20,7 @@ Loop = Literal["submit", "threads"]
 """How clients reach an engine: through `submit`, or by calling `generate` from several threads."""
 
 _engines: dict[str, Engine] = {}
+"""The engines that this worker holds, by the names that the controller gave them."""
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
@@ -34,6 +35,8 @@ class Burst:
 
 @dataclass(frozen=True)
 class Timing:
+    """How long one burst took."""
+
     seconds: float
     latency: float
     """The mean time from sending a request to having its answer."""
@@ -42,26 +45,33 @@ class Timing:
 
 
 def load(
-    side: str, entry: str, arguments: tuple[object, ...], folder: Path, job: Job
+    name: str, entry: str, arguments: tuple[object, ...], folder: Path, job: Job
 ) -> tuple[Profile, RankReport, Loop | None]:
-    engine = _engines[side] = pkgutil.resolve_name(entry)(*arguments).load(folder, replace(job, timed=True))
+    """Load an engine to be timed, and keep it under `name`."""
+    backend = pkgutil.resolve_name(entry)(*arguments)
+    engine = backend.load(folder, replace(job, timed=True))
+    _engines[name] = engine
     return engine.profile(), engine.report(), loop_of(engine)
 
 
 def loop_of(engine: Engine) -> Loop | None:
+    """How several clients can reach this engine at once, or None if they cannot."""
     if engine.thread_safe:
         return "threads"
-    return None if type(engine).submit is Engine.submit else "submit"
+    if type(engine).submit is Engine.submit:
+        return None
+    return "submit"
 
 
-def report(side: str) -> RankReport:
-    return _engines[side].report()
+def report(name: str) -> RankReport:
+    return _engines[name].report()
 
 
 def unload() -> None:
     pin(None)
     while _engines:
-        _engines.popitem()[1].close()
+        _, engine = _engines.popitem()
+        engine.close()
 
 
 def pin(turn: int | None) -> None:
@@ -69,13 +79,17 @@ def pin(turn: int | None) -> None:
 
     A thread tends to stay on its core, and cores differ, so one engine would otherwise be the faster for life.
     """
-    for thread in threading.enumerate() if _CORES else ():
+    if not _CORES:
+        return
+    cores = _CORES if turn is None else [_CORES[turn % len(_CORES)]]
+    for thread in threading.enumerate():
         with contextlib.suppress(OSError):  # it has ended
-            os.sched_setaffinity(thread.native_id or 0, _CORES if turn is None else [_CORES[turn % len(_CORES)]])
+            os.sched_setaffinity(thread.native_id or 0, cores)
 
 
 def run(turns: Sequence[tuple[str, Burst]]) -> list[Timing]:
-    return [time_burst(_engines[side], burst) for side, burst in turns]
+    """Time each burst in order, on the engine that is named with it."""
+    return [time_burst(_engines[name], burst) for name, burst in turns]
 
 
 def time_burst(engine: Engine, burst: Burst) -> Timing:
@@ -83,13 +97,18 @@ def time_burst(engine: Engine, burst: Burst) -> Timing:
     started = time.perf_counter()
     if not burst.clients:
         done = engine.generate(burst.requests)
-        seconds = latency = time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        latency = seconds
     elif burst.loop == "submit":
         done, latency = _closed_loop(engine.submit, burst)
         seconds = time.perf_counter() - started
     else:
         with ThreadPoolExecutor(burst.clients) as threads:
-            done, latency = _closed_loop(lambda request: threads.submit(lambda: engine.generate([request])[0]), burst)
+
+            def submit(request: Request) -> Future[Completion]:
+                return threads.submit(lambda: engine.generate([request])[0])
+
+            done, latency = _closed_loop(submit, burst)
             seconds = time.perf_counter() - started
     if retries := engine.take_retries():
         raise SetupError(f"the engine cannot be timed while requests have to be sent again: {retries[0]}")
@@ -97,18 +116,31 @@ def time_burst(engine: Engine, burst: Burst) -> Timing:
 
 
 def _closed_loop(submit: Callable[[Request], Future[Completion]], burst: Burst) -> tuple[list[Completion], float]:
-    """One thread sends for all the clients, so every rank submits in the same order."""
-    answered: queue.SimpleQueue[float] = queue.SimpleQueue()
-    futures, waited = [], 0.0
+    """Keep one request under way for each client. Returns the completions and their mean latency.
+
+    One thread sends for all the clients, so every rank submits in the same order.
+    """
+    answer_times: queue.SimpleQueue[float] = queue.SimpleQueue()
+    futures = []
+    # The times of all answers less the times of all sends, so no answer need be matched to its request.
+    total_latency = 0.0
     for sent, request in enumerate(burst.requests):
         if sent >= burst.clients:
-            waited += answered.get()
-        waited -= time.perf_counter()
-        futures.append(submit(request))
-        futures[-1].add_done_callback(lambda _: answered.put(time.perf_counter()))
-    waited += sum(answered.get() for _ in range(min(burst.clients, len(futures))))
-    done = [Completion(error=repr(error)) if (error := future.exception()) else future.result() for future in futures]
-    return done, waited / len(futures)
+            total_latency += answer_times.get()
+        total_latency -= time.perf_counter()
+        future = submit(request)
+        futures.append(future)
+        future.add_done_callback(lambda _: answer_times.put(time.perf_counter()))
+    under_way = min(burst.clients, len(futures))
+    total_latency += sum(answer_times.get() for _ in range(under_way))
+    done = [_completion_of(future) for future in futures]
+    return done, total_latency / len(futures)
+
+
+def _completion_of(future: Future[Completion]) -> Completion:
+    if error := future.exception():
+        return Completion(error=repr(error))
+    return future.result()
 
 
 def _problem(requests: Sequence[Request], done: Sequence[Completion]) -> str | None:
@@ -119,5 +151,6 @@ def _problem(requests: Sequence[Request], done: Sequence[Completion]) -> str | N
             return f"a request was refused: {completion.error}"
         lengths = [len(output.tokens) for output in completion.outputs]
         if lengths != [request.max_tokens] * request.beams:
-            return f"a request for {request.max_tokens} tokens got {' and '.join(map(str, lengths)) or 'no output'}"
+            got = " and ".join(map(str, lengths)) or "no output"
+            return f"a request for {request.max_tokens} tokens got {got}"
     return None
