@@ -16,15 +16,23 @@ from enginegate.backends.openai.turn import Vocabulary
 from enginegate.contract import Job
 from enginegate.errors import InputError, SetupError
 
+PORTS = range(20000, 29000)
+"""Below those that Linux hands to any program that asks, and below torch's and Kubernetes' own."""
+
 
 class OpenaiBackend(Backend):
+    """Builds nothing. To load is to reach or start the job's server, and to find out what it can do."""
+
     def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
         raise ValueError(f"the openai backend has no build stage, so none named {stage}")
 
     def load(self, folder: Path, job: Job) -> ServerEngine:
-        if (server := job.server) is None:
+        server = job.server
+        if server is None:
             raise InputError(NO_SERVER)
-        key, vocabulary, process = ApiKey(server.key_variable), Vocabulary(job.source), None
+        key = ApiKey(server.key_variable)
+        vocabulary = Vocabulary(job.source)
+        process = None
         with contextlib.ExitStack() as held:
             port = held.enter_context(reserved_port()) if server.command else None
             client = Client(server.url or f"http://{HOST}:{port}", key, server.concurrency)
@@ -47,13 +55,12 @@ class OpenaiBackend(Backend):
             return ServerEngine(dialect, profile, process, held.pop_all(), server.health)
 
 
-PORTS = range(20000, 29000)
-"""Below those that Linux hands to any program that asks, and below torch's and Kubernetes' own."""
-
-
 @contextlib.contextmanager
 def reserved_port() -> Iterator[int]:
-    """Holding the port itself would lock the server out, so other runs are kept off by a name that dies with us."""
+    """Yields a free port, which no other run takes while the block lasts.
+
+    Holding the port itself would lock the server out, so other runs are kept off by a socket's name that dies with us.
+    """
     for port in random.SystemRandom().sample(PORTS, len(PORTS)):
         with socket.socket(socket.AF_UNIX) as claim:
             try:

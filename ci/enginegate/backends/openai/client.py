@@ -15,8 +15,20 @@ import httpx
 from enginegate.backends.openai.pacing import Pacer
 from enginegate.errors import InputError, SetupError
 
+QUICK_SECONDS = 30.0
+"""To connect, and to answer a GET. A completion may take as long as its case allows."""
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_TRY_LATER = (408, 429, 502, 503, 504, 529)
+"""What a server or a proxy answers when it has no room or no time. Dynamo uses 529."""
+_PAUSES_UNTIL_GONE = 3
+"""A port that is still closed after these, about 2 s, is not a proxy that reloads."""
+_QUOTED_CHARACTERS = 400
+"""The most of a server's complaint that an error repeats."""
+
 
 class ApiKey:
+    """A server's key, read from an environment variable. It is false if there is none."""
+
     def __init__(self, variable: str) -> None:
         self.variable = variable
         self._value = os.environ.get(variable, "").strip()
@@ -30,22 +42,13 @@ class ApiKey:
         return {"Authorization": f"Bearer {self._value}"} if self else {}
 
     def hide(self, text: str) -> str:
-        """Call it before shortening a text, or half a key could remain."""
+        """Replace the key in a text, however it is escaped. Do so before shortening one, or half a key could remain."""
         key = self._value
         escaped = json.dumps(key)[1:-1]
         spellings = {key, escaped, escaped.replace("/", "\\/"), repr(key)[1:-1], quote(key), quote(key, safe="")}
         for spelling in sorted(filter(None, spellings), key=len, reverse=True):
             text = text.replace(spelling, "[key]")
         return text
-
-
-QUICK_SECONDS = 30.0
-"""To connect, and to answer a GET. A completion may take as long as its case allows."""
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_TRY_LATER = (408, 429, 502, 503, 504, 529)
-"""What a server or a proxy answers when it has no room or no time. Dynamo uses 529."""
-_PAUSES_UNTIL_GONE = 3
-"""A port that is still closed after these, about 2 s, is not a proxy that reloads."""
 
 
 class RequestRefused(Exception):
@@ -58,7 +61,7 @@ class RequestRefused(Exception):
     @property
     def is_open(self) -> bool:
         """Whether the server declined the request, as opposed to failing at it."""
-        return 400 <= self.status < 500 or self.status == 501
+        return 400 <= self.status < 500 or self.status == httpx.codes.NOT_IMPLEMENTED
 
 
 class NoAnswer(Exception):
@@ -69,8 +72,11 @@ class NoAnswer(Exception):
 
 
 class Client:
+    """Sends requests to one server, from any number of threads, at the pace that its `pacer` allows."""
+
     def __init__(self, url: str, key: ApiKey, concurrency: int | None = None) -> None:
-        self.url, self.key = url, key
+        self.url = url
+        self.key = key
         self.pacer = Pacer(concurrency)
         self.busy_words: tuple[str, ...] = ()
         """An error with any of these in it means that this kind of server has no room just now."""
@@ -88,24 +94,35 @@ class Client:
         )
 
     def get(self, path: str) -> Any:
-        return self._json(self._admitted(self.fetch(path)))
+        """The answer's JSON. Raises RequestRefused for any other answer."""
+        response = self.fetch(path)
+        self._require_admitted(response)
+        return self._json(response)
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._json(self._admitted(self._send_patiently("POST", path, json=body)))
+        """The answer's JSON. Raises RequestRefused for any other answer."""
+        response = self._send_patiently("POST", path, json=body)
+        self._require_admitted(response)
+        return self._json(response)
 
     def fetch(self, path: str) -> httpx.Response:
         """Whatever answers a GET, for a route that a gateway may well hide or forbid."""
         return self._send_patiently("GET", path, timeout=QUICK_SECONDS)
 
     def status(self, path: str, seconds: float) -> int:
-        """One try, for a server that is still starting."""
-        return self._admitted(self._send("GET", path, timeout=seconds)).status_code
+        """The HTTP status of a GET that is tried just once, for a server that is still starting."""
+        response = self._send("GET", path, timeout=seconds)
+        self._require_admitted(response)
+        return response.status_code
 
     def close(self) -> None:
         self._http.close()
 
     def _send_patiently(self, method: str, path: str, **options: Any) -> httpx.Response:
-        """Only a request that got no answer is sent again, so a wrong answer never has a second chance."""
+        """Send a request until it is answered.
+
+        Only a request that got no answer is sent again, so a wrong answer never has a second chance.
+        """
         while True:
             with self.pacer.turn() as sent:
                 try:
@@ -126,11 +143,13 @@ class Client:
                     return response
 
     def _is_final(self, error: NoAnswer) -> bool:
+        """Whether another try is of no use."""
         if not self._has_answered:  # a wrong address or certificate, unless a connection was made and then cut
             return isinstance(error.__context__, httpx.ConnectError | httpx.TimeoutException | httpx.ProxyError)
         return error.port_closed and self.pacer.pauses >= _PAUSES_UNTIL_GONE
 
     def _is_shed(self, response: httpx.Response) -> bool:
+        """Whether the server turned the request away because it is busy."""
         if response.status_code in _TRY_LATER:
             return True
         return response.is_error and any(words in response.text for words in self.busy_words)
@@ -143,25 +162,25 @@ class Client:
             failure.port_closed = isinstance(error, httpx.ConnectError) and "Connection refused" in str(error)
             raise failure from None
 
-    def _admitted(self, response: httpx.Response) -> httpx.Response:
-        if response.status_code in (401, 403):
+    def _require_admitted(self, response: httpx.Response) -> None:
+        if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             fix = f"Check the key in {self.key.variable}" if self.key else f"Put its API key in {self.key.variable}"
             raise SetupError(f"{self.url} refused the request with HTTP {response.status_code}. {fix}.")
         if response.is_redirect:
             target = self.key.hide(response.headers.get("location", "")).partition("?")[0]
             raise SetupError(f"{response.url} redirects to {target}, which is not followed. Give the final URL.")
-        return response
 
     def _json(self, response: httpx.Response) -> Any:
         if response.is_success:
             with contextlib.suppress(ValueError):
                 return response.json()
-        said = " ".join(self.key.hide(_complaint(response)).split())[:400]
+        complaint = self.key.hide(_complaint(response))
+        said = " ".join(complaint.split())[:_QUOTED_CHARACTERS]
         raise RequestRefused(f"HTTP {response.status_code} from {response.url.path}: {said}", response.status_code)
 
 
 def _certificates() -> ssl.SSLContext:
-    """Made here because httpx would ignore SSL_CERT_FILE and SSL_CERT_DIR wherever it ignores the proxies."""
+    """The certificates to trust. Left to itself, httpx ignores SSL_CERT_FILE and SSL_CERT_DIR along with proxies."""
     try:
         return httpx.create_ssl_context()
     except OSError as error:
@@ -178,7 +197,10 @@ def _complaint(response: httpx.Response) -> str:
 
 
 def _is_cut_off(response: httpx.Response) -> bool:
-    """An answer that does not state its length ends when the connection does, so only its JSON shows a cut."""
+    """Whether the answer broke off part way.
+
+    An answer that does not state its length ends when the connection does, so only its JSON shows a cut.
+    """
     if not response.is_success or "content-length" in response.headers or "transfer-encoding" in response.headers:
         return False
     try:
@@ -189,9 +211,10 @@ def _is_cut_off(response: httpx.Response) -> bool:
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """The header gives either seconds or a date."""
+    """How many seconds the Retry-After header asks us to wait. It gives either seconds or a date."""
     value = response.headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)
-    date = email.utils.parsedate_tz(value)
-    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else 0.0
+    if date := email.utils.parsedate_tz(value):
+        return max(0.0, email.utils.mktime_tz(date) - time.time())
+    return 0.0

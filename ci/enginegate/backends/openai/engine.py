@@ -12,15 +12,19 @@ from enginegate.backends.openai.client import NoAnswer, RequestRefused
 from enginegate.backends.openai.dialects.base import MALFORMED, Dialect
 from enginegate.backends.openai.process import ServerProcess
 from enginegate.backends.openai.survey import without_refused
-from enginegate.backends.openai.turn import complete
-from enginegate.contract import WITHHELD, Completion, Count, Profile, RankReport, Request, abilities_for
+from enginegate.backends.openai.turn import Turn, complete
+from enginegate.contract import WITHHELD, Completion, Count, Profile, RankReport, Request, Tokens, abilities_for
 from enginegate.errors import EngineDied, InputError, ServerBusy, Unsupported
 
 _EXIT_SECONDS = 10.0
 """How long a server of ours whose engine has died gets to finish its output and exit."""
+_SEED_LIMIT = 2**31
+"""A seed that is derived from a request's own stays within a signed 32-bit integer."""
 
 
 class ServerEngine(Engine):
+    """A server as an engine. It tells a request that was refused from a server that has died."""
+
     thread_safe = True
 
     def __init__(
@@ -31,7 +35,10 @@ class ServerEngine(Engine):
         held: contextlib.ExitStack,
         health: str = "/health",
     ) -> None:
-        self._dialect, self._profile, self._process, self._held = dialect, profile, process, held
+        self._dialect = dialect
+        self._profile = profile
+        self._process = process
+        self._held = held
         self._health = health
         self._client = dialect.client
         self._hide = dialect.client.key.hide
@@ -39,11 +46,14 @@ class ServerEngine(Engine):
         self._last_batch: Sequence[Request] = ()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        answers = self._send(requests)
-        completions = [
-            Completion(error=str(answer)) if isinstance(answer, RequestRefused) else answer for answer in answers
-        ]
-        if (limit := self._client.pacer.limit) < len(requests):
+        completions = []
+        for answer in self._send(requests):
+            if isinstance(answer, RequestRefused):
+                completions.append(Completion(error=str(answer)))
+            else:
+                completions.append(answer)
+        limit = self._client.pacer.limit
+        if limit < len(requests):
             return [replace(completion, at_once=int(limit)) for completion in completions]
         return completions
 
@@ -68,11 +78,14 @@ class ServerEngine(Engine):
         self._held.close()
 
     def _open_refusal(self, request: Request) -> str | None:
+        """Send one request, and return the server's words if it declines it."""
         try:
             (answer,) = self._send([request])
         except Unsupported:  # it was served, though the answer cannot be read
             return None
-        return str(answer) if isinstance(answer, RequestRefused) and answer.is_open else None
+        if isinstance(answer, RequestRefused) and answer.is_open:
+            return str(answer)
+        return None
 
     def _send(self, requests: Sequence[Request]) -> list[Completion | RequestRefused]:
         self._last_batch = requests
@@ -98,10 +111,10 @@ class ServerEngine(Engine):
             raise
 
     def _require_alive(self, refusals: Sequence[RequestRefused]) -> None:
-        """A server whose engine has died may first answer what was in flight with errors."""
+        """Raise if the server has died. One whose engine has died may first answer what was in flight with errors."""
         failure = next((refusal for refusal in refusals if refusal.status >= 500 and not refusal.is_open), None)
         if failure is None:
-            self._client.fetch(self._health)
+            self._client.fetch(self._health)  # raises if nothing answers
             return
         try:
             healthy = self._client.fetch(self._health).status_code < 500
@@ -111,6 +124,7 @@ class ServerEngine(Engine):
             raise self._death(f"it answered '{failure}', and has not been healthy since")
 
     def _death(self, sign: str) -> EngineDied:
+        """The error for a dead server. `sign` is how its death showed from outside."""
         lines = [f"the server died: {sign}."]
         if self._process is None:
             lines.append("Its own log should have the cause.")
@@ -138,27 +152,38 @@ class ServerEngine(Engine):
             return Completion(error=self._hide(f"its answer is not in the {self._dialect.name} dialect: {error!r}"))
 
     def _complete(self, request: Request) -> Completion:
-        dialect = self._dialect
+        vocabulary = self._dialect.vocabulary
+        prompt = self._prompt_tokens(request)
+        turns = self._generate_turns(prompt, request)
+        done = complete(request, prompt, turns, vocabulary, self._dialect.most_scores)
+        if not done.outputs:  # none of it was reached
+            return done
+        (output,) = done.outputs
+        if not vocabulary.decode(output.tokens).startswith(output.text):  # then the server made it up
+            without_key = replace(output, text=self._hide(output.text))
+            return replace(done, outputs=(without_key,))
+        return done
+
+    def _prompt_tokens(self, request: Request) -> Tokens:
         if isinstance(request.prompt, tuple):
-            prompt = request.prompt
-        elif dialect.tokenizes:
-            prompt = dialect.tokenize(request.prompt)
-        else:
-            prompt = dialect.vocabulary.encode(request.prompt)
+            return request.prompt
+        if self._dialect.tokenizes:
+            return self._dialect.tokenize(request.prompt)
+        return self._dialect.vocabulary.encode(request.prompt)
+
+    def _generate_turns(self, prompt: Tokens, request: Request) -> list[Turn]:
+        """Ask for the output. Where a server cannot be told to pass an end token, it is asked to go on from there."""
+        dialect = self._dialect
         turns = [dialect.generate(prompt, request)]
-        # Where a server cannot be told to pass an end token, it is asked to go on from there.
-        while request.ignore_eos and turns[-1].at_end_token and turns[-1].tokens and not dialect.passes_ends(request):
+        if not request.ignore_eos or dialect.passes_ends(request):
+            return turns
+        while turns[-1].at_end_token and turns[-1].tokens:
             made = tuple(token for turn in turns for token in turn.tokens)
             if len(made) >= request.max_tokens or made[-1] in request.stop_tokens:
                 break
             # The same seed would repeat the same draws.
-            sampling = replace(request.sampling, seed=(request.sampling.seed + len(made)) % 2**31)
+            seed = (request.sampling.seed + len(made)) % _SEED_LIMIT
+            sampling = replace(request.sampling, seed=seed)
             rest = replace(request, max_tokens=request.max_tokens - len(made), sampling=sampling, score_prompt=False)
             turns.append(dialect.generate(prompt + made, rest))
-        done = complete(request, prompt, turns, dialect.vocabulary, dialect.most_scores)
-        if not done.outputs:  # none of it was reached
-            return done
-        (output,) = done.outputs
-        if not dialect.vocabulary.decode(output.tokens).startswith(output.text):  # then the server made it up
-            done = replace(done, outputs=(replace(output, text=self._hide(output.text)),))
-        return done
+        return turns

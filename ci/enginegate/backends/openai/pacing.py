@@ -16,7 +16,7 @@ LONGEST_PAUSE = 60.0
 
 
 class Pacer:
-    """Shared by the threads that send one server its requests, so that they all back off together."""
+    """Decides when each request may go. The threads that send to one server share it, so they back off together."""
 
     def __init__(self, concurrency: int | None = None) -> None:
         self._ceiling = concurrency or math.inf
@@ -31,7 +31,7 @@ class Pacer:
         """How many times we have paused since the last answer."""
 
     def begin_batch(self) -> None:
-        """Each batch is first tried whole, so that one busy moment does not keep all later probes small."""
+        """Lift the limit. Each batch is first tried whole, so one busy moment does not keep all later probes small."""
         with self._changed:
             self.limit = self._ceiling
 
@@ -56,11 +56,15 @@ class Pacer:
                 self._changed.notify_all()
 
     def answered(self) -> None:
+        """Note that a request got its answer, so that the pauses start again from the shortest."""
         with self._changed:
             self.pauses = 0
 
     def back_off(self, sent: float, why: str, retry_after: float = 0.0) -> None:
-        """Call this during the turn of a request that was turned away. Raises when patience has run out."""
+        """Lower the limit and pause all senders. Raises when patience has run out.
+
+        Call it during the turn of a request that was turned away, with the time that `turn` yielded.
+        """
         with self._changed:
             # The others that are under way are what the server has room for.
             self.limit = max(1, min(self.limit, self._running - 1))
@@ -81,7 +85,8 @@ class Pacer:
     def take_retries(self) -> list[str]:
         """A line for each cause of a retry since the last call."""
         with self._changed:
-            retried, self._retried = self._retried, Counter()
+            retried = self._retried
+            self._retried = Counter()
         return [f"{why} ({count} sent again)" for why, count in retried.items()]
 
     def _give_up(self, why: str) -> None:

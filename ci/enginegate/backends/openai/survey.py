@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Any
 
 from enginegate.backends.openai.client import Client, RequestRefused
@@ -22,10 +23,22 @@ from enginegate.contract import (
 from enginegate.errors import InputError, SetupError, unknown
 from enginegate.plan.server import Server
 
+Ask = Callable[[Request], str | None]
+"""Sends one request, and gives the server's words if it openly refuses it."""
+
 _TRIAL_TEXT = "One small step follows another, and the road goes on. " * 12
+_TRIAL_TEXT_TOKENS = 100
+"""The trial text has more tokens than this."""
+_TOKENS_PAST_BLOCKS = 6
+"""How far the trial prompt runs past its two cache blocks."""
+_FREE_POSITIONS = 4
+"""How much of a small context the trial prompt leaves free."""
+_TEMPERATURES = (3.0, 2.0, 1.0)
+"""The probes' hottest, the OpenAI API's limit, and the one that any sampler takes."""
 
 
 def identify(client: Client, server: Server, name: str, vocabulary: Vocabulary) -> Dialect:
+    """The server's dialect, for the one of its models that `name` means."""
     try:
         cards = {str(card["id"]): card for card in client.get("/v1/models")["data"]}
     except (RequestRefused, *MALFORMED) as error:
@@ -33,18 +46,39 @@ def identify(client: Client, server: Server, name: str, vocabulary: Vocabulary) 
             client.key.hide(f"{client.url} lists no models ({error}). ")
             + "Wait until the server is ready, and check that the URL is its root, such as http://localhost:8000."
         ) from None
-    card = _served(client, cards, server.served_model, name)
+    card = _served_card(client, cards, server.served_model, name)
     kind = DIALECTS.get(server.dialect) or recognise(client, card)
     return kind(client, card, vocabulary)
 
 
+def _served_card(client: Client, cards: dict[str, Any], wanted: str | None, name: str) -> Any:
+    """The entry of the server's model list that the user chose, or else the only one that can be meant."""
+    if wanted:
+        if wanted not in cards:
+            raise InputError(client.key.hide(f"{client.url}: {unknown('served model', wanted, cards)}"))
+        return cards[wanted]
+    bases = [served for served, card in cards.items() if not card.get("parent")]  # an adapter has a parent
+    named = [served for served in bases if served.rpartition("/")[2].lower() == name.lower()]
+    found = named or bases
+    if len(found) != 1:
+        listed = client.key.hide(", ".join(cards) or "no model")
+        raise InputError(
+            f"{client.url} serves {listed}. Say which is {name} with --served-model, or `served_model:` in suite.yaml."
+        )
+    return cards[found[0]]
+
+
 def require_model(dialect: Dialect, job: Job) -> None:
-    """Names prove nothing, so only what no defect explains counts here. Other weights are for the gates to find."""
+    """Raise if the server plainly serves another model than the job's.
+
+    Names prove nothing, so only what no defect explains counts here. Other weights are for the gates to find.
+    """
     try:
-        width, theirs = dialect.hidden_size(), set(dialect.tokenize(_TRIAL_TEXT))
+        width = dialect.hidden_size()
+        theirs = set(dialect.tokenize(_TRIAL_TEXT))
     except RequestRefused as error:
         # A gateway may pass on only /v1. The probes that send text report any other refusal.
-        dialect.tokenizes = error.status not in (404, 405)
+        dialect.tokenizes = error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
         return
     except MALFORMED:
         return
@@ -62,8 +96,12 @@ def require_model(dialect: Dialect, job: Job) -> None:
 
 
 def require_cache_known(dialect: Dialect, job: Job) -> None:
-    """Against a control with a wider cache, a healthy server would fail."""
-    if (dtype := dialect.cache_dtype()).startswith("fp8") and not job.settings.kv_cache:
+    """Raise if the server has an FP8 KV cache that the job does not know of.
+
+    Against a control with a wider cache, a healthy server would fail.
+    """
+    dtype = dialect.cache_dtype()
+    if dtype.startswith("fp8") and not job.settings.kv_cache:
         raise InputError(
             f"{dialect.client.url} holds its KV cache in {dtype}, so the control must too. "
             "Add --kv-cache fp8, or `kv_cache: fp8` in suite.yaml."
@@ -71,7 +109,7 @@ def require_cache_known(dialect: Dialect, job: Job) -> None:
 
 
 def survey(dialect: Dialect, job: Job, started_here: bool) -> Profile:
-    """Send one prompt twice. What a server reports depends on its release and its flags."""
+    """The server's profile, found by sending one prompt twice. What it reports depends on its release and its flags."""
     try:
         profile = dialect.profile()
         request = _trial_request(dialect, profile)
@@ -93,18 +131,19 @@ def survey(dialect: Dialect, job: Job, started_here: bool) -> Profile:
         lacks["reuse counts"] = "the server reused no block of a prompt sent twice"
     if not dialect.tokenizes:
         profile = replace(profile, overridden=(*profile.overridden, OWN_TOKENIZER_UNTESTED))
-    if (dtype := dialect.cache_dtype()).startswith("fp8"):
+    dtype = dialect.cache_dtype()
+    if dtype.startswith("fp8"):
         profile = replace(profile, evidence=(Evidence("KV cache", f"the server says that it is held in {dtype}"),))
     gaps = {**profile.known_gaps, **dialect.gaps_with(job.source)}
     return replace(profile, lacks=lacks, most_scores=dialect.most_scores, known_gaps=gaps)
 
 
 def _trial_request(dialect: Dialect, profile: Profile) -> Request:
-    """Long enough to fill two cache blocks, if the context has room."""
-    length = 2 * max(BLOCK_TOKENS, profile.block_tokens) + 6
+    """A request whose prompt is long enough to fill two cache blocks, if the context has room."""
+    length = 2 * max(BLOCK_TOKENS, profile.block_tokens) + _TOKENS_PAST_BLOCKS
     if profile.max_length:
-        length = min(length, profile.max_length - 4)
-    text = _TRIAL_TEXT * (1 + length // 100)
+        length = min(length, profile.max_length - _FREE_POSITIONS)
+    text = _TRIAL_TEXT * (1 + length // _TRIAL_TEXT_TOKENS)
     return Request(dialect.vocabulary.encode(text)[:length], 1)
 
 
@@ -119,12 +158,15 @@ def _fit_scores(dialect: Dialect, request: Request) -> None:
             return error
         return None
 
-    if (first := refusal(TOP_LOGPROBS)) is None:
+    first = refusal(TOP_LOGPROBS)
+    if first is None:
         return
     # A server that fails at scores which it has agreed to give is not one that has a limit.
-    if not (first.is_open or "logprob" in str(first).lower()) or refusal(0):
+    may_be_limit = first.is_open or "logprob" in str(first).lower()
+    if not may_be_limit or refusal(0):
         raise first
-    allowed, refused = 0, TOP_LOGPROBS
+    allowed = 0
+    refused = TOP_LOGPROBS
     while refused - allowed > 1:
         middle = (allowed + refused) // 2
         if refusal(middle):
@@ -136,42 +178,21 @@ def _fit_scores(dialect: Dialect, request: Request) -> None:
 
 
 def _reused_when_repeated(dialect: Dialect, request: Request, profile: Profile) -> int | None:
-    """None if neither the answer nor the metrics count that."""
+    """Send the request again, and count the tokens that came from the cache. None if the server counts none."""
     if "reused tokens" not in profile.counted:
         return _send(dialect, request).reused
     before = dialect.counts()["reused tokens"]
     reported = _send(dialect, request).reused
-    return max(reported or 0, dialect.counts()["reused tokens"] - before)
+    counted = dialect.counts()["reused tokens"] - before
+    return max(reported or 0, counted)
 
 
 def _send(dialect: Dialect, request: Request) -> Turn:
     return dialect.generate(dialect.vocabulary.encode(request.prompt), request)
 
 
-def _served(client: Client, cards: dict[str, Any], wanted: str | None, name: str) -> Any:
-    if wanted:
-        if wanted not in cards:
-            raise InputError(client.key.hide(f"{client.url}: {unknown('served model', wanted, cards)}"))
-        return cards[wanted]
-    bases = [served for served, card in cards.items() if not card.get("parent")]  # an adapter has a parent
-    named = [served for served in bases if served.rpartition("/")[2].lower() == name.lower()]
-    if len(found := named or bases) != 1:
-        listed = client.key.hide(", ".join(cards) or "no model")
-        raise InputError(
-            f"{client.url} serves {listed}. Say which is {name} with --served-model, or `served_model:` in suite.yaml."
-        )
-    return cards[found[0]]
-
-
-Ask = Callable[[Request], str | None]
-"""Sends one request, and gives the server's words if it openly refuses it."""
-
-_TEMPERATURES = (3.0, 2.0, 1.0)
-"""The probes' hottest, the OpenAI API's limit, and the one that any sampler takes."""
-
-
 def without_refused(profile: Profile, vocabulary: Vocabulary, ask: Ask) -> Profile:
-    """Try each setting alone, on a request that the server takes without it.
+    """The profile, less the settings that the server refuses. Each is tried alone, on a request that it takes.
 
     Only a refusal counts. A setting that is accepted and then ignored stays in the probes, and fails there.
     """
@@ -179,34 +200,48 @@ def without_refused(profile: Profile, vocabulary: Vocabulary, ask: Ask) -> Profi
     if ask(plain):  # then no setting is to blame, and the probes will show the refusal
         return profile
     trials = _trials(plain, vocabulary)
+    refused = _refusals(trials, profile, ask)
+    lacks = dict(profile.lacks)
+    for ability, words in refused.items():
+        lacks[ability] = f"the server refuses it: {words}"
+    max_temperature = None if "sampling" in lacks else _temperature_limit(plain, ask)
+
+    names: list[str] = list(refused)
+    if not profile.most_scores:
+        names.append("log-probabilities")
+    settings = len(trials) + 1  # with the log-probabilities, which `survey` tried
+    doubt = None
+    if len(names) > settings / 2:
+        doubt = (
+            f"the server refuses {len(names)} of {settings} settings ({', '.join(names)}), so a pass says too little"
+        )
+    return replace(profile, lacks=lacks, max_temperature=max_temperature, doubt=doubt)
+
+
+def _refusals(trials: dict[Ability, Request], profile: Profile, ask: Ask) -> dict[Ability, str]:
+    """The server's words on each trial that it refuses. One that needs a refused setting is not sent."""
     refused: dict[Ability, str] = {}
     for ability, request in trials.items():
         needed = abilities_for(request)
         if any(other in profile.lacks for other in needed):
             continue
         inherited = next((refused[other] for other in needed if other in refused), None)
-        if words := inherited or ask(request):
+        words = inherited or ask(request)
+        if words:
             refused[ability] = words
-    lacks = dict(profile.lacks) | {ability: f"the server refuses it: {words}" for ability, words in refused.items()}
+    return refused
 
-    hottest = None
-    if "sampling" not in lacks:
-        accepted = (t for t in _TEMPERATURES if not ask(replace(plain, sampling=Sampling(temperature=t))))
-        hottest = next(accepted, _TEMPERATURES[-1])
 
-    names: list[str] = list(refused)
-    if not profile.most_scores:
-        names.append("log-probabilities")
-    settings = len(trials) + 1
-    doubt = None
-    if len(names) > settings / 2:
-        doubt = (
-            f"the server refuses {len(names)} of {settings} settings ({', '.join(names)}), so a pass says too little"
-        )
-    return replace(profile, lacks=lacks, max_temperature=None if hottest == _TEMPERATURES[0] else hottest, doubt=doubt)
+def _temperature_limit(plain: Request, ask: Ask) -> float | None:
+    """The highest temperature that the server takes, or None if it takes the probes' hottest."""
+    for temperature in _TEMPERATURES:
+        if not ask(replace(plain, sampling=Sampling(temperature=temperature))):
+            return None if temperature == _TEMPERATURES[0] else temperature
+    return _TEMPERATURES[-1]
 
 
 def _trials(plain: Request, vocabulary: Vocabulary) -> dict[Ability, Request]:
+    """For each ability, the plain request with a setting that needs it."""
     # Probes bias only the end tokens. A server may take a bias on others and refuse these, which are often added ones.
     biased = vocabulary.end_tokens or vocabulary.encode("a")[-1:]
     return {

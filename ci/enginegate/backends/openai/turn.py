@@ -11,8 +11,13 @@ import numpy as np
 from enginegate.contract import TOP_LOGPROBS, Completion, Output, Prompt, Request, Scores, Tokens
 from enginegate.modeling import loading
 
+_BROKEN_CHARACTER = "\ufffd"
+"""What part of a character decodes to."""
+
 
 class Vocabulary:
+    """The model's own tokenizer, which says what a server's tokens and texts should be."""
+
     def __init__(self, model: Path) -> None:
         self._tokenizer = loading.load_tokenizer(model)
         self.end_tokens = loading.end_tokens(model, loading.load_config(model))
@@ -43,17 +48,22 @@ class Vocabulary:
         return self._spellings(self.encode("a")[-1:])
 
     def _spellings(self, before: Tokens) -> dict[str, int]:
-        sequences = [list(before), *([*before, token] for token in range(len(self._tokenizer)))]
+        all_tokens = list(range(len(self._tokenizer)))
+        sequences = [list(before), *([*before, token] for token in all_tokens)]
         start, *texts = self._tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
-        names = self._tokenizer.convert_ids_to_tokens(list(range(len(texts))))
-        spelled = [(text.removeprefix(start), token) for token, text in enumerate(texts)]
+        added_texts = [text.removeprefix(start) for text in texts]
         # SentencePiece's fallback bytes would make every single letter ambiguous.
-        counts = Counter(text for text, token in spelled if not str(names[token]).startswith("<0x"))
-        return {
-            text: token
-            for text, token in spelled
-            if text and "\ufffd" not in text and counts[text] == (0 if str(names[token]).startswith("<0x") else 1)
-        }
+        is_fallback = [str(name).startswith("<0x") for name in self._tokenizer.convert_ids_to_tokens(all_tokens)]
+        ordinary_counts = Counter(text for token, text in enumerate(added_texts) if not is_fallback[token])
+
+        spellings = {}
+        for token, text in enumerate(added_texts):
+            if not text or _BROKEN_CHARACTER in text:
+                continue
+            count_if_unique = 0 if is_fallback[token] else 1
+            if ordinary_counts[text] == count_if_unique:
+                spellings[text] = token
+        return spellings
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,8 @@ class TokenStep:
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
+    """What a server generated in answer to one HTTP request."""
+
     tokens: Tokens
     text: str | None
     stopped: bool
@@ -84,60 +96,83 @@ class Turn:
 def complete(
     request: Request, prompt: Tokens, turns: Sequence[Turn], vocabulary: Vocabulary, most_scores: int = TOP_LOGPROBS
 ) -> Completion:
-    """Each turn after the first went on where the one before had stopped."""
+    """Join a request's turns into its completion. Each turn after the first went on where the one before stopped."""
+    first = turns[0]
     tokens = tuple(token for turn in turns for token in turn.tokens)
-    served, unreached = turns[0].served, turns[0].unreached
-    if unreached and not tokens:
-        return Completion(unreached=unreached)
-    if served and isinstance(served.prompt, tuple):
-        prompt = served.prompt
+    if first.unreached and not tokens:
+        return Completion(unreached=first.unreached)
+    if first.served and isinstance(first.served.prompt, tuple):
+        prompt = first.served.prompt
+
     steps = [step for turn in turns for step in turn.steps]
     scores = _scores(steps, most_scores) if len(steps) == len(tokens) else None
-    stops = request.stop_tokens + (() if request.ignore_eos else vocabulary.end_tokens)
+    total = float(scores.logprobs[:, 0].sum()) if scores else None
+
+    stops = request.stop_tokens
+    if not request.ignore_eos:
+        stops += vocabulary.end_tokens
     ended = bool(tokens) and tokens[-1] in stops
-    stopped = turns[-1].stopped and not (turns[-1].at_end_token and request.ignore_eos)
+    stopped = turns[-1].stopped
+    if turns[-1].at_end_token and request.ignore_eos:
+        stopped = False
     # Servers differ on what to call an end token that is also the last one allowed.
-    stopped = stopped or (ended and len(tokens) == request.max_tokens)
+    if ended and len(tokens) == request.max_tokens:
+        stopped = True
 
     written = tokens[:-1] if ended else tokens
-    text = _until_stop(vocabulary.decode(written), request.stop)
-    said = "".join(turn.text or "" for turn in turns)
-    if turns[0].text is not None and _legible(said) != _legible(text):
-        held_back = _until_stop(_without_unfinished_end(written, vocabulary), request.stop)
-        if _legible(said) != _legible(held_back):
-            text = said
-    total = float(scores.logprobs[:, 0].sum()) if scores else None
+    text = _text_of(written, request, turns, vocabulary)
     output = Output(tokens, text, "stop" if stopped else "length", scores, total)
-    prompt_scores = _scores(turns[0].prompt_steps, most_scores)
-    reused = turns[0].reused or 0
-    return Completion(prompt, (output,), prompt_scores, reused_tokens=reused, served=served, unreached=unreached)
+    return Completion(
+        prompt_tokens=prompt,
+        outputs=(output,),
+        prompt_scores=_scores(first.prompt_steps, most_scores),
+        reused_tokens=first.reused or 0,
+        served=first.served,
+        unreached=first.unreached,
+    )
+
+
+def _text_of(written: Tokens, request: Request, turns: Sequence[Turn], vocabulary: Vocabulary) -> str:
+    """The text that the tokens spell, or the server's own text if that differs in more than harmless ways."""
+    spelled = _until_stop(vocabulary.decode(written), request.stop)
+    said = "".join(turn.text or "" for turn in turns)
+    if turns[0].text is None or _legible(said) == _legible(spelled):
+        return spelled
+    held_back = _until_stop(_without_unfinished_end(written, vocabulary), request.stop)
+    if _legible(said) == _legible(held_back):
+        return spelled
+    return said
 
 
 def _without_unfinished_end(tokens: Tokens, vocabulary: Vocabulary) -> str:
-    """vLLM holds back a token until its last character is whole, so an output that ends there lacks all its text."""
+    """The text up to the last token that finishes a character.
+
+    vLLM holds back a token until its last character is whole, so an output that ends there lacks all its text.
+    """
     text = vocabulary.decode(tokens)
-    while text.endswith("\ufffd"):
+    while text.endswith(_BROKEN_CHARACTER):
         tokens = tokens[:-1]
         text = vocabulary.decode(tokens)
     return text
 
 
 def _until_stop(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+    cuts = [text.index(stop) for stop in stops if stop in text]
+    return text[: min(cuts, default=len(text))]
 
 
 def _legible(text: str) -> str:
-    """Servers differ harmlessly over half a character, and over the space that starts a SentencePiece word."""
-    return text.replace("\ufffd", "").removeprefix(" ")
+    """A text without what servers harmlessly differ over: half a character, and a SentencePiece word's first space."""
+    return text.replace(_BROKEN_CHARACTER, "").removeprefix(" ")
 
 
 def _scores(steps: Sequence[TokenStep], most: int) -> Scores | None:
     if not steps:
         return None
     width = min(most, *(len(step.likeliest) for step in steps))
-    rows = [
-        [(step.token, step.logprob), *sorted(step.likeliest.items(), key=lambda pair: -pair[1])[:width]]
-        for step in steps
-    ]
+    rows = []
+    for step in steps:
+        best_first = sorted(step.likeliest.items(), key=lambda pair: -pair[1])
+        rows.append([(step.token, step.logprob), *best_first[:width]])
     table = np.array(rows, np.float64)
     return Scores(table[..., 0].astype(np.int64), table[..., 1])

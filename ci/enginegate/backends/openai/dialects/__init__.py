@@ -40,12 +40,12 @@ def recognise(client: Client, card: Mapping[str, Any]) -> type[Dialect]:
 
 
 def _is_ollama(client: Client, card: Mapping[str, Any]) -> bool:
-    """Its models all have tags. Other servers imitate its API, so its greeting decides."""
+    """Ollama's models all have tags. Other servers imitate its API, so its greeting decides."""
     return ":" in str(card["id"]) and client.fetch("/").text == "Ollama is running"
 
 
 def _is_tgi(client: Client, card: Mapping[str, Any]) -> bool:
-    """It names each model as its own owner."""
+    """TGI names each model as its own owner."""
     if card.get("owned_by") == card["id"]:
         with contextlib.suppress(*MALFORMED):
             return str(client.fetch("/info").json()["router"]).startswith("text-generation-router")

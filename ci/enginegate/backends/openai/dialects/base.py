@@ -18,6 +18,8 @@ OWN_TOKENIZER_UNTESTED = (
 
 
 class Dialect(ABC):
+    """How one kind of server is asked about one of its models. `card` is that model's entry in /v1/models."""
+
     name: ClassVar[str]
     owner: ClassVar[str]
     """How such a server fills `owned_by` in its list of models."""
@@ -28,7 +30,9 @@ class Dialect(ABC):
     """What such a server says, under an ordinary error's status, when it has no room for one more request."""
 
     def __init__(self, client: Client, card: Mapping[str, Any], vocabulary: Vocabulary) -> None:
-        self.client, self.vocabulary, self.card = client, vocabulary, card
+        self.client = client
+        self.vocabulary = vocabulary
+        self.card = card
         self.model = str(card["id"])
         self.most_scores = TOP_LOGPROBS
         """How many likeliest tokens to ask for. The survey lowers it to what the server allows."""
@@ -37,11 +41,13 @@ class Dialect(ABC):
         self.withheld: Mapping[Ability, str] = {}
         """What this server must never be sent, and why."""
         self.about: Mapping[str, Any] = {}
+        """What the server says of itself at `version_path`."""
         client.busy_words = self.busy_words
-        # A gateway may pass on only /v1.
-        if self.version_path and (answer := client.fetch(self.version_path)).is_success:
-            with contextlib.suppress(*MALFORMED):
-                self.about = dict(answer.json())
+        if self.version_path:
+            answer = client.fetch(self.version_path)
+            if answer.is_success:  # a gateway may pass on only /v1
+                with contextlib.suppress(*MALFORMED):
+                    self.about = dict(answer.json())
 
     @property
     def asks_scores(self) -> bool:
@@ -49,23 +55,26 @@ class Dialect(ABC):
 
     @abstractmethod
     def generate(self, prompt: Tokens, request: Request) -> Turn:
-        """Every sampling setting is sent, so that none of the server's defaults applies."""
+        """Ask the server to go on from `prompt`. Every sampling setting is sent, so none of its defaults applies."""
 
     def passes_ends(self, request: Request) -> bool:
         """Whether the server is told to go on past an end token."""
         return request.ignore_eos
 
     def tokenize(self, prompt: str | Chat) -> Tokens:
+        """The tokens that the server reads in a text or a chat, or ours if it cannot be asked."""
         return self.vocabulary.encode(prompt)
 
     def max_length(self) -> int | None:
-        return int(self.card.get("max_model_len") or 0) or None
+        """The most tokens that a prompt and its output may have together, if the server says."""
+        length = int(self.card.get("max_model_len") or 0)
+        return length or None
 
     def hidden_size(self) -> int | None:
         return None
 
     def spare(self) -> None:
-        """The server is not ours to kill, so from now on avoid whatever is known to kill its release."""
+        """Avoid from here on whatever is known to kill this release. It is called for a server that is not ours."""
         return
 
     def profile(self) -> Profile:
@@ -77,6 +86,7 @@ class Dialect(ABC):
         return {}
 
     def counts(self) -> Mapping[Count, int]:
+        """The running totals that `Profile.counted` names."""
         return {}
 
     def cache_dtype(self) -> str:
@@ -84,23 +94,31 @@ class Dialect(ABC):
         return ""
 
     def describe(self) -> str:
+        """The server, its release and its model, for the report."""
         version = self.about.get("version") or self.about.get("build_info")
-        return " ".join(map(str, filter(None, (self.name, version, "serving", self.model))))
+        parts = (self.name, version, "serving", self.model)
+        return " ".join(str(part) for part in parts if part)
 
 
 def standard_settings(request: Request) -> dict[str, Any]:
-    sampling = request.sampling
-    return {
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
+    """The request's sampling settings, in the fields that the OpenAI API defines."""
+    settings: dict[str, Any] = {
+        "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
         "frequency_penalty": 0.0,
         "presence_penalty": 0.0,
         "stop": list(request.stop),
-    } | ({"logit_bias": {str(token): bias for token, bias in request.logit_bias}} if request.logit_bias else {})
+    }
+    if request.logit_bias:
+        settings["logit_bias"] = {str(token): bias for token, bias in request.logit_bias}
+    return settings
 
 
 def extended_settings(request: Request, no_top_k: int) -> dict[str, Any]:
-    """With the fields that vLLM added, which SGLang and trtllm-serve took over."""
+    """The standard settings, and the fields that vLLM added, which SGLang and trtllm-serve took over.
+
+    `no_top_k` is the value with which this server turns top-k off.
+    """
     return standard_settings(request) | {
         "top_k": request.sampling.top_k or no_top_k,
         "min_p": 0.0,
@@ -111,6 +129,7 @@ def extended_settings(request: Request, no_top_k: int) -> dict[str, Any]:
 
 
 def is_steered(request: Request) -> bool:
+    """Whether the request has the server edit its logits, so that the scores may not be the model's own."""
     return bool(request.logit_bias) or request.sampling.repetition_penalty != 1
 
 
@@ -123,19 +142,26 @@ def token_ids(values: Any) -> Tokens:
 
 
 def cached_tokens(answer: Mapping[str, Any]) -> int | None:
-    count = ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens")
+    """How many of the prompt's tokens came from the cache, if the answer says."""
+    usage = answer.get("usage") or {}
+    details = usage.get("prompt_tokens_details") or {}
+    count = details.get("cached_tokens")
     return None if count is None else int(count)
 
 
 def spelled_step(token: int, logprob: float, top: Mapping[str, float], spellings: Mapping[str, int]) -> TokenStep:
-    """From alternatives that are named by their text, best first. They end at the first that several tokens spell."""
+    """A step whose likeliest tokens the server named by their text, best first.
+
+    They are kept up to the first that several tokens spell.
+    """
     likeliest: dict[int, float] = {}
     for text, value in top.items():
         if text not in spellings:
             break
         likeliest[spellings[text]] = float(value)
-    # The chosen token may be listed out of turn, and is then not known to be the next likeliest.
-    others = [value for other, value in likeliest.items() if other != token]
-    if len(likeliest) < len(top) and logprob < min(others, default=max(top.values())):
-        likeliest.pop(token, None)
+    if len(likeliest) < len(top):
+        # The chosen token may be listed out of turn, and is then not known to be the next likeliest.
+        others = [value for other, value in likeliest.items() if other != token]
+        if logprob < min(others, default=max(top.values())):
+            likeliest.pop(token, None)
     return TokenStep(token, float(logprob), likeliest)

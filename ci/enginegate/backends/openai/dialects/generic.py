@@ -1,6 +1,6 @@
 """Any other server, through only what the OpenAI completions API defines. That names a token by its text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from enginegate.backends.openai.client import RequestRefused
@@ -10,6 +10,7 @@ from enginegate.contract import Ability, Request, Tokens
 from enginegate.errors import Unsupported
 
 _MOST_LOGPROBS = 5
+"""The OpenAI API's limit."""
 _IMPOSSIBLE = -1000.0
 """A server that scores after a temperature of 0 gives every other token less than this."""
 _UNDEFINED: tuple[Ability, ...] = (
@@ -23,7 +24,10 @@ _UNDEFINED: tuple[Ability, ...] = (
 
 
 class Generic(Dialect):
-    name = owner = "generic"
+    """The dialect of a server that is not recognised."""
+
+    name = "generic"
+    owner = "generic"
     lacks: ClassVar[Mapping[Ability, str]] = {
         "full scores": "the OpenAI API names at most 5 tokens, by their text",
         **dict.fromkeys(_UNDEFINED, "unknown servers differ here"),
@@ -39,26 +43,23 @@ class Generic(Dialect):
         }
         answer = self.client.post("/v1/completions", body)
         (choice,) = answer["choices"]
-        if "tokens" not in (reported := choice.get("logprobs") or {}):
+        reported = choice.get("logprobs") or {}
+        if "tokens" not in reported:
             raise RequestRefused("the answer does not list its tokens, and text alone cannot be judged")
-        spellings, ends = self.vocabulary.spelled_in_text, self.vocabulary.end_tokens
-        names, stopped = list(reported["tokens"]), choice["finish_reason"] == "stop"
-        if stopped and len(ends) == 1 and (not names or spellings.get(names[-1]) not in ends):
-            # The end token is left out, or has no text.
-            tokens = (*self._identify(names[:-1] if names[-1:] == [""] else names), *ends)
-        else:
-            tokens = self._identify(names)
-        if stopped and not set(tokens[-1:]) & set(ends):
-            raise Unsupported("the server does not say at which of the model's end tokens it stopped")
+        names = list(reported["tokens"])
+        stopped = choice["finish_reason"] == "stop"
+        tokens = self._generated_tokens(names, stopped)
         tops = reported.get("top_logprobs") or ()
-        raw = len(tops) == len(names) and all(top and len(top) > 1 and min(top.values()) > _IMPOSSIBLE for top in tops)
-        rows = zip(tokens, reported["token_logprobs"], tops, strict=False) if raw else ()
+        steps = []
+        if len(tops) == len(names) and _are_raw(tops):
+            rows = zip(tokens, reported["token_logprobs"], tops, strict=False)
+            steps = [spelled_step(*row, self.vocabulary.spelled_in_text) for row in rows]
         return Turn(
             tokens=tokens,
             text=choice["text"],
             stopped=stopped,
             at_end_token=stopped,
-            steps=[spelled_step(*row, spellings) for row in rows],
+            steps=steps,
             reused=cached_tokens(answer),
         )
 
@@ -68,8 +69,28 @@ class Generic(Dialect):
     def describe(self) -> str:
         return f"an unknown server serving {self.model}"
 
+    def _generated_tokens(self, names: list[str], stopped: bool) -> Tokens:
+        """The tokens that these texts name, with the end token if the server stopped at one."""
+        spellings = self.vocabulary.spelled_in_text
+        ends = self.vocabulary.end_tokens
+        lacks_end = stopped and not (names and spellings.get(names[-1]) in ends)
+        if lacks_end and len(ends) == 1:
+            # The end token is left out, or has no text.
+            if names and names[-1] == "":
+                names = names[:-1]
+            return (*self._identify(names), *ends)
+        tokens = self._identify(names)
+        if lacks_end:
+            raise Unsupported("the server does not say at which of the model's end tokens it stopped")
+        return tokens
+
     def _identify(self, names: list[str]) -> Tokens:
         spellings = self.vocabulary.spelled_in_text
         if not all(name in spellings for name in names):
             raise Unsupported("the server names tokens only by their text, and generated one that this leaves unknown")
         return tuple(spellings[name] for name in names)
+
+
+def _are_raw(tops: Sequence[Mapping[str, float] | None]) -> bool:
+    """Whether every position lists other tokens too, with the scores that they had before the temperature."""
+    return all(top and len(top) > 1 and min(top.values()) > _IMPOSSIBLE for top in tops)

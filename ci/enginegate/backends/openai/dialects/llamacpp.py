@@ -10,11 +10,16 @@ from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import Ability, Chat, Request, Tokens
 
 _UNPARSED = ("Failed to parse input", "does not match the expected")
+"""What the server says when its chat parser fails on an output."""
 _NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 
 
 class LlamaCpp(Dialect):
-    name, owner, version_path = "llama.cpp", "llamacpp", "/props"
+    """Asks /completion for outputs, and /apply-template and /tokenize for the tokens of a prompt."""
+
+    name = "llama.cpp"
+    owner = "llamacpp"
+    version_path = "/props"
     overridden = ()
     # By default its slots share one context, so requests that each fit may not fit together.
     busy_words = ("Context size has been exceeded",)
@@ -50,15 +55,12 @@ class LlamaCpp(Dialect):
             text=answer["content"],
             stopped=answer["stop_type"] in ("eos", "word"),
             at_end_token=answer["stop_type"] == "eos",
-            steps=[
-                TokenStep(row["id"], row["logprob"], {t["id"]: t["logprob"] for t in row["top_logprobs"]})
-                for row in rows
-            ],
+            steps=[_step(row) for row in rows],
             reused=answer["timings"].get("cache_n"),
         )
 
     def passes_ends(self, request: Request) -> bool:
-        """Its `ignore_eos` forbids the end tokens, and so changes what is chosen."""
+        """Never: llama-server's `ignore_eos` forbids the end tokens, and so changes what is chosen."""
         return False
 
     def tokenize(self, prompt: str | Chat) -> Tokens:
@@ -73,7 +75,9 @@ class LlamaCpp(Dialect):
         return int(context) - 1 if context else None
 
     def hidden_size(self) -> int | None:
-        return int((self.card.get("meta") or {}).get("n_embd") or 0) or None
+        meta = self.card.get("meta") or {}
+        width = int(meta.get("n_embd") or 0)
+        return width or None
 
     def _complete(self, body: dict[str, Any]) -> Any:
         try:
@@ -84,3 +88,11 @@ class LlamaCpp(Dialect):
             # Its chat parser reads plain completions too, and fails on bytes that are not UTF-8.
             print(f"asking again with no chat parser: {error}", flush=True)
         return self.client.post("/completion", body | {"chat_parser": _NO_PARSER})
+
+
+def _step(row: Mapping[str, Any]) -> TokenStep:
+    return TokenStep(
+        token=row["id"],
+        logprob=row["logprob"],
+        likeliest={other["id"]: other["logprob"] for other in row["top_logprobs"]},
+    )

@@ -26,7 +26,11 @@ _PENALTY_IGNORED = (
 
 
 class Ollama(Dialect):
-    name, owner, version_path = "Ollama", "ollama", "/api/version"
+    """Asks /api/generate, both for outputs and for the tokens of a text."""
+
+    name = "Ollama"
+    owner = "ollama"
+    version_path = "/api/version"
     overridden = ("chats are sent as plain text, so the server's own chat template goes untested",)
     lacks: ClassVar[Mapping[Ability, str]] = {
         "token ids": "Ollama takes and gives only text",
@@ -39,11 +43,11 @@ class Ollama(Dialect):
 
     def generate(self, prompt: Tokens, request: Request) -> Turn:
         if isinstance(request.prompt, str):
-            return self._go_on(request.prompt, request)
+            return self._continue_text(request.prompt, request)
         text = self.vocabulary.spell(prompt)
         if not text or len(self.vocabulary.encode(text)) + request.max_tokens > self._context:
             return Turn(tokens=(), text=None, stopped=False, unreached=(_NOT_SENT,))
-        turn = self._go_on(text, request)
+        turn = self._continue_text(text, request)
         # Asked second, or the answer would come from the cache that this fills.
         read = self._read(text)
         if read == prompt:
@@ -63,7 +67,8 @@ class Ollama(Dialect):
         return replace(super().profile(), known_gaps={"penalties": _PENALTY_IGNORED})
 
     def hidden_size(self) -> int | None:
-        width = self._facts.get(f"{self._facts['general.architecture']}.embedding_length")
+        architecture = self._facts["general.architecture"]
+        width = self._facts.get(f"{architecture}.embedding_length")
         return int(width) if width else None
 
     @functools.cached_property
@@ -73,15 +78,23 @@ class Ollama(Dialect):
 
     @functools.cached_property
     def _context(self) -> int:
-        """Ollama settles it when it loads the model, which a request with no prompt makes it do."""
+        """The context's length. Ollama settles it as it loads the model, which a request with no prompt makes it do."""
         self.client.post("/api/generate", {"model": self.model, "stream": False})
         loaded = {model["name"]: model for model in self.client.get("/api/ps")["models"]}
         return int(loaded[self.model]["context_length"])
 
     def _post(self, text: str, options: Mapping[str, Any], **fields: Any) -> Any:
-        """None of the options may be one that makes Ollama load the model anew, as `num_ctx` does."""
-        body = {"model": self.model, "prompt": text, "options": options, "stream": False, "think": False}
-        return self.client.post("/api/generate", body | {"truncate": False, "shift": False} | fields)
+        """Ask /api/generate. No option may be one that makes Ollama load the model anew, as `num_ctx` does."""
+        body = {
+            "model": self.model,
+            "prompt": text,
+            "options": options,
+            "stream": False,
+            "think": False,
+            "truncate": False,
+            "shift": False,
+        }
+        return self.client.post("/api/generate", body | fields)
 
     def _read(self, text: str) -> Tokens:
         """The tokens that Ollama makes of a text.
@@ -102,8 +115,8 @@ class Ollama(Dialect):
             return (int(self._facts["tokenizer.ggml.bos_token_id"]), *tokens)
         raise Unsupported("Ollama adds tokens to this model's prompts, and does not say which")
 
-    def _go_on(self, text: str, request: Request) -> Turn:
-        """An answer with a gap in its tokens cannot be judged at all, so ever shorter ones are asked for."""
+    def _continue_text(self, text: str, request: Request) -> Turn:
+        """Generate from a text. An answer with a gap in its tokens cannot be judged, so shorter ones are asked for."""
         length = request.max_tokens
         while length:
             shorter = replace(request, max_tokens=length)
@@ -161,7 +174,10 @@ class Ollama(Dialect):
         return replace(turn, served=replace(request, max_tokens=len(steps)), unreached=(lost,))
 
     def _known_steps(self, rows: Sequence[Mapping[str, Any]]) -> list[TokenStep]:
-        """`bytes` is no help: for part of a character it holds those of U+FFFD."""
+        """The steps up to the first token that its text does not identify.
+
+        A row's `bytes` is no help: for part of a character it holds those of U+FFFD.
+        """
         spellings = self.vocabulary.spelled_in_text
         steps = []
         for row in rows:
@@ -177,7 +193,10 @@ class Ollama(Dialect):
 
 
 def _lists_every_token(answer: Mapping[str, Any]) -> bool:
-    """Ollama drops tokens whose bytes make no character, and breaks off, with no count, if one comes 30 times over."""
+    """Whether the answer lists all the tokens that were generated.
+
+    Ollama drops tokens whose bytes make no character, and breaks off, with no count, if one comes 30 times over.
+    """
     if not answer["done"]:
         return False
     listed = len(answer.get("logprobs", ()))

@@ -17,7 +17,11 @@ _SEEDS_IGNORED = (
 
 
 class Sglang(Dialect):
-    name, owner, version_path = "SGLang", "sglang", "/get_server_info"
+    """Asks /generate, both for outputs and for the tokens of a text."""
+
+    name = "SGLang"
+    owner = "sglang"
+    version_path = "/get_server_info"
     overridden = ("chats are sent as token ids, so the server's own chat template goes untested",)
     lacks: ClassVar[Mapping[Ability, str]] = {
         "full scores": "SGLang reports log-probabilities after the temperature and any bias",
@@ -39,25 +43,26 @@ class Sglang(Dialect):
         }
         answer = self.client.post("/generate", body)
         meta = answer["meta_info"]
-        steps, finish = _steps(meta, "output", 0), meta["finish_reason"]
+        steps = _steps(meta, "output", first=0)
+        finish = meta["finish_reason"]
         prompt_steps = []
         if request.score_prompt:
-            scored = _steps(meta, "input", 1)
+            scored = _steps(meta, "input", first=1)
             named = self._with_last_token([step.token for step in scored], prompt[1:])
             prompt_steps = [replace(step, token=token) for step, token in zip(scored, named, strict=True)]
-        raw = request.sampling.temperature in (0, 1) and not is_steered(request)
+        scores_are_raw = request.sampling.temperature in (0, 1) and not is_steered(request)
         return Turn(
             tokens=token_ids(step.token for step in steps),
             text=answer["text"],
             stopped=finish["type"] == "stop",
             at_end_token=isinstance(finish.get("matched"), int) and finish["matched"] not in request.stop_tokens,
-            steps=steps if raw else (),
+            steps=steps if scores_are_raw else (),
             prompt_steps=prompt_steps,
             reused=meta.get("cached_tokens"),
         )
 
     def passes_ends(self, request: Request) -> bool:
-        """Its `ignore_eos` also ignores the request's stop tokens."""
+        """Not for a request with stop tokens, which SGLang's `ignore_eos` ignores too."""
         return request.ignore_eos and not request.stop_tokens
 
     def tokenize(self, prompt: str | Chat) -> Tokens:
@@ -80,7 +85,10 @@ class Sglang(Dialect):
         return profile
 
     def _with_last_token(self, listed: Sequence[int], expected: Tokens) -> Tokens:
-        """In a prompt, SGLang lists the vocabulary's last token as 0, though it reads and scores the right one."""
+        """The prompt that SGLang listed, with the vocabulary's last token put back.
+
+        SGLang lists that token as 0, though it reads and scores the right one.
+        """
         tokens = list(token_ids(listed))
         for position, token in enumerate(expected[: len(tokens)]):
             if token == self.vocabulary.last_token and tokens[position] == 0:
@@ -88,7 +96,11 @@ class Sglang(Dialect):
         return tuple(tokens)
 
 
-def _steps(meta: Mapping[str, Any], side: str, first: int) -> list[TokenStep]:
-    """An entry is (log-probability, id, text)."""
-    rows = zip(meta[f"{side}_token_logprobs"][first:], meta[f"{side}_top_logprobs"][first:], strict=True)
-    return [TokenStep(own[1], own[0], {other[1]: other[0] for other in top}) for own, top in rows]
+def _steps(meta: Mapping[str, Any], part: str, first: int) -> list[TokenStep]:
+    """The steps of the "input" or the "output", from position `first`. An entry is (log-probability, id, text)."""
+    chosen = meta[f"{part}_token_logprobs"][first:]
+    tops = meta[f"{part}_top_logprobs"][first:]
+    return [
+        TokenStep(token=own[1], logprob=own[0], likeliest={other[1]: other[0] for other in top})
+        for own, top in zip(chosen, tops, strict=True)
+    ]

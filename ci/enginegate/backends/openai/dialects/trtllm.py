@@ -20,7 +20,11 @@ _MIXED_BIASES = "this release of trtllm-serve may die when one step holds reques
 
 
 class Trtllm(Dialect):
-    name, owner, version_path = "trtllm-serve", "tensorrt_llm", "/version"
+    """Asks /v1/completions for token ids, and so gets no text."""
+
+    name = "trtllm-serve"
+    owner = "tensorrt_llm"
+    version_path = "/version"
     lacks: ClassVar[Mapping[Ability, str]] = {
         "full scores": "trtllm-serve names the likeliest tokens by their text, which several may share",
         "prompt scores": "trtllm-serve scores a prompt only by sending all its logits",
@@ -39,23 +43,27 @@ class Trtllm(Dialect):
             "include_stop_str_in_output": True,  # or a stop token is cut from the ids
         }
         scored = self.asks_scores and not is_steered(request)
-        answer = self.client.post("/v1/completions", body | ({"logprobs": self.most_scores} if scored else {}))
+        if scored:
+            body["logprobs"] = self.most_scores
+        answer = self.client.post("/v1/completions", body)
         (choice,) = answer["choices"]
-        tokens, steps = token_ids(choice["token_ids"]), []
-        if scored and (reported := choice.get("logprobs")):
+        tokens = token_ids(choice["token_ids"])
+        reported = choice.get("logprobs")
+        steps = []
+        if scored and reported:
             rows = zip(tokens, reported["token_logprobs"], reported["top_logprobs"], strict=True)
             steps = [spelled_step(*row, self.vocabulary.spelled_alone) for row in rows]
-        stopped, end = choice["finish_reason"] == "stop", self.vocabulary.end_token
-        listed = set(tokens[-1:]) & {end, *self.vocabulary.end_tokens, *request.stop_tokens}
-        if stopped and choice.get("stop_reason") is None and end is not None and not listed:
-            tokens += (end,)  # a compiled engine leaves it out
-        at_end = stopped and not self.passes_ends(request) and not set(tokens[-1:]) & set(request.stop_tokens)
+        stopped = choice["finish_reason"] == "stop"
+        if stopped and choice.get("stop_reason") is None:
+            tokens = self._with_end_token(tokens, request)
+        at_stop_token = bool(tokens) and tokens[-1] in request.stop_tokens
+        at_end = stopped and not self.passes_ends(request) and not at_stop_token
         return Turn(
             tokens=tokens, text=None, stopped=stopped, at_end_token=at_end, steps=steps, reused=cached_tokens(answer)
         )
 
     def passes_ends(self, request: Request) -> bool:
-        """Its `ignore_eos` may also drop the request's stop tokens."""
+        """Not for a request with stop tokens, which trtllm-serve's `ignore_eos` may drop too."""
         return request.ignore_eos and not request.stop_tokens
 
     def spare(self) -> None:
@@ -67,6 +75,15 @@ class Trtllm(Dialect):
         if survives_mixed_biases(self._version):
             return profile
         return replace(profile, lacks={**profile.lacks, "mixed biases": _MIXED_BIASES})
+
+    def _with_end_token(self, tokens: Tokens, request: Request) -> Tokens:
+        """An output that stopped by itself, with the end token that a compiled engine leaves out."""
+        end = self.vocabulary.end_token
+        if end is None:
+            return tokens
+        if tokens and tokens[-1] in (end, *self.vocabulary.end_tokens, *request.stop_tokens):
+            return tokens
+        return (*tokens, end)
 
     @property
     def _version(self) -> str:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -13,39 +14,6 @@ from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import BLOCK_TOKENS, Ability, Chat, Count, Gap, Profile, Request, Tokens
 from enginegate.errors import SetupError
 from enginegate.modeling import loading
-
-
-class Metrics:
-    """One reading of a server's metrics."""
-
-    def __init__(self, text: str) -> None:
-        self._families = list(text_string_to_metric_families(text))
-        self._samples = [sample for family in self._families for sample in family.samples]
-
-    @classmethod
-    def read(cls, client: Client, path: str) -> "Metrics | None":
-        """None where they are not served, as behind a gateway that passes on only /v1."""
-        response = client.fetch(path)
-        if response.status_code != 200:
-            return None
-        try:
-            return cls(response.text)
-        except ValueError:
-            return None
-
-    def declares(self, name: str) -> bool:
-        """Whether the server has such a metric, even with no value yet."""
-        return any(name in (family.name, f"{family.name}_total") for family in self._families)
-
-    def total(self, name: str) -> int | None:
-        """The sum over all labels, such as those of data-parallel engines."""
-        values = [sample.value for sample in self._samples if sample.name == name]
-        return round(sum(values)) if values else None
-
-    def labels(self, name: str) -> Mapping[str, str]:
-        """Those of a metric whose labels describe the configuration."""
-        return next((sample.labels for sample in self._samples if sample.name == name), {})
-
 
 _COUNTERS: Mapping[Count, str] = {
     "reused tokens": "vllm:prefix_cache_hits_total",
@@ -69,7 +37,11 @@ _REPEATED_PROMPT = (
 
 
 class Vllm(Dialect):
-    name, owner, version_path = "vLLM", "vllm", "/version"
+    """Asks /v1/completions, and reads in /metrics how the server was configured and what it has counted."""
+
+    name = "vLLM"
+    owner = "vllm"
+    version_path = "/version"
     overridden = ()
     _holds_back_seeds = False
 
@@ -89,14 +61,8 @@ class Vllm(Dialect):
             body["seed"] = None
         answer = self.client.post("/v1/completions", body)
         (choice,) = answer["choices"]
-        steps, prompt_steps = [], []
-        if scored := choice.get("logprobs"):
-            rows = zip(scored["tokens"], scored["token_logprobs"], scored["top_logprobs"], strict=True)
-            steps = [TokenStep(_id(name), own, {_id(other): top[other] for other in top}) for name, own, top in rows]
-        if request.score_prompt:
-            for token, row in zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True):
-                top = {int(other): entry["logprob"] for other, entry in row.items()}
-                prompt_steps.append(TokenStep(token, top[token], top))
+        steps = _output_steps(choice)
+        prompt_steps = _prompt_steps(prompt, choice) if request.score_prompt else []
         stopped = choice["finish_reason"] == "stop"
         return Turn(
             tokens=token_ids(choice.get("token_ids") or [step.token for step in steps]),
@@ -112,7 +78,7 @@ class Vllm(Dialect):
         return token_ids(self.client.post("/tokenize", {"model": self.model, **body})["tokens"])
 
     def spare(self) -> None:
-        """What the server does not rule out may be so: a gateway can hide both its release and its metrics."""
+        """Avoid every fault that the server does not rule out: a gateway can hide both its release and its metrics."""
         if not self._may_be_fragile:
             return
         self._holds_back_seeds = True
@@ -157,13 +123,14 @@ class Vllm(Dialect):
         return self._metrics.labels(_CACHE).get("cache_dtype", "") if self._metrics else ""
 
     def counts(self) -> Mapping[Count, int]:
-        if (metrics := Metrics.read(self.client, "/metrics")) is None:
+        metrics = Metrics.read(self.client, "/metrics")
+        if metrics is None:
             raise SetupError(f"{self.client.url} no longer serves /metrics, where its evidence is read.")
         return {count: metrics.total(name) or 0 for count, name in _COUNTERS.items()}
 
     @functools.cached_property
-    def _metrics(self) -> Metrics | None:
-        """As they were when we came. With --disable-log-stats the route answers, but has nothing of the engine's."""
+    def _metrics(self) -> "Metrics | None":
+        """The engine's metrics as first read. With --disable-log-stats the route answers, but has none of them."""
         metrics = Metrics.read(self.client, "/metrics")
         return metrics if metrics and metrics.declares(_CACHE) else None
 
@@ -175,5 +142,57 @@ class Vllm(Dialect):
         return self._metrics is None or self._metrics.declares(metric)
 
 
-def _id(name: str) -> int:
+class Metrics:
+    """One reading of a server's metrics."""
+
+    def __init__(self, text: str) -> None:
+        self._families = list(text_string_to_metric_families(text))
+        self._samples = [sample for family in self._families for sample in family.samples]
+
+    @classmethod
+    def read(cls, client: Client, path: str) -> "Metrics | None":
+        """Fetch them. None where they are not served, as behind a gateway that passes on only /v1."""
+        response = client.fetch(path)
+        if response.status_code != 200:
+            return None
+        try:
+            return cls(response.text)
+        except ValueError:
+            return None
+
+    def declares(self, name: str) -> bool:
+        """Whether the server has such a metric, even with no value yet."""
+        return any(name in (family.name, f"{family.name}_total") for family in self._families)
+
+    def total(self, name: str) -> int | None:
+        """The sum over all labels, such as those of data-parallel engines."""
+        values = [sample.value for sample in self._samples if sample.name == name]
+        return round(sum(values)) if values else None
+
+    def labels(self, name: str) -> Mapping[str, str]:
+        """The labels of a metric that uses them to describe the configuration."""
+        return next((sample.labels for sample in self._samples if sample.name == name), {})
+
+
+def _output_steps(choice: Mapping[str, Any]) -> list[TokenStep]:
+    scored = choice.get("logprobs")
+    if not scored:
+        return []
+    steps = []
+    for name, logprob, top in zip(scored["tokens"], scored["token_logprobs"], scored["top_logprobs"], strict=True):
+        token = _token_id(name)
+        likeliest = {_token_id(other): top[other] for other in top}
+        steps.append(TokenStep(token, logprob, likeliest))
+    return steps
+
+
+def _prompt_steps(prompt: Tokens, choice: Mapping[str, Any]) -> list[TokenStep]:
+    steps = []
+    for token, row in zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True):
+        likeliest = {int(other): entry["logprob"] for other, entry in row.items()}
+        steps.append(TokenStep(token, likeliest[token], likeliest))
+    return steps
+
+
+def _token_id(name: str) -> int:
     return int(name.removeprefix("token_id:"))
