@@ -5,7 +5,6 @@ import pytest
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.backends import choose_backend
 from enginegate.backends.tensorrt import spec
-from enginegate.backends.tensorrt import spec as install
 from enginegate.backends.tensorrt.layout import MANIFEST, PLAN, EngineManifest
 from enginegate.errors import InputError, SetupError
 from enginegate.harness.session import Session
@@ -21,8 +20,7 @@ H100, L40 = Gpu("GPU-0", "H100", 80, 90), Gpu("GPU-1", "L40", 48, 89)
 @pytest.fixture
 def installed(monkeypatch):
     def installed(*packages):
-        for module in (install, spec):
-            monkeypatch.setattr(module, "installed_version", lambda name: "1" if name in packages else None)
+        monkeypatch.setattr(spec, "installed_version", lambda name: "1" if name in packages else None)
 
     return installed
 
@@ -41,7 +39,7 @@ def test_a_case_goes_to_a_gpu_that_the_library_runs_on(installed, packages, gpus
     installed(*packages)
     placement = BACKEND.place(CASE, Machine(tuple(gpus)))
     assert (list(placement.gpus), placement.skip) == (chosen, None)
-    assert install.choose_library(bool(chosen)) == library
+    assert spec.choose_library(bool(chosen)) == library
 
 
 def test_tensorrt_alone_cannot_build_with_no_gpu(installed):

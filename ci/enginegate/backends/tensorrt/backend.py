@@ -26,6 +26,8 @@ from enginegate.modeling.loading import load_config, require_device
 
 
 class TensorrtBackend(Backend):
+    """Exports a model to ONNX and compiles the graph. With no GPU, ONNX Runtime runs the graph for the engine."""
+
     def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
         if stage == GRAPHS:
             export_graph(folder, job.settings, out)
@@ -33,7 +35,8 @@ class TensorrtBackend(Backend):
             _compile(folder, job, out)
 
     def load(self, folder: Path, job: Job) -> TensorrtEngine:
-        manifest, device = EngineManifest.read(folder), require_device(job.device)
+        manifest = EngineManifest.read(folder)
+        device = require_device(job.device)
         if device.type == "cuda":
             plan = SerializedEngine((folder / PLAN).read_bytes(), manifest.profiles())
             step = TensorrtRuntime(load_tensorrt(on_gpu=True), plan, device)
@@ -47,17 +50,30 @@ class TensorrtBackend(Backend):
 
 
 def _compile(graph: Path, job: Job, out: Path) -> None:
-    on_gpu, longest = require_device(job.device).type == "cuda", job.settings.max_seq_len
+    """Build an engine from the folder that `export_graph` wrote."""
+    on_gpu = require_device(job.device).type == "cuda"
     trt = load_tensorrt(on_gpu)
-    inputs = onnx.load(graph / GRAPH, load_external_data=False).graph.input
-    past = [value.type.tensor_type.shape.dim for value in inputs if value.name.startswith("past.")]
+    cache = _cache_sizes(graph / GRAPH)
+    longest = job.settings.max_seq_len
     manifest = EngineManifest(
         **{axis: getattr(job.settings, axis) for axis in ENGINE_AXES},
         max_length=min(longest, getattr(load_config(graph), "max_position_embeddings", longest)),
-        cache=tuple((shape[1].dim_value, shape[3].dim_value) for shape in past),
+        cache=cache,
         library=trt.name,
     )
-    written = (out / PLAN).write_bytes(build(trt, graph / GRAPH, profiles=manifest.profiles()).data)
+    plan_bytes = (out / PLAN).write_bytes(build(trt, graph / GRAPH, profiles=manifest.profiles()).data)
     # Only ONNX Runtime needs the graph, whose weights would double the folder.
-    shutil.copytree(graph, out, ignore=shutil.ignore_patterns(f"{GRAPH}*") if on_gpu else None, dirs_exist_ok=True)
-    (out / MANIFEST).write_text(manifest.model_copy(update={"plan_bytes": written}).model_dump_json(indent=1))
+    ignore = shutil.ignore_patterns(f"{GRAPH}*") if on_gpu else None
+    shutil.copytree(graph, out, ignore=ignore, dirs_exist_ok=True)
+    manifest = manifest.model_copy(update={"plan_bytes": plan_bytes})
+    (out / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+
+
+def _cache_sizes(file: Path) -> tuple[tuple[int, int], ...]:
+    """The heads and the head size of each cache tensor that the graph takes."""
+    sizes = []
+    for value in onnx.load(file, load_external_data=False).graph.input:
+        if value.name.startswith("past."):
+            _batch, heads, _positions, head_size = value.type.tensor_type.shape.dim
+            sizes.append((heads.dim_value, head_size.dim_value))
+    return tuple(sizes)

@@ -17,6 +17,7 @@ Network = Path | str | Callable[[Any, Any], object]
 """An ONNX file, or a function that is given the TensorRT module and an empty network to fill."""
 
 _PRECISIONS = {"float32": (), "float16": ("FP16",), "bfloat16": ("BF16",)}
+"""The builder flags that ask for each precision."""
 _TYPE_OF_FLAG = {"FP16": "HALF", "BF16": "BF16", "INT8": "INT8", "FP8": "FP8"}
 
 
@@ -31,17 +32,23 @@ def build(
     workspace_bytes: int | None = None,
     profiles: Sequence[SizeProfile] = (),
 ) -> SerializedEngine:
-    """With no precision named, every tensor has the type that the network gives it."""
+    """Build an engine. With no precision named, every tensor has the type that the network gives it."""
     if precision not in _PRECISIONS:
         raise InputError(unknown("precision", precision, _PRECISIONS))
     if workspace_bytes is not None and workspace_bytes < 0:
         raise InputError(f"workspace_bytes is {workspace_bytes}. Give 0 or more, or None for no limit.")
     trt.forget_errors()
-    api, flags = trt.api, [*_PRECISIONS[precision], *["INT8"] * int8, *["FP8"] * fp8]
+    api = trt.api
+    flags = list(_PRECISIONS[precision])
+    if int8:
+        flags.append("INT8")
+    if fp8:
+        flags.append("FP8")
     # Only TensorRT 10 can be told to lower a network's precision. The others have no such flags.
     weakly_typed = bool(flags) and not trt.builds_ahead and hasattr(api.BuilderFlag, "FP16")
     builder = api.Builder(trt.logger)
-    network = builder.create_network(0 if weakly_typed else 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    creation_flags = 0 if weakly_typed else 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = builder.create_network(creation_flags)
     # The network only points at its weights. They belong to the parser, or to what the function returns.
     weights = source(api, network) if callable(source) else _parse(trt, network, Path(source))
 
@@ -51,7 +58,10 @@ def build(
             config.set_flag(getattr(api.BuilderFlag, flag))
         else:
             _require_type(trt, network, _TYPE_OF_FLAG[flag])
-    (config.set_flag if tf32 else config.clear_flag)(api.BuilderFlag.TF32)
+    if tf32:
+        config.set_flag(api.BuilderFlag.TF32)
+    else:
+        config.clear_flag(api.BuilderFlag.TF32)
     if workspace_bytes is not None:
         config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, workspace_bytes)
     if trt.builds_ahead and trt.runs_here:
@@ -76,7 +86,7 @@ def _parse(trt: Tensorrt, network: Any, file: Path) -> Any:
 
 
 def _require_type(trt: Tensorrt, network: Any, name: str) -> None:
-    """Otherwise a test of FP8 would pass on an engine that has none."""
+    """Raise unless some layer gives this type. Otherwise a test of FP8 would pass on an engine that has none."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     tensors = [layer.get_output(index) for layer in layers for index in range(layer.num_outputs)]
     if all(tensor.dtype != getattr(trt.api.DataType, name) for tensor in tensors):
@@ -92,15 +102,18 @@ def _add_profiles(builder: Any, config: Any, network: Any, profiles: Sequence[Si
     for index, profile in enumerate(profiles or [{}]):
         if missing := [name for name in varying if name not in profile]:
             raise InputError(f"profiles[{index}] needs the minimum, optimal and maximum of {', '.join(missing)}.")
-        made = builder.create_optimization_profile()
-        for name, corners in profile.items():
+        optimization_profile = builder.create_optimization_profile()
+        for name, bounds in profile.items():
             if name not in inputs:
                 raise InputError(f"profiles[{index}]: {unknown('input', name, inputs)}")
-            if len(corners) != 3 or not within(corners[1], corners[0], corners[2]):
+            if len(bounds) != 3 or not within(bounds[1], low=bounds[0], high=bounds[2]):
                 raise InputError(f"profiles[{index}]: {name} needs a minimum, optimal and maximum, in rising order.")
-            setter = made.set_shape_input if inputs[name].is_shape_tensor else made.set_shape
-            setter(name, *map(list, corners))
-        if profiles and config.add_optimization_profile(made) < 0:
+            low, best, high = map(list, bounds)
+            if inputs[name].is_shape_tensor:
+                optimization_profile.set_shape_input(name, low, best, high)
+            else:
+                optimization_profile.set_shape(name, low, best, high)
+        if profiles and config.add_optimization_profile(optimization_profile) < 0:
             raise InputError(f"TensorRT refused profiles[{index}].")
 
 
@@ -113,16 +126,20 @@ class _TimingCache:
         self._cache = None
         if trt.builds_ahead:  # it times no kernels, and its timing cache does nothing
             return
+        stored = self._file.read_bytes() if self._file.is_file() else b""
         # One that is damaged, or from another device of the same name, gives way to an empty one.
-        for stored in (self._file.read_bytes() if self._file.is_file() else b"", b""):
-            cache = config.create_timing_cache(stored)
+        for data in (stored, b""):
+            cache = config.create_timing_cache(data)
             if cache is not None and config.set_timing_cache(cache, False):
                 self._cache = cache
                 break
         trt.forget_errors()
 
     def save(self) -> None:
-        if self._cache is None or (data := self._cache.serialize()) is None:
+        if self._cache is None:
+            return
+        data = self._cache.serialize()
+        if data is None:
             return
         with FileLock(self._file.with_suffix(".lock")):
             staging = self._file.with_suffix(".new")

@@ -13,10 +13,13 @@ _HALF = {TensorProto.FLOAT16: torch.float16, TensorProto.BFLOAT16: torch.bfloat1
 
 
 class OnnxRuntime:
+    """An ONNX graph, which is called as a TensorrtRuntime is."""
+
     def __init__(self, file: Path) -> None:
         # The exporter leaves a few tensors without a type.
         model = onnx.shape_inference.infer_shapes(onnx.load(file, load_external_data=False))
         self._outputs = {value.name: _HALF.get(value.type.tensor_type.elem_type) for value in model.graph.output}
+        """For each output, its half-precision dtype, or None if it has another."""
         _widen(model.graph)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
@@ -25,7 +28,11 @@ class OnnxRuntime:
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        feed = {name: (part.float() if part.dtype in _HALF.values() else part).numpy() for name, part in inputs.items()}
+        feed = {}
+        for name, tensor in inputs.items():
+            if tensor.dtype in _HALF.values():
+                tensor = tensor.float()
+            feed[name] = tensor.numpy()
         arrays = zip(self._outputs.items(), self._session.run(None, feed), strict=True)
         return {name: torch.from_numpy(array).to(dtype=half) for (name, half), array in arrays}
 
@@ -34,7 +41,10 @@ class OnnxRuntime:
 
 
 def _widen(graph: Any) -> None:
-    """The CPU has few half-precision kernels. Each such operator computes in float32, and its result is rounded."""
+    """Rewrite the graph so that each half-precision operator computes in float32, and its result is rounded.
+
+    The CPU has few half-precision kernels.
+    """
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
     types |= {weights.name: weights.data_type for weights in graph.initializer}
     halves = {name: kind for name, kind in types.items() if kind in _HALF}
@@ -47,7 +57,8 @@ def _widen(graph: Any) -> None:
 
     # From here on, each of those names is a float32 tensor that holds half-precision values.
     for weights in graph.initializer:
-        if (name := weights.name) in halves:
+        name = weights.name
+        if name in halves:
             weights.name = f"{name}/half"
             cast(weights.name, name, TensorProto.FLOAT)
     for node in graph.node:

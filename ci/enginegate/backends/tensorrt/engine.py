@@ -19,15 +19,20 @@ from enginegate.plan.settings import Settings
 
 
 class StepFunction(Protocol):
+    """Runs the exported step on its inputs by name: a TensorRT engine, or ONNX Runtime in its place."""
+
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]: ...
 
     def close(self) -> None: ...
 
 
 class StepModel(transformers.PreTrainedModel, transformers.GenerationMixin):  # type: ignore[misc]
+    """Makes the exported step look like a transformers model, so that the torch backend's runner can drive it."""
+
     def __init__(self, config: Any, step: StepFunction, manifest: EngineManifest, device: torch.device) -> None:
         super().__init__(config)
-        self.step, self.manifest = step, manifest
+        self.step = step
+        self.manifest = manifest
         # transformers reads a model's device and dtype from its first parameter.
         empty = torch.empty(0, dtype=getattr(torch, manifest.dtype), device=device)
         self.empty = torch.nn.Parameter(empty, requires_grad=False)
@@ -42,28 +47,43 @@ class StepModel(transformers.PreTrainedModel, transformers.GenerationMixin):  # 
         logits_to_keep: int = 0,
         **_: Any,
     ) -> Any:
-        (batch, length), cache, layers = input_ids.shape, past_key_values, self.manifest.layers
+        batch, length = input_ids.shape
+        cache = past_key_values
         past = [part for pair in cache.stored() for part in pair]
-        past = past or [self.empty.new_empty(batch, heads, 0, size) for heads, size in self.manifest.cache]
+        if not past:
+            past = [self.empty.new_empty(batch, heads, 0, size) for heads, size in self.manifest.cache]
         if attention_mask is None:
             attention_mask = input_ids.new_ones(batch, past[0].shape[-2] + length)
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": attention_mask}
-        inputs |= zip(cache_names("past", layers), past, strict=True)
-        kept = torch.arange(length, device=input_ids.device)[-logits_to_keep:]
-        # The engine prefills one row at a time, and beam search starts with a row for each beam.
-        groups = [slice(None)] if length == 1 else [slice(row, row + 1) for row in range(batch)]
-        parts = [self.step({name: t[rows] for name, t in inputs.items()} | {"logit_rows": kept}) for rows in groups]
-        outputs = parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
-        present = [outputs[name] for name in cache_names("present", layers)]
+        inputs |= zip(cache_names("past", self.manifest.layers), past, strict=True)
+        logit_rows = torch.arange(length, device=input_ids.device)[-logits_to_keep:]
+
+        if length == 1 or batch == 1:
+            outputs = self.step(inputs | {"logit_rows": logit_rows})
+        else:
+            # The engine prefills one row at a time, and beam search starts with a row for each beam.
+            outputs = self._step_each_row(inputs, logit_rows)
+
+        present = [outputs[name] for name in cache_names("present", self.manifest.layers)]
         for layer, (keys, values) in enumerate(zip(present[::2], present[1::2], strict=True)):
             if layer < len(cache.layers):
-                cache.layers[layer].keys, cache.layers[layer].values = keys, values
+                cache.layers[layer].keys = keys
+                cache.layers[layer].values = values
             else:
                 cache.update(keys, values, layer)
         return CausalLMOutputWithPast(logits=outputs["logits"], past_key_values=cache)
 
+    def _step_each_row(self, inputs: Mapping[str, torch.Tensor], logit_rows: torch.Tensor) -> dict[str, torch.Tensor]:
+        parts = []
+        for row in range(len(inputs["input_ids"])):
+            row_inputs = {name: tensor[row : row + 1] for name, tensor in inputs.items()}
+            parts.append(self.step(row_inputs | {"logit_rows": logit_rows}))
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
 
 class TensorrtEngine(TorchEngine):
+    """A TorchEngine over a StepModel, held to the limits that the engine was built with."""
+
     def __init__(
         self,
         folder: Path,
@@ -74,10 +94,13 @@ class TensorrtEngine(TorchEngine):
         emulated: tuple[str, ...] = (),
     ) -> None:
         config = load_config(folder)
-        runner = BatchRunner(StepModel(config, step, manifest, device), load_tokenizer(folder), settings, device, {})
+        model = StepModel(config, step, manifest, device)
+        runner = BatchRunner(model, load_tokenizer(folder), settings, device, scales={})
         runner.layers = list(range(manifest.layers))
         super().__init__(runner, end_tokens(folder, config), Counter())
-        self._step, self._manifest, self._emulated = step, manifest, emulated
+        self._step = step
+        self._manifest = manifest
+        self._emulated = emulated
 
     def admit(self, request: Request) -> Decoding:
         if request.adapter:

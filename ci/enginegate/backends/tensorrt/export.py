@@ -15,9 +15,12 @@ from enginegate.plan.settings import Settings
 _OPSET = 18
 """Every release of TensorRT 10 parses it."""
 _DENSE_EXPERTS = ("MixtralExperts", "PhimoeExperts")
+"""The modules that are exported so that every expert runs on every token."""
 
 
 class _Step(torch.nn.Module):
+    """A model whose inputs and outputs are all tensors. `past` is each layer's keys, then its values."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -35,7 +38,8 @@ class _Step(torch.nn.Module):
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
             # `update` joined them to a tensor of another rank, which torch allows and ONNX does not.
-            cache.layers[layer].keys, cache.layers[layer].values = keys, values
+            cache.layers[layer].keys = keys
+            cache.layers[layer].values = values
         logits = self.model(
             input_ids=input_ids,
             position_ids=position_ids,
@@ -58,15 +62,7 @@ def export_graph(source: Path, settings: Settings, out: Path) -> None:
         if type(module).__name__ in _DENSE_EXPERTS:
             module.forward = functools.partial(_every_expert, module)
 
-    # torch.export fixes a size of 0 or 1, and takes equal sizes for one. The graph then serves those too.
-    batch, length, past = 2, 5, 7
-    tokens = torch.ones(batch, past + length, dtype=torch.int64)
-    cache = _flat(model(input_ids=tokens[:, :past], past_key_values=DynamicCache(), use_cache=True).past_key_values)
-    positions = torch.arange(past, past + length).repeat(batch, 1)
-    example = (tokens[:, past:].clone(), positions, tokens, torch.arange(3), [part.contiguous() for part in cache])
-    free, layers = torch.export.Dim.DYNAMIC, len(cache) // 2
-    sizes = (*[{0: free, 1: free}] * 3, {0: free}, [{0: free, 2: free}] * len(cache))
-    program = torch.export.export(_Step(model).eval(), example, dynamic_shapes=sizes, strict=False)
+    program, layers = _trace(model)
     torch.onnx.export(
         program,
         f=out / GRAPH,
@@ -79,15 +75,44 @@ def export_graph(source: Path, settings: Settings, out: Path) -> None:
     )
 
 
+def _trace(model: Any) -> tuple[torch.export.ExportedProgram, int]:
+    """One step of the model, for inputs of any size. Also returns how many layers its cache has."""
+    # torch.export fixes a size of 0 or 1, and takes equal sizes for one. The graph then serves those too.
+    batch = 2
+    logit_rows = 3
+    length = 5
+    past = 7
+    tokens = torch.ones(batch, past + length, dtype=torch.int64)
+    cache = _flat(model(input_ids=tokens[:, :past], past_key_values=DynamicCache(), use_cache=True).past_key_values)
+    example = (
+        tokens[:, past:].clone(),  # input_ids
+        torch.arange(past, past + length).repeat(batch, 1),  # position_ids
+        tokens,  # attention_mask
+        torch.arange(logit_rows),
+        [part.contiguous() for part in cache],
+    )
+    free = torch.export.Dim.DYNAMIC
+    token_sizes = {0: free, 1: free}
+    cache_sizes = [{0: free, 2: free}] * len(cache)
+    sizes = (token_sizes, token_sizes, token_sizes, {0: free}, cache_sizes)
+    program = torch.export.export(_Step(model).eval(), example, dynamic_shapes=sizes, strict=False)
+    return program, len(cache) // 2
+
+
 def _flat(cache: Any) -> list[torch.Tensor]:
     return [part for layer in cache.layers for part in (layer.keys, layer.values)]
 
 
 def _every_expert(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """transformers loops over the experts that were chosen, which no graph can. Here the others count zero times."""
+    """A forward pass that runs all the experts, and gives those that were not chosen a weight of zero.
+
+    transformers loops over the experts that were chosen, which no graph can.
+    """
     total = torch.zeros_like(hidden)
-    for index, (first, second) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
-        gate, up = functional.linear(hidden, first).chunk(2, dim=-1)
-        share = (weights * (chosen == index)).sum(dim=-1, keepdim=True)
-        total = total + (functional.linear(experts.act_fn(gate) * up, second) * share).to(total.dtype)
+    for index, (gate_up, down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
+        gate, up = functional.linear(hidden, gate_up).chunk(2, dim=-1)
+        mask = chosen == index
+        share = (weights * mask).sum(dim=-1, keepdim=True)
+        output = functional.linear(experts.act_fn(gate) * up, down)
+        total = total + (output * share).to(total.dtype)
     return total

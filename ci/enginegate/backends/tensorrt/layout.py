@@ -14,6 +14,18 @@ Sizes = Sequence[int]
 SizeProfile = Mapping[str, tuple[Sizes, Sizes, Sizes]]
 """For each input its minimum, optimal and maximum shape; for a shape tensor, its values."""
 
+GRAPHS = "onnx-graphs"
+ENGINES = "tensorrt-engines"
+"""The two stages of a build."""
+GRAPH = "model.onnx"
+PLAN = "model.plan"
+MANIFEST = "tensorrt.json"
+GRAPH_AXES = ("dtype", "attention")
+ENGINE_AXES = (*GRAPH_AXES, "max_batch_size", "max_seq_len", "max_input_len", "beams")
+"""The settings that change each stage's result."""
+_USUAL_LENGTH = 128
+"""The prompt and the past that TensorRT tunes its kernels for."""
+
 
 @dataclass(frozen=True)
 class SerializedEngine:
@@ -24,7 +36,10 @@ class SerializedEngine:
 
 
 def within(sizes: Sizes, low: Sizes, high: Sizes) -> bool:
-    return len(low) == len(sizes) == len(high) and all(a <= b <= c for a, b, c in zip(low, sizes, high, strict=True))
+    """Whether there are as many sizes as bounds, and each lies between its own."""
+    if not len(low) == len(sizes) == len(high):
+        return False
+    return all(least <= size <= most for least, size, most in zip(low, sizes, high, strict=True))
 
 
 def choose_profile(profiles: Sequence[SizeProfile], sizes: Mapping[str, Sizes]) -> int:
@@ -34,23 +49,14 @@ def choose_profile(profiles: Sequence[SizeProfile], sizes: Mapping[str, Sizes]) 
         outside = [name for name, (low, _, high) in profile.items() if not within(sizes[name], low, high)]
         if not outside:
             return index
-        low, _, high = profile[name := outside[0]]
+        name = outside[0]
+        low, _, high = profile[name]
         misfits.append(f"profile {index} takes {name} from {tuple(low)} to {tuple(high)}, not {tuple(sizes[name])}")
     raise InputError(f"the inputs fit no optimization profile: {'; '.join(misfits)}.")
 
 
-GRAPHS, ENGINES = "onnx-graphs", "tensorrt-engines"
-"""The two stages of a build."""
-GRAPH = "model.onnx"
-PLAN = "model.plan"
-MANIFEST = "tensorrt.json"
-GRAPH_AXES = ("dtype", "attention")
-ENGINE_AXES = (*GRAPH_AXES, "max_batch_size", "max_seq_len", "max_input_len", "beams")
-_USUAL_LENGTH = 128
-"""The prompt and the past that TensorRT tunes its kernels for."""
-
-
 def cache_names(when: Literal["past", "present"], layers: int) -> list[str]:
+    """The graph's names for the cache that it takes or gives: each layer's keys, then its values."""
     return [f"{when}.{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
 
 
@@ -89,16 +95,24 @@ class EngineManifest(Record):
         return min(self.max_input_len or self.max_length, self.max_length)
 
     def profiles(self) -> list[SizeProfile]:
-        """One for decoding a batch and one for prefilling a prompt. One for both would plan for their product."""
-        longest, rows = self.max_length, max(self.max_batch_size, self.beams)
-        usual = min(_USUAL_LENGTH, longest - 1, self.max_prompt)
-        decode = ((1, 1, 0), (rows, 1, usual), (rows, 1, longest - 1))
-        prefill = ((1, 1, 0), (1, usual, 0), (1, self.max_prompt, longest - 1))
-        profiles: list[SizeProfile] = []
-        for corners in (decode, prefill):
-            low, best, high = (self._shapes(*corner) for corner in corners)
-            profiles.append({name: (low[name], best[name], high[name]) for name in low})
-        return profiles
+        """The optimization profiles: one to decode a batch, and one to prefill a prompt.
+
+        One for both would plan for their product.
+        """
+        rows = max(self.max_batch_size, self.beams)
+        longest_past = self.max_length - 1
+        usual = min(_USUAL_LENGTH, longest_past, self.max_prompt)
+        decode = _profile(
+            low=self._shapes(batch=1, length=1, past=0),
+            best=self._shapes(batch=rows, length=1, past=usual),
+            high=self._shapes(batch=rows, length=1, past=longest_past),
+        )
+        prefill = _profile(
+            low=self._shapes(batch=1, length=1, past=0),
+            best=self._shapes(batch=1, length=usual, past=0),
+            high=self._shapes(batch=1, length=self.max_prompt, past=longest_past),
+        )
+        return [decode, prefill]
 
     def _shapes(self, batch: int, length: int, past: int) -> dict[str, tuple[int, ...]]:
         cache = zip(cache_names("past", self.layers), self.cache, strict=True)
@@ -109,3 +123,7 @@ class EngineManifest(Record):
             "logit_rows": (length,),
             **{name: (batch, heads, past, size) for name, (heads, size) in cache},
         }
+
+
+def _profile(low: Mapping[str, Sizes], best: Mapping[str, Sizes], high: Mapping[str, Sizes]) -> SizeProfile:
+    return {name: (low[name], best[name], high[name]) for name in low}

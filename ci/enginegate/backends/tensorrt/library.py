@@ -1,4 +1,4 @@
-"""The imported TensorRT, with a logger that keeps its errors: a call that fails only returns None or False."""
+"""Imports TensorRT or TensorRT-RTX, and turns its failures into errors."""
 
 import functools
 import importlib
@@ -10,14 +10,22 @@ import torch
 from enginegate.backends.tensorrt.spec import INSTALL, Library, choose_library
 from enginegate.errors import CheckFailed, SetupError
 
+_QUOTED_CHARACTERS = 2000
+"""The most of TensorRT's logged errors that a failure repeats."""
+
 
 class Tensorrt:
+    """The imported TensorRT, with a logger that keeps its errors: a call that fails only returns None or False."""
+
     def __init__(self, module: Any) -> None:
-        self.api, self.name = module, f"{module.__name__} {module.__version__}"
+        self.api = module
+        self.name = f"{module.__name__} {module.__version__}"
         self._errors: list[str] = []
         errors = self._errors
 
         class Logger(module.ILogger):  # type: ignore[misc]
+            """Prints warnings and errors, and keeps the errors. A lower severity is a graver one."""
+
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(module.ILogger.WARNING):
                     print(f"TensorRT: {message}", file=sys.stderr)
@@ -29,11 +37,12 @@ class Tensorrt:
 
     @property
     def builds_ahead(self) -> bool:
-        """TensorRT-RTX, which builds for a list of GPUs and compiles the kernels when an engine loads."""
+        """Whether this is TensorRT-RTX, which builds for a list of GPUs and compiles kernels when an engine loads."""
         return hasattr(self.api.IBuilderConfig, "set_compute_capability")
 
     @property
     def runs_here(self) -> bool:
+        """Whether this process has a GPU on which the library can run engines."""
         if not torch.cuda.is_available():
             return False
         major, minor = torch.cuda.get_device_capability()
@@ -43,8 +52,10 @@ class Tensorrt:
         self._errors.clear()
 
     def require(self, result: Any, action: str) -> Any:
+        """Return the result of a call to TensorRT, or raise with the errors that it logged if the call failed."""
         if result is None or result is False:
-            said = " ".join(dict.fromkeys(self._errors))[:2000] or "It logged no error."
+            distinct = dict.fromkeys(self._errors)
+            said = " ".join(distinct)[:_QUOTED_CHARACTERS] or "It logged no error."
             raise CheckFailed(f"{self.name} could not {action}. {said}")
         return result
 

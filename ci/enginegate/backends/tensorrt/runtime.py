@@ -25,12 +25,17 @@ _DTYPES = {
 
 
 class TensorrtRuntime:
+    """A loaded engine, which is called with its input tensors by name."""
+
     def __init__(self, trt: Tensorrt, plan: SerializedEngine, device: torch.device) -> None:
         trt.forget_errors()
-        self._trt, self._profiles, self._device = trt, plan.profiles, device
+        self._trt = trt
+        self._profiles = plan.profiles
+        self._device = device
         self._stream = torch.cuda.Stream(device)
         self._runtime = trt.api.Runtime(trt.logger)
-        self._engine = engine = trt.require(self._runtime.deserialize_cuda_engine(plan.data), "load the engine")
+        engine = trt.require(self._runtime.deserialize_cuda_engine(plan.data), "load the engine")
+        self._engine = engine
         # TensorRT's own scratch memory would be sized for the largest shapes of any profile, which can be tens of GB.
         strategy = trt.api.ExecutionContextAllocationStrategy.USER_MANAGED
         self._context = trt.require(engine.create_execution_context(strategy), "create an execution context")
@@ -40,8 +45,10 @@ class TensorrtRuntime:
         self._outputs = [name for name in names if name not in self._inputs]
 
     def __call__(self, inputs: Tensors, output_shapes: Mapping[str, Sizes] | None = None) -> dict[str, torch.Tensor]:
-        """Returns when the outputs are ready. They are new tensors each time."""
-        trt, context, shapes = self._trt, self._context, output_shapes or {}
+        """Run the engine, and return when the outputs are ready. They are new tensors each time."""
+        trt = self._trt
+        context = self._context
+        shapes = output_shapes or {}
         trt.forget_errors()
         self._check(inputs, shapes)
         profile = self._select_profile(inputs)
@@ -53,10 +60,7 @@ class TensorrtRuntime:
             unspecified = True
         trt.require(not unspecified, "work out the shapes from these inputs")
         outputs = {name: self._bind_output(name, shapes.get(name), held) for name in self._outputs}
-        size = context.update_device_memory_size_for_shapes()
-        size = size or self._engine.get_device_memory_size_for_profile_v2(profile)
-        held.append(_buffer(size, self._device))
-        context.set_device_memory(held[-1].data_ptr(), size)
+        held.append(self._bind_scratch_memory(profile))
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         started = context.execute_async_v3(self._stream.cuda_stream)
         self._stream.synchronize()
@@ -69,8 +73,9 @@ class TensorrtRuntime:
 
     def _check(self, inputs: Tensors, shapes: Mapping[str, Sizes]) -> None:
         for kind, given, known in (("input", inputs, self._inputs), ("output", shapes, self._outputs)):
-            if strays := [name for name in given if name not in known]:
-                raise InputError(unknown(kind, strays[0], known))
+            for name in given:
+                if name not in known:
+                    raise InputError(unknown(kind, name, known))
         for name in self._inputs:
             if name not in inputs:
                 raise InputError(f"the engine needs the input {name}.")
@@ -90,6 +95,7 @@ class TensorrtRuntime:
         return profile
 
     def _bind_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor whose address TensorRT was given, which may be a copy."""
         self._trt.require(self._context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}")
         tensor = tensor.to(self._place(name)).contiguous()
         if not tensor.numel():
@@ -100,18 +106,34 @@ class TensorrtRuntime:
         return tensor
 
     def _bind_output(self, name: str, wanted: Sizes | None, held: list[torch.Tensor]) -> torch.Tensor:
-        inferred, dtype = tuple(self._context.get_tensor_shape(name)), self._dtype(name)
+        """Returns the tensor that the engine will write, and adds its buffer to `held`."""
+        inferred = tuple(self._context.get_tensor_shape(name))
+        dtype = self._dtype(name)
         known = -1 not in inferred
         if wanted is None and not known:
             raise InputError(f"the shape of {name} depends on the data: {inferred}. Give it in output_shapes.")
         shape = inferred if wanted is None else tuple(wanted)
-        written = math.prod(inferred) * dtype.itemsize if known else self._context.get_max_output_size(name)
-        size = math.prod(shape) * dtype.itemsize
-        if min(shape, default=0) < 0 or size > written or (known and size < written):
+        shape_bytes = math.prod(shape) * dtype.itemsize
+        if known:
+            written_bytes = math.prod(inferred) * dtype.itemsize
+            fits = shape_bytes == written_bytes
+        else:
+            written_bytes = self._context.get_max_output_size(name)
+            fits = shape_bytes <= written_bytes
+        if min(shape, default=0) < 0 or not fits:
             raise InputError(f"output_shapes gives {name} the shape {shape}, but the engine writes {inferred}.")
-        held.append(_buffer(written, self._place(name)))
-        self._trt.require(self._context.set_tensor_address(name, held[-1].data_ptr()), f"bind {name}")
-        return held[-1][:size].view(dtype).view(shape)
+        buffer = _buffer(written_bytes, self._place(name))
+        held.append(buffer)
+        self._trt.require(self._context.set_tensor_address(name, buffer.data_ptr()), f"bind {name}")
+        return buffer[:shape_bytes].view(dtype).view(shape)
+
+    def _bind_scratch_memory(self, profile: int) -> torch.Tensor:
+        size = self._context.update_device_memory_size_for_shapes()
+        if not size:
+            size = self._engine.get_device_memory_size_for_profile_v2(profile)
+        scratch = _buffer(size, self._device)
+        self._context.set_device_memory(scratch.data_ptr(), size)
+        return scratch
 
     def _dtype(self, name: str) -> torch.dtype:
         kind = self._engine.get_tensor_dtype(name).name
@@ -120,11 +142,11 @@ class TensorrtRuntime:
         return _DTYPES[kind]
 
     def _place(self, name: str) -> torch.device:
-        """Shape tensors are read and written on the host."""
+        """The device that a tensor must be on. Shape tensors are read and written on the host."""
         on_host = self._engine.get_tensor_location(name) == self._trt.api.TensorLocation.HOST
         return torch.device("cpu") if on_host else self._device
 
 
 def _buffer(size: int, device: torch.device) -> torch.Tensor:
-    """Never empty: torch gives an empty tensor a null address, which TensorRT takes for one that was not set."""
+    """At least one byte: torch gives an empty tensor a null address, which TensorRT takes for one that was not set."""
     return torch.empty(max(size, 1), dtype=torch.uint8, device=device)

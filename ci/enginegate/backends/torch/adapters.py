@@ -11,12 +11,19 @@ from enginegate.artifacts.model_files import adapter_config
 from enginegate.contract import Adapter
 from enginegate.modeling.loading import activate_adapter
 
+_NO_ADAPTER = "__base__"
+"""peft's name for the model alone."""
+
 
 class AdapterSlots:
+    """Loads adapters into a model as batches need them, and applies each to its own rows."""
+
     def __init__(self, model: Any, slots: int) -> None:
-        self._model, self._slots = model, slots
+        self._model = model
+        self._slots = slots
         self._peft: Any = None
         self.held: OrderedDict[Adapter, str] = OrderedDict()
+        """peft's name for each adapter on the device, the least recently used first."""
         self.loads = 0
         self._virtual: dict[Adapter, torch.Tensor | None] = {}
 
@@ -29,17 +36,21 @@ class AdapterSlots:
                 self.held[adapter] = self._load(adapter)
             self.held.move_to_end(adapter)
         while len(self.held) > self._slots:
-            activate_adapter(self._peft, next(reversed(self.held.values())))
-            self._peft.delete_adapter(self.held.popitem(last=False)[1])
+            newest = next(reversed(self.held.values()))
+            activate_adapter(self._peft, newest)
+            _, oldest = self.held.popitem(last=False)
+            self._peft.delete_adapter(oldest)
 
     def virtual_prompt(self, adapter: Adapter) -> torch.Tensor | None:
         """The embeddings that a prompt-tuning adapter puts before the prompt. They need no slot."""
         if adapter not in self._virtual:
             import peft
 
-            tuned = adapter_config(adapter.path).get("peft_type") == "PROMPT_TUNING"
-            weights = peft.load_peft_weights(str(adapter.path), device="cpu") if tuned else {}
-            self._virtual[adapter] = weights.get("prompt_embeddings")
+            embeddings = None
+            if adapter_config(adapter.path).get("peft_type") == "PROMPT_TUNING":
+                weights = peft.load_peft_weights(str(adapter.path), device="cpu")
+                embeddings = weights.get("prompt_embeddings")
+            self._virtual[adapter] = embeddings
         return self._virtual[adapter]
 
     @contextlib.contextmanager
@@ -48,7 +59,7 @@ class AdapterSlots:
         if self._peft is None:
             yield
             return
-        names = [self.held.get(adapter, "__base__") if adapter else "__base__" for adapter in rows]
+        names = [self.held.get(adapter, _NO_ADAPTER) if adapter else _NO_ADAPTER for adapter in rows]
         with self._peft.base_model._enable_peft_forward_hooks(adapter_names=names):
             yield
 

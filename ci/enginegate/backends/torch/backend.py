@@ -2,7 +2,9 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
+import torch
 import transformers
 
 from enginegate.backends.base import Backend
@@ -20,31 +22,37 @@ from enginegate.modeling.loading import end_tokens, load_model, load_tokenizer
 
 
 class TorchBackend(Backend):
+    """Its one build stage converts or quantizes a checkpoint, of which each rank then loads its share."""
+
     def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
         make_checkpoint(folder, job.settings, job.device, job.calibration, out)
 
     def load(self, folder: Path, job: Job) -> TorchEngine:
-        settings, weights_only = job.settings, job.weights_only
+        settings = job.settings
         own_device = join_ranks(settings, job.device)
         kernels: Counter[str] = Counter()
         scales: Scales = {}
-        with splitting(settings, own_device) as layout:
+        with splitting(settings, own_device) as split_options:
             if (folder / LAYOUT).is_file():
-                model = load_shards(folder, settings, **layout)
+                model = load_shards(folder, settings, **split_options)
             elif settings.quantized:
                 export = Export(folder)
-                model = export.skeleton(folder, settings.dtype, settings.attention, **layout)
-                replace_linears(
-                    model,
-                    export.matrices,
-                    lambda name, like, bias: QuantizedLinear(export.matrices[name], like, bias, weights_only, kernels),
-                )
-                scales = {} if weights_only else export.kv_scales
+                model = export.skeleton(folder, settings.dtype, settings.attention, **split_options)
+                _use_quantized_matrices(model, export, job.weights_only, kernels)
+                if not job.weights_only:
+                    scales = export.kv_scales
             else:
-                model = load_model(folder, settings.dtype, settings.attention, **layout)
-        if not layout:
+                model = load_model(folder, settings.dtype, settings.attention, **split_options)
+        if not split_options:
             model.to(own_device)
         # Requests say how to decode. The checkpoint's own defaults would leak into beam search.
         model.generation_config = transformers.GenerationConfig()
         runner = BatchRunner(model, load_tokenizer(folder), settings, own_device, scales)
         return TorchEngine(runner, end_tokens(folder, model.config), kernels)
+
+
+def _use_quantized_matrices(model: Any, export: Export, weights_only: bool, kernels: Counter[str]) -> None:
+    def quantized_linear(name: str, like: torch.Tensor, bias: torch.Tensor | None) -> QuantizedLinear:
+        return QuantizedLinear(export.matrices[name], like, bias, weights_only, kernels)
+
+    replace_linears(model, export.matrices, quantized_linear)

@@ -12,20 +12,26 @@ from enginegate.contract import BLOCK_TOKENS, Tokens
 from enginegate.modeling import export
 
 Scales = Mapping[int, tuple[torch.Tensor, torch.Tensor]]
+"""For each layer, the FP8 scales of its keys and of its values."""
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 PREFIX_BLOCKS = 256
+"""The most blocks that are kept for reuse. The least recently used go first."""
 
 
 class StoredKvCache(DynamicCache):  # type: ignore[misc]
+    """The keys and values of this rank's layers, starting from `stored`. With `scales` they are held in FP8."""
+
     def __init__(self, first_layer: int, scales: Scales, stored: Sequence[KeysAndValues] = ()) -> None:
         super().__init__()
         # transformers sizes its masks from slot 0, which a later pipeline stage would leave empty.
-        self._first_layer, self._scales = first_layer, scales
+        self._first_layer = first_layer
+        self._scales = scales
         for slot, (keys, values) in enumerate(stored):
             super().update(keys, values, slot)
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> KeysAndValues:
-        slot, dtype = layer - self._first_layer, keys.dtype
+        slot = layer - self._first_layer
+        dtype = keys.dtype
         if not self._scales:
             keys, values = super().update(keys, values, slot)
             return keys, values
@@ -41,6 +47,7 @@ class StoredKvCache(DynamicCache):  # type: ignore[misc]
         return export.widened(codes.view(export.FP8)) * scale
 
     def stored(self) -> list[KeysAndValues]:
+        """Each layer's keys and values, in the format in which they are held."""
         return [(layer.keys, layer.values) for layer in self.layers]
 
 
@@ -53,8 +60,11 @@ def join(parts: Sequence[Sequence[KeysAndValues]], dim: int) -> list[KeysAndValu
             tensors = [functional.pad(tensor, (0, 0, longest - tensor.shape[-2], 0)) for tensor in tensors]
         return torch.cat(list(tensors), dim)
 
-    layers = zip(*parts, strict=True)
-    return [(joined([keys for keys, _ in layer]), joined([values for _, values in layer])) for layer in layers]
+    layers = []
+    for pairs in zip(*parts, strict=True):
+        keys, values = zip(*pairs, strict=True)
+        layers.append((joined(keys), joined(values)))
+    return layers
 
 
 class PrefixCache:
@@ -64,18 +74,22 @@ class PrefixCache:
         self._blocks: OrderedDict[tuple[object, Tokens], list[KeysAndValues]] = OrderedDict()
 
     def find(self, variant: object, prompt: Tokens) -> list[KeysAndValues]:
+        """The keys and values of the prompt's longest prefix that is kept."""
         found = []
         # The last token always runs, because its logits are needed.
         for end in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS):
-            if (key := (variant, prompt[:end])) not in self._blocks:
+            key = (variant, prompt[:end])
+            if key not in self._blocks:
                 break
             self._blocks.move_to_end(key)
             found.append(self._blocks[key])
         return join(found, dim=-2)
 
     def keep(self, variant: object, prompt: Tokens, stored: Sequence[KeysAndValues]) -> None:
+        """Copy the prompt's whole blocks out of its cache."""
         for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
-            if (key := (variant, prompt[:end])) not in self._blocks:
+            key = (variant, prompt[:end])
+            if key not in self._blocks:
                 block = slice(end - BLOCK_TOKENS, end)
                 self._blocks[key] = [(k[:, :, block].clone(), v[:, :, block].clone()) for k, v in stored]
         while len(self._blocks) > PREFIX_BLOCKS:

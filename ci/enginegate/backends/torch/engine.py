@@ -1,4 +1,4 @@
-"""The engine contract over a Runner: checks requests, forms batches, and keeps all work on one thread."""
+"""The engine contract over a BatchRunner."""
 
 import gc
 from collections import Counter
@@ -20,8 +20,12 @@ from enginegate.modeling.tensors import tensor_bytes
 
 
 class TorchEngine(Engine):
+    """Checks requests, forms batches for its runner, and keeps all work on one thread."""
+
     def __init__(self, runner: BatchRunner, end_tokens: Tokens, kernels: Counter[str]) -> None:
-        self.runner, self.end_tokens, self._kernels = runner, end_tokens, kernels
+        self.runner = runner
+        self.end_tokens = end_tokens
+        self._kernels = kernels
         self._guides = Guides(runner.tokenizer, runner.model.config.vocab_size)
         # Ranks must run their collectives in one order, so all calls queue for the same thread.
         self._thread = ThreadPoolExecutor(1)
@@ -36,14 +40,16 @@ class TorchEngine(Engine):
 
     def stream(self, request: Request) -> Iterator[Piece]:
         row = self.admit(request)
-        steps, sent = self.runner.run([row], []), ""
+        steps = self.runner.run([row], [])
+        sent = ""
         while row.finish_reason is None:
             self._thread.submit(next, steps).result()
             text = row.text
             if row.finish_reason is None:
                 # Hold back half a character, and what could yet turn out to be a stop string.
                 text = text.rstrip("\ufffd")
-                text = text[: max(len(sent), len(text) - max(map(len, request.stop), default=0))]
+                longest_stop = max(map(len, request.stop), default=0)
+                text = text[: max(len(sent), len(text) - longest_stop)]
             yield Piece((row.tokens[-1],), text[len(sent) :])
             sent = text
 
@@ -66,8 +72,9 @@ class TorchEngine(Engine):
         torch.cuda.empty_cache()
 
     def admit(self, request: Request) -> Decoding:
-        """Raises ValueError for a request that this engine cannot serve."""
-        settings, config = self.runner.settings, self.runner.model.config
+        """Make a request ready to be decoded. Raises ValueError for one that this engine cannot serve."""
+        settings = self.runner.settings
+        config = self.runner.model.config
         prompt = encode(self.runner.tokenizer, request.prompt)
         limit = min(settings.max_seq_len, getattr(config, "max_position_embeddings", settings.max_seq_len))
         if not prompt or request.max_tokens < 1:
@@ -108,7 +115,9 @@ class TorchEngine(Engine):
         return [completions[index] for index in range(len(requests))]
 
     def _fits(self, row: Decoding, batch: list[Decoding]) -> bool:
-        runner, first = self.runner, batch[0]
+        """Whether this row can join the batch."""
+        runner = self.runner
+        first = batch[0]
         adapters = {other.request.adapter for other in (row, *batch)} - {None}
         return (
             len(batch) < runner.settings.max_batch_size

@@ -9,11 +9,17 @@ from torch.nn import functional
 from enginegate.modeling import export
 from enginegate.modeling.export import QuantizedMatrix
 
-_INT8_MIN_ROWS = 32  # torch._int_mm refuses 16 rows or fewer
+_INT8_MIN_ROWS = 32
+"""Rows are padded to a multiple of this, because torch._int_mm refuses 16 or fewer."""
+_KERNEL_ALIGNMENT = 16
+"""The GPU's FP8 and INT8 kernels get only matrices whose sides are multiples of this. The rest are emulated."""
 
 
 class QuantizedLinear(nn.Linear):
-    """It is an nn.Linear with an empty weight, because that is what peft knows how to wrap."""
+    """Multiplies by a quantized matrix, and counts in `kernels` which kernel did so.
+
+    It is an nn.Linear with an empty weight, because that is what peft knows how to wrap.
+    """
 
     codes: torch.Tensor
     scale: torch.Tensor
@@ -30,7 +36,8 @@ class QuantizedLinear(nn.Linear):
     ) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = matrix.shape
-        self.number_format, self._kernels = matrix.number_format, kernels
+        self.number_format = matrix.number_format
+        self._kernels = kernels
         self.weight = nn.Parameter(like.new_empty(0, 0), requires_grad=False)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
         self.register_buffer("codes", matrix.codes.clone())
@@ -52,13 +59,15 @@ class QuantizedLinear(nn.Linear):
         return product.to(inputs.dtype).view(*inputs.shape[:-1], self.out_features)
 
     def _multiply(self, codes: torch.Tensor, input_scale: torch.Tensor) -> torch.Tensor:
-        aligned = codes.is_cuda and self.in_features % 16 == 0 and self.out_features % 16 == 0
-        if aligned and self.number_format == "fp8":
+        aligned = self.in_features % _KERNEL_ALIGNMENT == 0 and self.out_features % _KERNEL_ALIGNMENT == 0
+        has_kernel = codes.is_cuda and aligned
+        if has_kernel and self.number_format == "fp8":
             self._kernels["fp8"] += 1
             return torch._scaled_mm(codes, self.codes.T, input_scale, self.scale, out_dtype=torch.float32)
-        if aligned:
+        if has_kernel:
             self._kernels["int8"] += 1
-            padded = functional.pad(codes, (0, 0, 0, -len(codes) % _INT8_MIN_ROWS))
+            missing_rows = -len(codes) % _INT8_MIN_ROWS
+            padded = functional.pad(codes, (0, 0, 0, missing_rows))
             return torch._int_mm(padded, self.codes.T)[: len(codes)] * (input_scale * self.scale)
         self._kernels[f"emulated {self.number_format}"] += 1
         return export.widened(codes) @ export.widened(self.codes).T * (input_scale * self.scale)

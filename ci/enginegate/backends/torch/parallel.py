@@ -19,19 +19,19 @@ from enginegate.plan.settings import Settings
 
 
 def join_ranks(settings: Settings, kind: str) -> torch.device:
-    """Returns this rank's device."""
+    """Join the process group, if there are several ranks. Returns this rank's device."""
     device = require_device(kind)
     if settings.ranks == 1:
         return torch.device("cuda", 0) if kind == "cuda" else device
     rank, _ = this_rank.rank_and_size()
     if kind == "cuda":
-        device = torch.device(
-            "cuda", this_rank.taken.welcome.device if this_rank.taken else rank % torch.cuda.device_count()
-        )
+        index = this_rank.taken.welcome.device if this_rank.taken else rank % torch.cuda.device_count()
+        device = torch.device("cuda", index)
         torch.cuda.set_device(device)
     os.environ["LOCAL_RANK"] = str(device.index or 0)
     if not dist.is_initialized():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(this_rank.taken.address) if this_rank.taken else "lo")
+        interface = _interface_of(this_rank.taken.address) if this_rank.taken else "lo"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if kind == "cuda" and not shares_gpu(settings) else "gloo"
         dist.init_process_group(backend, store=_meeting(settings.ranks), rank=rank, world_size=settings.ranks)
@@ -39,11 +39,14 @@ def join_ranks(settings: Settings, kind: str) -> torch.device:
 
 
 def shares_gpu(settings: Settings) -> bool:
-    return this_rank.taken.welcome.shares_gpu if this_rank.taken else 0 < torch.cuda.device_count() < settings.ranks
+    """Whether some of the ranks run on the same GPU."""
+    if this_rank.taken:
+        return this_rank.taken.welcome.shares_gpu
+    return 0 < torch.cuda.device_count() < settings.ranks
 
 
 def _meeting(ranks: int) -> Store:
-    """Neither way leaves a port to collide on."""
+    """Where the ranks find each other: a file on one host, or rank 0's socket. Neither leaves a port to collide on."""
     if not this_rank.taken:
         return FileStore(str(Path(os.environ["ENGINEGATE_SCRATCH"]) / "ranks"), ranks)
     assert this_rank.taken.welcome.meeting
@@ -54,9 +57,11 @@ def _meeting(ranks: int) -> Store:
 
 
 def _interface_of(address: str) -> str:
-    """gloo would go by the host's name, which many nodes resolve to loopback."""
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, known in interfaces if any(entry.address == address for entry in known)), "lo")
+    """The network interface with this address. gloo would go by the host's name, which many nodes take for loopback."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return "lo"
 
 
 @contextlib.contextmanager
@@ -80,23 +85,31 @@ def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, An
         plan = _with_embedding(model, plan, settings)
         return split(model, mesh, {name: style for name, style in plan.items() if name in held or name in patterns})
 
-    experts = {"ep_size": settings.ep} if settings.ep > 1 else {}
+    sizes = {"tp_size": settings.tp, "pp_size": settings.pp}
+    if settings.ep > 1:
+        sizes["ep_size"] = settings.ep
     # transformers asks which accelerator torch was built for, not whether one is present.
     with (
         mock.patch.object(torch._C, "_get_accelerator", return_value=torch.device(device.type)),
         mock.patch.object(mixin, "apply_tensor_parallelism", split_own_stage),
     ):
-        yield {"distributed_config": DistributedConfig(tp_size=settings.tp, pp_size=settings.pp, **experts)}
+        yield {"distributed_config": DistributedConfig(**sizes)}
 
 
 def _with_embedding(model: Any, plan: dict[str, str], settings: Settings) -> dict[str, str]:
+    """The plan, with the input embedding split or left whole as the settings ask."""
     from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
     if settings.embedding == "auto":
         return plan
     name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     plan = {key: style for key, style in plan.items() if key not in (name, f"{name}.weight")}
-    by_hidden = "embedding_colwise" if "embedding_colwise" in ALL_PARALLEL_STYLES else "colwise_gather_output"
-    if style := {"vocab": "embedding_rowwise", "hidden": by_hidden}.get(settings.embedding):
-        plan |= {f"{name}.weight": style, name: style}
-    return plan
+    if settings.embedding == "whole":
+        return plan
+    if settings.embedding == "vocab":
+        style = "embedding_rowwise"
+    elif "embedding_colwise" in ALL_PARALLEL_STYLES:
+        style = "embedding_colwise"
+    else:
+        style = "colwise_gather_output"
+    return plan | {f"{name}.weight": style, name: style}

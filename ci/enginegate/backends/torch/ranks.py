@@ -18,6 +18,9 @@ from enginegate.errors import InputError
 from enginegate.modeling.loading import load_model
 from enginegate.plan.settings import Settings
 
+LAYOUT = "layout.json"
+"""Marks a checkpoint that has one file for each rank, and says how it was split."""
+
 
 def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a tensor that may be split."""
@@ -26,47 +29,54 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def report_rank(runner: BatchRunner, kernels: Counter[str]) -> RankReport:
-    model, device = runner.model, runner.device
-    tensors = dict(model.named_parameters()) | {n: b for n, b in model.named_buffers() if n.endswith(".codes")}
-    matrices = {
-        name: local(tensor)
-        for name, tensor in tensors.items()
-        if tensor.ndim > 1 and layer_of(name) is not None and "lora_" not in name
-    }
-    fused_experts = [len(matrix) for matrix in matrices.values() if matrix.ndim == 3]
+    """Measure what this rank holds, on its live tensors."""
+    model = runner.model
+    matrices = _layer_matrices(model)
+    fused_experts = [len(matrix) for matrix in matrices if matrix.ndim == 3]
     embedding = getattr(model.get_input_embeddings(), "weight", None)
-
-    emulated = [f"{name.removeprefix('emulated ').upper()} arithmetic" for name in kernels if "emulated" in name]
-    if runner.settings.ranks > 1 and device.type == "cpu":
-        emulated.append("GPUs, by CPU ranks")
-    elif shares_gpu(runner.settings):
-        emulated.append("GPUs, by ranks that share one")
-    on_gpu = device.type == "cuda"
     return RankReport(
-        rank=dist.get_rank() if dist.is_initialized() else 0,
-        device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
+        rank=_own_rank(),
+        device=torch.cuda.get_device_name(runner.device) if runner.device.type == "cuda" else "CPU",
         layers=tuple(runner.layers),
-        layer_bytes=sum(matrix.nbytes for matrix in matrices.values()),
-        quantized_bytes=sum(matrix.nbytes for matrix in matrices.values() if matrix.element_size() == 1),
+        layer_bytes=sum(matrix.nbytes for matrix in matrices),
+        quantized_bytes=sum(matrix.nbytes for matrix in matrices if matrix.element_size() == 1),
         embedding_shape=() if embedding is None else tuple(local(embedding).shape),
         experts=fused_experts[0] if fused_experts else getattr(model.config, "num_local_experts", 0),
         kv_cache_dtype="fp8" if runner.cache_dtype == torch.uint8 else str(runner.cache_dtype).removeprefix("torch."),
         kernels=dict(kernels),
-        emulated=tuple(emulated),
+        emulated=_emulated(runner, kernels),
         adapter_loads=runner.adapters.loads,
         adapters_held=len(runner.adapters.held),
     )
 
 
-LAYOUT = "layout.json"
+def _layer_matrices(model: Any) -> list[torch.Tensor]:
+    """This rank's part of each weight matrix of the decoder layers, quantized or not, without the adapters' own."""
+    tensors = dict(model.named_parameters())
+    tensors |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(".codes")}
+    return [
+        local(tensor)
+        for name, tensor in tensors.items()
+        if tensor.ndim > 1 and layer_of(name) is not None and "lora_" not in name
+    ]
+
+
+def _emulated(runner: BatchRunner, kernels: Counter[str]) -> tuple[str, ...]:
+    emulated = [f"{name.removeprefix('emulated ').upper()} arithmetic" for name in kernels if "emulated" in name]
+    if runner.settings.ranks > 1 and runner.device.type == "cpu":
+        emulated.append("GPUs, by CPU ranks")
+    elif shares_gpu(runner.settings):
+        emulated.append("GPUs, by ranks that share one")
+    return tuple(emulated)
 
 
 def save_shards(runner: BatchRunner, end_tokens: Tokens, out: Path) -> None:
+    """Write this rank's weights. Rank 0 also writes the files that all ranks share."""
     if runner.settings.quantized or runner.adapters.loads:
         raise InputError("the torch backend saves per-rank checkpoints only of unquantized engines with no adapters")
     tensors = {name: local(tensor).detach().cpu().contiguous() for name, tensor in runner.model.named_parameters()}
     save_file(tensors, _own_file(out))
-    if _own_file(out).stem == "rank0":
+    if _own_rank() == 0:
         config = runner.model.config.to_dict()
         config.pop("distributed_config", None)
         (out / "config.json").write_text(json.dumps(config, indent=1))
@@ -76,12 +86,12 @@ def save_shards(runner: BatchRunner, end_tokens: Tokens, out: Path) -> None:
 
 
 def load_shards(folder: Path, settings: Settings, **options: Any) -> Any:
-    if (saved := read_json(folder / LAYOUT)) != _layout(settings):
+    """The model, with the weights that `save_shards` wrote for this rank."""
+    saved = read_json(folder / LAYOUT)
+    if saved != _layout(settings):
         raise InputError(f"{folder} was saved for {saved}, not {_layout(settings)}. Use the same layout.")
-    model, tensors = (
-        load_model(folder, settings.dtype, settings.attention, weights={}, **options),
-        load_file(_own_file(folder)),
-    )
+    model = load_model(folder, settings.dtype, settings.attention, weights={}, **options)
+    tensors = load_file(_own_file(folder))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             local(parameter).copy_(tensors[name])
@@ -93,4 +103,8 @@ def _layout(settings: Settings) -> dict[str, object]:
 
 
 def _own_file(folder: Path) -> Path:
-    return folder / f"rank{dist.get_rank() if dist.is_initialized() else 0}.safetensors"
+    return folder / f"rank{_own_rank()}.safetensors"
+
+
+def _own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
