@@ -20,17 +20,22 @@ from enginegate.launch.mpirun import without_outer_job
 from enginegate.launch.process.tree import tail
 from enginegate.modeling.checkpoint import make_checkpoint
 
+_USAGE_STATUS = 2
+"""What trtllm-build exits with when it refuses its flags."""
+_USAGE_LINES = 400
+"""How far back in its log to look for the usage text that it then prints."""
+
 
 class TrtllmBackend(Backend):
+    """Runs the stages that `TrtllmSpec` plans, and loads the result on the runtime that the settings call for."""
+
     def build(self, stage: str, folder: Path, job: Job, out: Path) -> None:
         if stage == "checkpoints":
             make_checkpoint(folder, job.settings, job.device, job.calibration, out)
         elif stage == "trtllm-engines":
             _compile(folder, job, out)
         elif job.settings.quantized:
-            calibration = scratch_folder()
-            (calibration / "train.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in job.calibration))
-            building.quantize_call(without_code(folder, job), job, calibration, out).run()
+            _quantize(folder, job, out)
         else:
             _convert(without_code(folder, job), job, out)
 
@@ -39,6 +44,13 @@ class TrtllmBackend(Backend):
         if runtime_of(line, job.settings) == "runner":
             return RunnerEngine(folder, job)
         return LlmEngine(without_code(folder, job), without_code(job.source, job), job, line)
+
+
+def _quantize(source: Path, job: Job, out: Path) -> None:
+    calibration = scratch_folder()
+    lines = [json.dumps({"text": text}) + "\n" for text in job.calibration]
+    (calibration / "train.jsonl").write_text("".join(lines))
+    building.quantize_call(without_code(source, job), job, calibration, out).run()
 
 
 def _convert(source: Path, job: Job, out: Path) -> None:
@@ -50,8 +62,10 @@ def _convert(source: Path, job: Job, out: Path) -> None:
 
 
 def _compile(checkpoint: Path, job: Job, out: Path) -> None:
+    """Run trtllm-build, and check that it made the engine that was asked for."""
     scratch = scratch_folder()
-    command, log = building.build_command(checkpoint, job, out, scratch / "timing.cache"), scratch / "build.log"
+    command = building.build_command(checkpoint, job, out, scratch / "timing.cache")
+    log = scratch / "build.log"
     if shutil.which(command[0]) is None:
         raise SetupError(f"{command[0]} is not on PATH. {INSTALL}")
     print(*command)
@@ -60,14 +74,15 @@ def _compile(checkpoint: Path, job: Job, out: Path) -> None:
         environment = without_outer_job(os.environ)
         done = subprocess.run(command, env=environment, stdout=output, stderr=subprocess.STDOUT, check=False)
     print(log.read_text(errors="replace"))
-    if done.returncode == 2 and "usage:" in tail(log, 400):
+    if done.returncode == _USAGE_STATUS and "usage:" in tail(log, _USAGE_LINES):
         raise SetupError(f"trtllm-build refused its flags. Run `enginegate doctor --backend trtllm`.\n{tail(log, 3)}")
     # With several workers it logs a rank's failure and can still exit 0.
     missing = [rank for rank in range(job.settings.ranks) if not (out / f"rank{rank}.engine").is_file()]
     if done.returncode or missing:
         raise CheckFailed(f"trtllm-build exited {done.returncode}, with no engine for ranks {missing}:\n{tail(log)}")
     built = Built.read(out)
-    if built is None or (problems := built.against(job, ours=True).problems):
-        found = "; ".join(problems) if built else "its config.json is not an engine's"
+    problems = built.against(job, ours=True).problems if built else ("its config.json is not an engine's",)
+    if problems:
+        found = "; ".join(problems)
         raise CheckFailed(f"trtllm-build made another engine than was asked for: {found}.\n{tail(log)}")
     (out / RANKS_FILE).write_text(json.dumps(measure_ranks(checkpoint)))

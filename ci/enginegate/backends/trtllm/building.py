@@ -6,18 +6,22 @@ from enginegate.backends.trtllm.calls import Call
 from enginegate.backends.trtllm.line import runtime_of
 from enginegate.backends.trtllm.lora import lora_of, tunes_prompts
 from enginegate.contract import BLOCK_TOKENS, Job
+from enginegate.plan.settings import Settings
 
 Flags = dict[str, str | int | bool | list[str]]
 """trtllm-build's, without their dashes. True is a switch."""
 
 AWQ_GROUP = 128
+"""How many weights share one AWQ scale."""
 VIRTUAL_TOKENS = 64
 """Room for each request's tuned prompt."""
 _MODEL = "tensorrt_llm.models:PretrainedModel"
 _DEFAULT_NUM_TOKENS = 8192
+"""TensorRT-LLM's own default for `max_num_tokens`."""
 
 
 def sequence_limit(job: Job) -> int:
+    """`max_seq_len`, or the model's own limit if that is less."""
     return min(job.settings.max_seq_len, job.shape.positions or job.settings.max_seq_len)
 
 
@@ -27,13 +31,14 @@ def token_limit(job: Job) -> int:
 
 
 def model_class_call(source: Path, job: Job) -> Call:
+    """The call that finds TensorRT-LLM's class for this model."""
     # from_hugging_face on the automatic class would not pass the trust on.
     target = "tensorrt_llm.models.automodel:AutoModelForCausalLM.get_trtllm_model_class"
     return Call(target, {"hf_model_or_dir": str(source), "trust_remote_code": job.trusted})
 
 
 def convert_calls(source: Path, job: Job, rank: int, out: Path) -> tuple[Call, Call]:
-    """Load one rank's share, then save it."""
+    """The call that loads one rank's share, and the call that saves it."""
     settings = job.settings
     layout = {"world_size": settings.ranks, "rank": rank, "tp_size": settings.tp, "pp_size": settings.pp}
     if job.shape.experts:
@@ -46,7 +51,8 @@ def convert_calls(source: Path, job: Job, rank: int, out: Path) -> tuple[Call, C
         "trust_remote_code": job.trusted,
     }
     if settings.embedding in ("vocab", "hidden"):
-        arguments |= {"use_parallel_embedding": True, "embedding_sharding_dim": int(settings.embedding == "hidden")}
+        arguments["use_parallel_embedding"] = True
+        arguments["embedding_sharding_dim"] = 1 if settings.embedding == "hidden" else 0
     return (
         Call(f"{_MODEL}.from_hugging_face", arguments),
         Call(f"{_MODEL}.save_checkpoint", {"output_dir": str(out), "save_config": rank == 0}),
@@ -54,6 +60,7 @@ def convert_calls(source: Path, job: Job, rank: int, out: Path) -> tuple[Call, C
 
 
 def quantize_call(source: Path, job: Job, calibration: Path, out: Path) -> Call:
+    """The call that calibrates on the texts in the folder `calibration`, and writes every rank's checkpoint."""
     settings = job.settings
     arguments = {
         "model_dir": str(source),
@@ -77,14 +84,18 @@ def quantize_call(source: Path, job: Job, calibration: Path, out: Path) -> Call:
 
 
 def gathers_context_logits(job: Job) -> bool:
-    """An engine that can score prompts reuses no blocks, so the one that users would ship cannot."""
+    """Whether the engine is built to score prompts.
+
+    An engine that can do so reuses no blocks, so the one that users would ship cannot.
+    """
     settings = job.settings
     return not settings.block_reuse or settings.context_fmha == "off" or bool(job.extras & {"logits", "prompt tuning"})
 
 
 def build_flags(job: Job) -> Flags:
-    """Each plugin is named, on or off: leaving a flag out does not turn it off."""
-    settings, length = job.settings, sequence_limit(job)
+    """trtllm-build's flags for this job. Each plugin is named, on or off: leaving a flag out does not turn it off."""
+    settings = job.settings
+    length = sequence_limit(job)
     fused = "disable" if settings.context_fmha == "off" else "enable"
     flags: Flags = {
         "max_batch_size": settings.max_batch_size,
@@ -93,9 +104,7 @@ def build_flags(job: Job) -> Flags:
         "max_num_tokens": token_limit(job),
         "max_beam_width": settings.beams,
         "tokens_per_block": BLOCK_TOKENS,
-        "gemm_plugin": ("nvfp4" if settings.quant == "nvfp4" else settings.dtype)
-        if settings.gemm_plugin
-        else "disable",
+        "gemm_plugin": _gemm_plugin(settings),
         "gpt_attention_plugin": settings.dtype if settings.attention_plugin else "disable",
         "context_fmha": fused,
         "use_paged_context_fmha": fused,
@@ -112,6 +121,14 @@ def build_flags(job: Job) -> Flags:
     return flags
 
 
+def _gemm_plugin(settings: Settings) -> str:
+    if not settings.gemm_plugin:
+        return "disable"
+    if settings.quant == "nvfp4":
+        return "nvfp4"
+    return settings.dtype
+
+
 def build_command(checkpoint: Path, job: Job, out: Path, timing_cache: Path) -> list[str]:
     places: Flags = {
         "checkpoint_dir": str(checkpoint),
@@ -122,13 +139,18 @@ def build_command(checkpoint: Path, job: Job, out: Path, timing_cache: Path) -> 
         places["lora_dir"] = str(lora.example.path)
     command = ["trtllm-build"]
     for name, value in (places | build_flags(job)).items():
-        command += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [str(value)])]
+        command.append(f"--{name}")
+        if isinstance(value, list):
+            command += value
+        elif value is not True:
+            command.append(str(value))
     return command
 
 
 def build_config_call(job: Job) -> Call:
-    """For the LLM API to build with, when it is given a model or a checkpoint in place of an engine."""
+    """The BuildConfig for the LLM API to build with, when it is given a model or a checkpoint in place of an engine."""
     flags = build_flags(job)
     sizes = ("max_batch_size", "max_input_len", "max_seq_len", "max_num_tokens", "max_beam_width")
-    arguments = {name: flags[name] for name in sizes} | {"gather_context_logits": gathers_context_logits(job)}
+    arguments = {name: flags[name] for name in sizes}
+    arguments["gather_context_logits"] = gathers_context_logits(job)
     return Call("tensorrt_llm.llmapi:BuildConfig", arguments)

@@ -9,11 +9,14 @@ from typing import Any
 from enginegate.errors import SetupError
 
 _MOVED = {"tensorrt_llm.lora_helper:LoraConfig": "tensorrt_llm._torch.peft.lora.config:LoraConfig"}
+"""Where to look for a name that is not at its first place."""
 _BAD_KEYWORD = re.compile("unexpected keyword|invalid argument|Extra inputs|missing \\d+ required")
 
 
 @dataclass(frozen=True)
 class Call:
+    """A function, class or method with its keywords, which can be printed and checked without being run."""
+
     target: str
     """`module:name`. A method names its class, and is given its object when it runs."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -24,13 +27,20 @@ class Call:
         return f"{self.target.replace(':', '.')}({keywords})"
 
     def with_inner(self) -> Iterator["Call"]:
+        """This call, and every call among its arguments at any depth."""
         yield self
         for value in self.arguments.values():
-            yield from value.with_inner() if isinstance(value, Call) else ()
+            if isinstance(value, Call):
+                yield from value.with_inner()
 
     def run(self, on: Any = None) -> Any:
+        """Make the call. For a method, `on` is its object."""
         keywords = {name: value.run() if isinstance(value, Call) else value for name, value in self.arguments.items()}
-        function = resolve(self.target) if on is None else getattr(on, self.target.rpartition(".")[2])
+        if on is None:
+            function = resolve(self.target)
+        else:
+            method = self.target.rpartition(".")[2]
+            function = getattr(on, method)
         try:
             return function(**keywords)
         except (TypeError, ValueError) as error:
@@ -40,7 +50,11 @@ class Call:
 
 
 def resolve(target: str) -> Any:
-    for name in filter(None, (target, _MOVED.get(target))):
+    """Import what `module:name` names."""
+    places = [target]
+    if target in _MOVED:
+        places.append(_MOVED[target])
+    for name in places:
         try:
             return pkgutil.resolve_name(name)
         except (ImportError, AttributeError) as error:

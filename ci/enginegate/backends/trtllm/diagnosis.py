@@ -1,7 +1,6 @@
-"""Sets every name that the adapter can use against the installed TensorRT-LLM. `doctor` runs this in a worker."""
+"""Sets every name that this backend can use against the installed TensorRT-LLM. `doctor` runs this in a worker."""
 
 import inspect
-import itertools
 import os
 import re
 import shutil
@@ -35,45 +34,55 @@ REQUESTS = (
     *(Request((1,), 1, guide=Guide(kind, "a")) for kind in ("json", "schema", "regex", "grammar")),
 )
 """Between them, these use every argument."""
-# These take **kwargs and hand them on, so the names are checked where they end up.
 _HANDED_ON = {
     "tensorrt_llm:LLM": "tensorrt_llm.llmapi.llm_args:TorchLlmArgs",
     "tensorrt_llm._tensorrt_engine:LLM": "tensorrt_llm.llmapi.llm_args:TrtLlmArgs",
     "tensorrt_llm.runtime:ModelRunner.generate": "tensorrt_llm.runtime:SamplingConfig",
 }
+"""These take **kwargs and hand them on, so the names are checked where they end up."""
 _DEFINED_BY = {
     "tensorrt_llm.models:PretrainedModel.from_hugging_face": "tensorrt_llm.models:LLaMAForCausalLM.from_hugging_face"
 }
+"""Each model's class defines these for itself, so one such class is checked."""
 
 
 def request_calls(job: Job, line: Line) -> Iterator[Call]:
+    """The calls that would send REQUESTS to this job's engine."""
     runtime = runtime_of(line, job.settings)
     for request in REQUESTS:
         if runtime == "runner":
-            yield requests.runner_generate_call([request], [], (2,))
+            yield requests.runner_generate_call([request], prompts=[], end_tokens=(2,))
         else:
-            sampling = requests.sampling_call(request, runtime, (2,), 1)
-            yield requests.generate_call(request, [1], sampling, runtime, {_ADAPTER: 1}, stream=False)
+            sampling = requests.sampling_call(request, runtime, end_tokens=(2,), prompt_length=1)
+            yield requests.generate_call(request, [1], sampling, runtime, adapter_ids={_ADAPTER: 1}, stream=False)
 
 
 def steps_used(line: Line) -> Iterator[Call | list[str]]:
+    """The calls and commands of some made-up jobs, which between them use all that we use of this line."""
     spec = TrtllmSpec(line=line)
     for variant in _VARIANTS:
         settings = Settings(dtype="float16", **variant)
-        if not spec.unsupported(_SHAPE, settings):
-            job = Job(
-                source=Path("MODEL"),
-                name="model",
-                shape=_SHAPE,
-                settings=settings,
-                device="cuda",
-                adapters=(_ADAPTER,),
-                lora_targets=("q_proj", "gate_up_proj"),
-                extras=spec.optional() - ({"prompt tuning"} if variant.get("runtime") else set()),
-            )
-            yield from itertools.chain(spec.steps(job), request_calls(job, line), [loading.conversion_call({})])
-            if runtime_of(line, settings) == "engine":
-                yield loading.llm_call(job.source, job.source, job, line, built=False)[0]
+        if spec.unsupported(_SHAPE, settings):
+            continue
+        extras = spec.optional()
+        if settings.runtime == "pytorch":
+            extras -= {"prompt tuning"}
+        job = Job(
+            source=Path("MODEL"),
+            name="model",
+            shape=_SHAPE,
+            settings=settings,
+            device="cuda",
+            adapters=(_ADAPTER,),
+            lora_targets=("q_proj", "gate_up_proj"),
+            extras=extras,
+        )
+        yield from spec.steps(job)
+        yield from request_calls(job, line)
+        yield loading.conversion_call({})
+        if runtime_of(line, settings) == "engine":
+            call, _ = loading.llm_call(job.source, job.source, job, line, built=False)
+            yield call
 
 
 def differences() -> tuple[str, list[str]]:
@@ -82,28 +91,41 @@ def differences() -> tuple[str, list[str]]:
     keywords: dict[str, set[str]] = {}
     flags: set[str] = set()
     for step in steps_used(line):
-        for call in step.with_inner() if isinstance(step, Call) else ():
-            keywords.setdefault(call.target, set()).update(call.arguments)
-        if isinstance(step, list) and step[0] == "trtllm-build":
+        if isinstance(step, Call):
+            for call in step.with_inner():
+                keywords.setdefault(call.target, set()).update(call.arguments)
+        elif step[0] == "trtllm-build":
             flags.update(part for part in step if part.startswith("--"))
-    problems = [problem for target, names in keywords.items() for problem in _unknown_keywords(target, names)]
-    problems += _unknown_flags(flags) if flags else []
-    problems += [f"{LAUNCHER} is not on PATH"] * (shutil.which(LAUNCHER) is None)
+
+    problems = []
+    for target, names in keywords.items():
+        problems += _unknown_keywords(target, names)
+    if flags:
+        problems += _unknown_flags(flags)
+    if shutil.which(LAUNCHER) is None:
+        problems.append(f"{LAUNCHER} is not on PATH")
     count = sum(map(len, keywords.values()))
     return f"the {line} line: {len(keywords)} calls, {count} keywords and {len(flags)} build flags", problems
 
 
 def _unknown_keywords(target: str, names: set[str]) -> list[str]:
+    taker_names = [_DEFINED_BY.get(target, target)]
+    if target in _HANDED_ON:
+        taker_names.append(_HANDED_ON[target])
     try:
-        takers = [resolve(name) for name in (_DEFINED_BY.get(target, target), _HANDED_ON.get(target)) if name]
+        takers = [resolve(name) for name in taker_names]
     except SetupError as error:
-        return [str(error).splitlines()[0].partition("expects: ")[2]]
+        first_line = str(error).splitlines()[0]
+        return [first_line.partition("expects: ")[2]]
     accepted: set[str] = set()
     for taker in takers:
         parameters = inspect.signature(taker).parameters
-        if target in _DEFINED_BY and any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        if target in _DEFINED_BY and takes_any:
             return []
-        accepted |= {*parameters, *getattr(taker, "model_fields", ()), *getattr(taker, "__dataclass_fields__", ())}
+        accepted.update(parameters)
+        accepted.update(getattr(taker, "model_fields", ()))
+        accepted.update(getattr(taker, "__dataclass_fields__", ()))
     return [f"{target} takes no {name}" for name in sorted(names - accepted)]
 
 
@@ -112,4 +134,5 @@ def _unknown_flags(flags: set[str]) -> list[str]:
         return ["trtllm-build is not on PATH"]
     command = ["trtllm-build", "--help"]
     said = subprocess.run(command, env=without_outer_job(os.environ), capture_output=True, text=True, check=False)
-    return [f"trtllm-build has no {flag}" for flag in sorted(flags - set(re.findall(r"--\w+", said.stdout)))]
+    offered = set(re.findall(r"--\w+", said.stdout))
+    return [f"trtllm-build has no {flag}" for flag in sorted(flags - offered)]

@@ -28,10 +28,16 @@ INSTALL = (
     'ENGINEGATE_TRTLLM=1.2.1 make smoke ARGS="--backend trtllm". See docs/trtllm.md.'
 )
 _IMPORT_SECONDS = 600
+_QUOTED_LINES = 12
+"""How much of the end of a failed import's output its error repeats."""
+_FIXED_IN = Version("1.3.0rc24")
+"""The first release that was cut after the fixes for both penalties and seeds were merged."""
+_BIASES_FIXED_BY = Version("1.3.0rc29")
+"""The fault was still there after 1.3.0rc24. Which candidate first had the fix is not known, so this is the last."""
 
 
 def installed_line() -> Line | None:
-    """By feature, since early 1.3 candidates still build engines. Imports nothing."""
+    """The installed line, if any. It is told by feature, as early 1.3 candidates build engines. Imports nothing."""
     package = importlib.util.find_spec("tensorrt_llm")
     if package is None or package.origin is None:
         return None
@@ -43,7 +49,7 @@ def installed_line() -> Line | None:
 
 
 def installed_release() -> str:
-    """Empty for a checkout that was never installed."""
+    """The installed version, which is empty for a checkout that was never installed."""
     return installed_version("tensorrt_llm") or ""
 
 
@@ -55,7 +61,10 @@ def runtime_of(line: Line, settings: Settings) -> LlmRuntime:
 
 @functools.cache
 def require_import() -> None:
-    """In a process of its own, because a wrong CUDA or MPI library can end the one that imports it."""
+    """Raise unless TensorRT-LLM can be imported.
+
+    It is tried in a process of its own, because a wrong CUDA or MPI library can end the one that imports it.
+    """
     if installed_line() is None:
         raise SetupError(f"TensorRT-LLM is not installed. {INSTALL}")
     command = [sys.executable, "-c", "import tensorrt_llm"]
@@ -67,14 +76,9 @@ def require_import() -> None:
             f"importing TensorRT-LLM took more than {_IMPORT_SECONDS} s. Check MPI and the driver."
         ) from None
     if done.returncode:
-        said = "\n".join(done.stderr.decode(errors="replace").splitlines()[-12:])
+        lines = done.stderr.decode(errors="replace").splitlines()
+        said = "\n".join(lines[-_QUOTED_LINES:])
         raise SetupError(f"TensorRT-LLM is installed but fails to import (exit {done.returncode}):\n{said}\n{INSTALL}")
-
-
-_FIXED_IN = Version("1.3.0rc24")
-"""The first release that was cut after both fixes were merged."""
-_BIASES_FIXED_BY = Version("1.3.0rc29")
-"""The fault was still there after 1.3.0rc24. Which candidate first had the fix is not known, so this is the last."""
 
 
 def survives_mixed_biases(version: str) -> bool:

@@ -19,7 +19,7 @@ from enginegate.backends.trtllm.line import Line, runtime_of
 from enginegate.backends.trtllm.loaded import profile_of
 from enginegate.backends.trtllm.loading import llm_call, start_llm, why_no_logits
 from enginegate.backends.trtllm.requests import NO_END, chosen_token_logprobs, generate_call, sampling_call
-from enginegate.backends.trtllm.results import Raw, Reader, rank_report
+from enginegate.backends.trtllm.results import RawBeam, Reader, rank_report
 from enginegate.backends.trtllm.user_files import in_dtype
 from enginegate.contract import (
     Ability,
@@ -33,6 +33,7 @@ from enginegate.contract import (
     Profile,
     RankReport,
     Request,
+    Tokens,
 )
 from enginegate.errors import EngineDied, GateError, InputError
 from enginegate.modeling.loading import encode
@@ -43,13 +44,19 @@ ANSWER_SECONDS = 120
 
 
 class LlmEngine(Engine):
+    """Drives one `LLM`. It keeps apart the requests that could kill the executor, and notices if that dies."""
+
     def __init__(self, folder: Path, model: Path, job: Job, line: Line) -> None:
-        self._job, self._runtime = job, runtime_of(line, job.settings)
-        self._reader, built = Reader(model), Built.read(folder)
+        self._job = job
+        self._runtime = runtime_of(line, job.settings)
+        self._reader = Reader(model)
+        built = Built.read(folder)
         engine = built if built and built.build else None
         if job.adapters and engine and not engine.plugins.get("lora_plugin"):
             raise InputError(f"{folder} was built without --lora_plugin, so it cannot serve adapters.")
-        folder, retyped = in_dtype(folder, job) if self._runtime == "pytorch" else (folder, [])
+        retyped: list[str] = []
+        if self._runtime == "pytorch":
+            folder, retyped = in_dtype(folder, job)
         self._call, overridden = llm_call(folder, model, job, line, built=engine is not None)
         print(self._call)
         self.llm = start_llm(self._call, job)
@@ -60,7 +67,7 @@ class LlmEngine(Engine):
         self._adapter_ids: dict[Adapter, int] = {}
         self._waiter = ThreadPoolExecutor(1)
         self._submitted: dict[Future[Completion], Request] = {}
-        """Those that have not finished."""
+        """The submitted requests that have not finished."""
         self._refused: dict[Ability, str] = {}
         """What this configuration will not do, and why."""
         self._death: str | None = None
@@ -76,12 +83,14 @@ class LlmEngine(Engine):
         for batch in self._batches(requests):
             self._make_way(requests[batch[0]])
             started = {index: self._start(requests[index]) for index in batch}
-            done |= {index: self._finish(requests[index], *pending) for index, pending in started.items()}
+            for index, (pending, end) in started.items():
+                done[index] = self._finish(requests[index], pending, end)
         return [done[index] for index in range(len(requests))]
 
     def submit(self, request: Request) -> Future[Completion]:
         self._make_way(request)
-        future = self._waiter.submit(self._finish, request, *self._start(request))
+        pending, end = self._start(request)
+        future = self._waiter.submit(self._finish, request, pending, end)
         self._submitted[future] = request
         future.add_done_callback(self._submitted.pop)
         return future
@@ -89,16 +98,23 @@ class LlmEngine(Engine):
     def stream(self, request: Request) -> Iterator[Piece]:
         async def gather() -> list[Piece]:
             pending, _ = self._send(request, stream=True)
-            outputs = (partial.outputs[0] async for partial in pending)
-            return [Piece(tuple(output.token_ids_diff), output.text_diff) async for output in outputs]
+            pieces = []
+            async for partial in pending:
+                output = partial.outputs[0]
+                pieces.append(Piece(tuple(output.token_ids_diff), output.text_diff))
+            return pieces
 
         self._make_way(request)
         return iter(asyncio.run(gather()))
 
     def iterations(self) -> list[Iteration]:
-        steps = [json.loads(step) if isinstance(step, str) else step for step in self.llm.get_stats(timeout=2)]
-        counts = [(step["iter"], step.get("inflightBatchingStats") or {}) for step in steps]
-        return [Iteration(n, batch.get("numCtxTokens", 0), batch.get("numGenRequests", 0)) for n, batch in counts]
+        iterations = []
+        for step in self.llm.get_stats(timeout=2):
+            if isinstance(step, str):
+                step = json.loads(step)
+            batch = step.get("inflightBatchingStats") or {}
+            iterations.append(Iteration(step["iter"], batch.get("numCtxTokens", 0), batch.get("numGenRequests", 0)))
+        return iterations
 
     def report(self) -> RankReport:
         return rank_report(0, self._job.device)
@@ -112,7 +128,7 @@ class LlmEngine(Engine):
         return replace(self._profile, lacks=lacks, overridden=self._overridden, evidence=evidence)
 
     def memory_bytes(self) -> int:
-        """The driver's alone. A result that it kept would hold its logits."""
+        """The memory of the driver's tensors alone. A result that it kept would hold its logits."""
         return tensor_bytes(torch.device("cpu"))
 
     def save(self, out: Path) -> None:
@@ -132,10 +148,12 @@ class LlmEngine(Engine):
         def serve(request: Request) -> Completion:
             return self.generate([request])[0]
 
-        if not self._reader.tokens_only and (reason := results.refusal(serve, results.SMALLEST)):
-            self._give_up_logits(reason)
-        if not self._reader.tokens_only and (reason := results.refusal(serve, results.SCORED)):
-            self._refused |= {"prompt scores": reason, "logits": reason}
+        if not self._reader.tokens_only:
+            reason = results.refusal(serve, results.SMALLEST)
+            if reason:
+                self._give_up_logits(reason)
+            elif reason := results.refusal(serve, results.SCORED):
+                self._refused |= {"prompt scores": reason, "logits": reason}
         self._refused |= results.refused_settings(serve)
 
     def _can_share(self, one: Request, other: Request) -> bool:
@@ -157,10 +175,14 @@ class LlmEngine(Engine):
         return batches
 
     def _make_way(self, request: Request) -> None:
-        wait([future for future, other in self._submitted.copy().items() if not self._can_share(request, other)])
+        """Wait for the submitted requests that must not share a step with this one."""
+        submitted = self._submitted.copy()
+        wait([future for future, other in submitted.items() if not self._can_share(request, other)])
 
     def _start(self, request: Request) -> tuple[Any, int]:
-        if (request.score_prompt or request.return_logits) and (reason := self._refused.get("prompt scores")):
+        """As `_send`, except that a request which is refused at once has its Completion for a pending result."""
+        reason = self._refused.get("prompt scores")
+        if reason and (request.score_prompt or request.return_logits):
             return Completion(error=reason), NO_END
         try:
             return self._send(request, stream=False)
@@ -172,7 +194,10 @@ class LlmEngine(Engine):
             return self._failed(request, error), NO_END
 
     def _failed(self, request: Request, error: Exception) -> Completion:
-        """An executor that dies fails its requests just as it refuses a bad one, so see whether it still serves."""
+        """The completion of a request that raised an error. Raises EngineDied if the executor is gone.
+
+        An executor that dies fails its requests just as it refuses a bad one, so see whether it still serves.
+        """
         said = str(error) or repr(error)
         if not self._still_serves(beside=request):
             self._death = f"TensorRT-LLM's executor stopped, and serves no more requests. Its last error: {said}"
@@ -182,15 +207,20 @@ class LlmEngine(Engine):
         return Completion(error=said)
 
     def _still_serves(self, beside: Request) -> bool:
-        """The rest of that request's batch may still be running, so this one must be able to join it."""
-        request = replace(results.SMALLEST, beams=self._job.settings.beams if self._runtime == "pytorch" else 1)
+        """Whether the executor answers one more small request.
+
+        The rest of the batch of `beside` may still be running, so this one must be able to join it.
+        """
+        beams = self._job.settings.beams if self._runtime == "pytorch" else 1
+        request = replace(results.SMALLEST, beams=beams)
         if not self._can_share(request, beside) and self._can_share(beside, beside):
             request = replace(request, logit_bias=((0, 0.0),))  # the others all have a bias
         answered: Future[bool] = Future()
 
         def ask() -> None:
             try:
-                self._send(request, stream=False, logits=False)[0].result()
+                pending, _ = self._send(request, stream=False, logits=False)
+                pending.result()
             except Exception:
                 answered.set_result(False)
             else:
@@ -202,20 +232,25 @@ class LlmEngine(Engine):
         return answered.done() and answered.result()
 
     def _send(self, request: Request, stream: bool, logits: bool = True) -> tuple[Any, int]:
+        """Hand a request to the LLM. Returns its pending result, and the token that was sent as `end_id`."""
         tokens = encode(self._reader.tokenizer, request.prompt)
         if not tokens:
             raise InputError("the prompt is empty")  # 1.2 raises IndexError
-        prompt: str | list[int] = request.prompt if isinstance(request.prompt, str) else list(tokens)
-        if isinstance(request.prompt, Chat):
-            turns = [{"role": role, "content": content} for role, content in request.prompt.turns]
-            prompt = self.llm.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        prompt = self._prompt_to_send(request, tokens)
         bias = torch.zeros(self._reader.vocab if request.logit_bias else 0)
         for token, amount in request.logit_bias:
             bias[token] += amount
         if request.adapter:
             self._adapter_ids.setdefault(request.adapter, len(self._adapter_ids) + 1)
-        ends, logits = self._reader.end_tokens, logits and not self._reader.tokens_only
-        sampling = sampling_call(request, self._runtime, ends, len(tokens), bias, logits, self._chosen_only)
+        sampling = sampling_call(
+            request,
+            self._runtime,
+            self._reader.end_tokens,
+            prompt_length=len(tokens),
+            bias=bias,
+            logits=logits and not self._reader.tokens_only,
+            chosen_only=self._chosen_only,
+        )
         call = generate_call(request, prompt, sampling, self._runtime, self._adapter_ids, stream)
         parameters = sampling.run()
         if request.stop:
@@ -224,7 +259,18 @@ class LlmEngine(Engine):
         call = replace(call, arguments={**call.arguments, "sampling_params": parameters})
         return call.run(on=self.llm), sampling.arguments.get("end_id", NO_END)
 
+    def _prompt_to_send(self, request: Request, tokens: Tokens) -> str | list[int]:
+        """A text or a chat goes as text, for the LLM to tokenize itself."""
+        if isinstance(request.prompt, str):
+            return request.prompt
+        if isinstance(request.prompt, Chat):
+            turns = [{"role": role, "content": content} for role, content in request.prompt.turns]
+            text: str = self.llm.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+            return text
+        return list(tokens)
+
     def _finish(self, request: Request, pending: Any, end: int) -> Completion:
+        """Wait for what `_start` returned, and read it."""
         if isinstance(pending, Completion):
             return pending
         if self._death:  # the answer may never come
@@ -233,16 +279,26 @@ class LlmEngine(Engine):
             result = pending.result()
         except Exception as error:
             return self._failed(request, error)
-        if odd := [output.finish_reason for output in result.outputs if output.finish_reason not in ("stop", "length")]:
-            said = getattr(result, "error", None) or f"the request ended as {odd[0]}"
-            return self._failed(request, self._request_error(said))
+        for output in result.outputs:
+            if output.finish_reason not in ("stop", "length"):
+                said = getattr(result, "error", None) or f"the request ended as {output.finish_reason}"
+                return self._failed(request, self._request_error(said))
         beams = [
-            Raw(tuple(o.token_ids), o.finish_reason == "stop", o.text, o.generation_logits, o.cumulative_logprob)
-            for o in result.outputs
+            RawBeam(
+                tokens=tuple(output.token_ids),
+                stopped=output.finish_reason == "stop",
+                text=output.text,
+                logits=output.generation_logits,
+                total=output.cumulative_logprob,
+            )
+            for output in result.outputs
         ]
+        reused = self._reused_tokens(result)
+        prompt = tuple(result.prompt_token_ids)
+        return self._reader.completion(request, prompt, beams, result.context_logits, end, reused)
+
+    def _reused_tokens(self, result: Any) -> int:
+        """The result's own count if it has one, or else the tokens of the blocks that its metrics count."""
         metrics = result.outputs[0].request_perf_metrics
-        reused = metrics.kv_cache_metrics.num_reused_blocks * self._profile.block_tokens if metrics else 0
-        reused = getattr(result, "cached_tokens", 0) or reused
-        return self._reader.completion(
-            request, tuple(result.prompt_token_ids), beams, result.context_logits, end, reused
-        )
+        blocks: int = metrics.kv_cache_metrics.num_reused_blocks if metrics else 0
+        return getattr(result, "cached_tokens", 0) or blocks * self._profile.block_tokens

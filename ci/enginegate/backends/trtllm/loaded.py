@@ -10,25 +10,38 @@ from enginegate.contract import BLOCK_TOKENS, Ability, Evidence, Job, Profile
 
 
 def profile_of(arguments: Any, folder: Path, job: Job, runtime: LlmRuntime, engine: Built | None) -> Profile:
-    """`arguments` are the LLM's own. `engine` is None unless `folder` holds one that was built beforehand."""
+    """The profile of a loaded LLM, whose own `args` are `arguments`.
+
+    `engine` is None unless `folder` holds one that was built beforehand.
+    """
+    on_pytorch = runtime == "pytorch"
+    release = installed_release()
     lacks = _engine_lacks(job, engine) if runtime == "engine" else {}
-    on_pytorch, release = runtime == "pytorch", installed_release()
     if on_pytorch and not survives_mixed_biases(release):
         lacks["mixed biases"] = "a batch in which only some requests have a bias can kill this release's executor"
     # The other sampler is the engines' own, which has neither gap.
     has_gaps = on_pytorch and job.options.get("sampler_type") != "TRTLLMSampler"
-    evidence = [_echo(arguments, job)]
+
+    evidence = [_loaded_settings(arguments, job)]
     if engine:
-        evidence = [engine.against(job, (folder / RANKS_FILE).is_file()), *rank_evidence(folder, job)]
+        ours = (folder / RANKS_FILE).is_file()
+        evidence = [engine.against(job, ours), *rank_evidence(folder, job)]
+
+    overridden = []
     in_driver = job.settings.ranks == 1 and arguments.gather_generation_logits
-    moved = "the model runs in the driver's own process, as TensorRT-LLM does when it gathers logits on one GPU"
+    if in_driver and not job.options.get("gather_generation_logits"):
+        overridden.append(
+            "the model runs in the driver's own process, as TensorRT-LLM does when it gathers logits on one GPU"
+        )
+
+    overlaps_steps = on_pytorch and not arguments.disable_overlap_scheduler
     return Profile(
         max_length=sequence_limit(job),
-        max_prompt=engine.longest_prompt(bool(job.settings.prefill_chunk)) if engine else None,
+        max_prompt=engine.longest_prompt(chunked=bool(job.settings.prefill_chunk)) if engine else None,
         lacks=lacks,
-        overridden=(moved,) if in_driver and not job.options.get("gather_generation_logits") else (),
+        overridden=tuple(overridden),
         evidence=tuple(evidence),
-        lookahead=int(on_pytorch and not arguments.disable_overlap_scheduler),
+        lookahead=1 if overlaps_steps else 0,
         block_tokens=_block_tokens(arguments, engine),
         fp8_attention=on_pytorch and job.settings.kv_cache == "fp8",
         known_gaps=known_gaps(release) if has_gaps else {},
@@ -57,9 +70,10 @@ def _engine_lacks(job: Job, engine: Built | None) -> dict[Ability, str]:
     return lacks
 
 
-def _echo(arguments: Any, job: Job) -> Evidence:
-    """The ranks' tensors are out of reach, so this is only what the LLM says that it loaded."""
-    settings, formats = job.settings, getattr(arguments, "quant_config", None)
+def _loaded_settings(arguments: Any, job: Job) -> Evidence:
+    """What the LLM says that it loaded, set against the settings. The ranks' tensors are out of reach."""
+    settings = job.settings
+    formats = getattr(arguments, "quant_config", None)
     said = {
         "tp": arguments.tensor_parallel_size,
         "pp": arguments.pipeline_parallel_size,
@@ -69,9 +83,11 @@ def _echo(arguments: Any, job: Job) -> Evidence:
         said["ep"] = arguments.moe_expert_parallel_size
     if settings.kv_cache:
         said["kv_cache"] = quant_name(getattr(formats, "kv_cache_quant_algo", None)) or arguments.kv_cache_config.dtype
-    wrong = [
-        f"{name} is {v}, not {getattr(settings, name)}" for name, v in said.items() if v != getattr(settings, name)
-    ]
+    wrong = []
+    for name, value in said.items():
+        asked = getattr(settings, name)
+        if value != asked:
+            wrong.append(f"{name} is {value}, not {asked}")
     if job.options.get("speculative_config"):
         said["speculation"] = "on" if arguments.speculative_config else "off"
         if not arguments.speculative_config:

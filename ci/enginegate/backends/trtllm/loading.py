@@ -19,6 +19,7 @@ KV_CACHE_SHARE = 0.4
 """Of the free GPU memory. TensorRT-LLM's own 0.9 would leave the reference no room."""
 _LEAVES_ROOM = f"kv_cache_config.free_gpu_memory_fraction={KV_CACHE_SHARE}, to leave the reference room"
 HOST_ADAPTERS = 8
+"""The fewest adapters that the host's cache has room for."""
 LLM_CLASSES = {"engine": "tensorrt_llm._tensorrt_engine:LLM", "pytorch": "tensorrt_llm:LLM"}
 _EMBEDDINGS = {"vocab": "SHARDING_ALONG_VOCAB", "hidden": "SHARDING_ALONG_HIDDEN"}
 _SERVER_ONLY = ("allow_request_chat_template", "disagg_cluster", "internal_request_auth_key")
@@ -28,39 +29,56 @@ _NESTED = {
     "lora_config": "tensorrt_llm.lora_helper:LoraConfig",
     "extended_runtime_perf_knob_config": "tensorrt_llm.llmapi:ExtendedRuntimePerfKnobConfig",
 }
+"""The options that are mappings of their own, each with the class that `LLM` takes it as."""
 
 
 def runner_call(folder: Path, job: Job, rank: int) -> Call:
+    """The call that loads one rank's engine into a ModelRunner."""
     fp32_acc = job.settings.context_fmha == "fp32_acc"
     arguments = {"engine_dir": str(folder), "rank": rank, "enable_context_fmha_fp32_acc": fp32_acc}
     return Call("tensorrt_llm.runtime:ModelRunner.from_dir", arguments)
 
 
 def llm_call(folder: Path, tokenizer: Path, job: Job, line: Line, built: bool) -> tuple[Call, list[str]]:
-    """Also returns what was overridden. The settings come first, then the user's options, then what probes need."""
-    on_engine = runtime_of(line, job.settings) == "engine"
-    ours = _common(job, line) | (_for_engine(job, built) if on_engine else _for_pytorch(job))
+    """The call that makes the LLM, and a line on each place where it departs from the user's options.
+
+    The settings come first, then the user's options, then what probes need.
+    """
+    if runtime_of(line, job.settings) == "engine":
+        llm_class = LLM_CLASSES["engine"]
+        ours = _common(job, line) | _for_engine(job, built)
+    else:
+        llm_class = LLM_CLASSES["pytorch"]
+        ours = _common(job, line) | _for_pytorch(job)
+
     theirs = {name: value for name, value in job.options.items() if name not in ("backend", *_SERVER_ONLY)}
     overridden = _unstated(ours, theirs, built) if job.options else []
     overridden += [f"{name} left out, since only a server uses it" for name in _SERVER_ONLY if name in job.options]
     arguments = ours | theirs
-    for name in _NESTED.keys() & ours.keys():
-        arguments[name] = ours[name] | (theirs.get(name) or {})
-    if (arguments["kv_cache_config"]["free_gpu_memory_fraction"] or 1) > KV_CACHE_SHARE:
-        arguments["kv_cache_config"]["free_gpu_memory_fraction"] = KV_CACHE_SHARE
+    for name in _NESTED:
+        if name in ours:
+            arguments[name] = ours[name] | (theirs.get(name) or {})
+
+    cache = arguments["kv_cache_config"]
+    share = cache["free_gpu_memory_fraction"]
+    if not share or share > KV_CACHE_SHARE:
+        cache["free_gpu_memory_fraction"] = KV_CACHE_SHARE
         overridden.append(_LEAVES_ROOM)
     for name, (value, why) in _required(job, line).items():
         if job.options and (name not in theirs or theirs[name] != value):
             overridden.append(f"{name}={value}, {why}")
         arguments[name] = value
-    for name in _NESTED.keys() & arguments.keys():
-        arguments[name] = arguments[name] and Call(_NESTED[name], arguments[name])
+
+    for name, nested_class in _NESTED.items():
+        if arguments.get(name):
+            arguments[name] = Call(nested_class, arguments[name])
     places = {"model": str(folder), "tokenizer": str(tokenizer), "trust_remote_code": job.trusted}
-    return Call(LLM_CLASSES["engine" if on_engine else "pytorch"], places | arguments | places), overridden
+    # Twice, so that these are printed first and no option replaces them.
+    return Call(llm_class, places | arguments | places), overridden
 
 
 def conversion_call(options: Mapping[str, Any]) -> Call:
-    """The function with which trtllm-serve makes arguments of its options file. It edits what it is given."""
+    """The call with which trtllm-serve makes arguments of its options file. It edits them, so it gets a copy."""
     arguments = {"llm_args": {}, "llm_args_dict": copy.deepcopy(options)}
     return Call("tensorrt_llm.llmapi.llm_args:update_llm_args_with_extra_dict", arguments)
 
@@ -69,14 +87,14 @@ def start_llm(call: Call, job: Job) -> Any:
     """Runs `llm_call`'s call, with the user's options read as trtllm-serve reads them."""
     if not job.options:
         return call.run()
-    ours = {name: value for name, value in call.arguments.items() if isinstance(value, Call)}
-    plain = {name: value for name, value in call.arguments.items() if name not in ours}
+    nested = {name: value for name, value in call.arguments.items() if isinstance(value, Call)}
+    plain = {name: value for name, value in call.arguments.items() if name not in nested}
     try:
         converted = conversion_call(plain).run()
     except (TypeError, ValueError) as error:
         raise _refused(error) from None
     try:
-        return replace(call, arguments=converted | ours).run()
+        return replace(call, arguments=converted | nested).run()
     except pydantic.ValidationError as error:
         raise _refused(error) from None
 
@@ -96,7 +114,9 @@ def why_no_logits(job: Job) -> str | None:
 
 
 def _common(job: Job, line: Line) -> dict[str, Any]:
+    """The settings as arguments that both of the LLM classes take."""
     settings = job.settings
+    runtime = runtime_of(line, settings)
     arguments: dict[str, Any] = {
         "tensor_parallel_size": settings.tp,
         "pipeline_parallel_size": settings.pp,
@@ -106,13 +126,13 @@ def _common(job: Job, line: Line) -> dict[str, Any]:
             "enable_block_reuse": settings.block_reuse and not tunes_prompts(job),
         },
     }
-    if settings.kv_cache and runtime_of(line, settings) == "pytorch":
+    if settings.kv_cache and runtime == "pytorch":
         arguments["kv_cache_config"]["dtype"] = settings.kv_cache
     if settings.ep > 1:
         arguments |= {"moe_tensor_parallel_size": settings.tp // settings.ep, "moe_expert_parallel_size": settings.ep}
     if "guides" in job.extras:
         arguments["guided_decoding_backend"] = "xgrammar"
-    if lora := lora_of(job, runtime_of(line, settings)):
+    if lora := lora_of(job, runtime):
         # With no lora_dir, an adapter's own tokenizer cannot replace the model's.
         arguments["enable_lora"] = True
         arguments["lora_config"] = {
@@ -124,7 +144,7 @@ def _common(job: Job, line: Line) -> dict[str, Any]:
         }
         # The swap suits an engine's fused MLP. A user's own lora_config is judged as their server would read it.
         if "mlp_gate_up" in lora.modules and not job.options.get("lora_config"):
-            arguments["lora_config"]["swap_gate_up_proj_lora_b_weight"] = runtime_of(line, settings) != "pytorch"
+            arguments["lora_config"]["swap_gate_up_proj_lora_b_weight"] = runtime != "pytorch"
     return arguments
 
 
@@ -136,9 +156,9 @@ def _for_engine(job: Job, built: bool) -> dict[str, Any]:
     if tunes_prompts(job):
         arguments |= {"enable_prompt_adapter": True, "max_prompt_adapter_token": VIRTUAL_TOKENS}
     if not built:
-        embedding = _EMBEDDINGS.get(settings.embedding, "NONE")
-        arguments |= {"dtype": settings.dtype, "build_config": build_config_call(job)}
-        arguments["embedding_parallel_mode"] = embedding
+        arguments["dtype"] = settings.dtype
+        arguments["build_config"] = build_config_call(job)
+        arguments["embedding_parallel_mode"] = _EMBEDDINGS.get(settings.embedding, "NONE")
     return arguments
 
 
@@ -154,15 +174,17 @@ def _for_pytorch(job: Job) -> dict[str, Any]:
 
 
 def _required(job: Job, line: Line) -> dict[str, tuple[object, str]]:
+    """The arguments that the probes need whatever the user's options say, each with its value and its reason."""
+    runtime = runtime_of(line, job.settings)
     required: dict[str, tuple[object, str]] = {}
     # The PyTorch runtime returns logits without this, which on one GPU moves the model into the driver's process.
-    if runtime_of(line, job.settings) == "engine" and not why_no_logits(job):
+    if runtime == "engine" and not why_no_logits(job):
         required["gather_generation_logits"] = (True, "to read the logits")
     if job.options.get("skip_tokenizer_init"):
         required["skip_tokenizer_init"] = (False, "to send text")
     if job.options.get("num_postprocess_workers"):
         required["num_postprocess_workers"] = (0, "because those workers drop the logits")
-    if runtime_of(line, job.settings) == "pytorch":
+    if runtime == "pytorch":
         if job.options.get("max_beam_width", job.settings.beams) != job.settings.beams:
             required["max_beam_width"] = (job.settings.beams, "because every request must have that width")
         if "statistics" in job.extras:
@@ -176,8 +198,11 @@ def _required(job: Job, line: Line) -> dict[str, tuple[object, str]]:
 
 def _unstated(ours: Mapping[str, Any], theirs: Mapping[str, Any], built: bool) -> list[str]:
     """Limits that the user's options leave to trtllm-serve, whose defaults are not ours."""
-    names = () if built else ("max_batch_size", "max_seq_len")
-    found = [f"{name}={ours[name]}, which the options do not set" for name in names if name in ours.keys() - theirs]
+    found = []
+    if not built:
+        for name in ("max_batch_size", "max_seq_len"):
+            if name in ours and name not in theirs:
+                found.append(f"{name}={ours[name]}, which the options do not set")
     if "free_gpu_memory_fraction" not in (theirs.get("kv_cache_config") or {}):
         found.append(_LEAVES_ROOM)
     return found

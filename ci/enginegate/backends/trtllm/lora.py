@@ -1,5 +1,6 @@
 """What TensorRT-LLM must be told about a job's adapters before it serves any."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,10 @@ from enginegate.contract import Adapter, Job
 from enginegate.errors import InputError, unknown
 
 FAMILIES_WITHOUT_LORA = ("gpt2", "gptj")
-_DEFAULT_RANK = 64
+_PLANNED_RANK = 64
+"""The rank to plan for where an adapter is not yet on disk and the settings name none."""
+_PEFT_DEFAULT_RANK = 8
+"""The rank of an adapter whose config states none."""
 _ROLES = {
     "q_proj": "attn_q",
     "k_proj": "attn_k",
@@ -28,12 +32,15 @@ _ROLES = {
     "w3": "moe_gate",
     "gate": "moe_router",
 }
-# The engine's Phi-3 keeps gate and up as one matrix, whatever the checkpoint calls it.
+"""TensorRT-LLM's name for each module that an adapter may target."""
 _PHI3_ENGINE_ROLES = {"gate_up_proj": "mlp_h_to_4h", "up_proj": "mlp_h_to_4h"}
+"""The engine's Phi-3 keeps gate and up as one matrix, whatever the checkpoint calls it."""
 
 
 @dataclass(frozen=True)
 class Lora:
+    """A job's LoRA adapters taken together: every module that any of them targets, and their highest rank."""
+
     modules: dict[str, str]
     """From TensorRT-LLM's names to the checkpoint's."""
     rank: int
@@ -55,22 +62,36 @@ def tunes_prompts(job: Job) -> bool:
 
 
 def lora_of(job: Job, runtime: LlmRuntime) -> Lora | None:
-    """Adapters that are only planned, and not yet on disk, are taken to have the model's `lora_targets`."""
+    """The job's LoRA adapters, if it has any.
+
+    Adapters that are only planned, and not yet on disk, are taken to have the model's `lora_targets`.
+    """
     adapters = [adapter for adapter in job.adapters if not is_prompt_tuning(adapter)]
     if not adapters:
         return None
     planned: dict[str, Any] = {
-        "r": job.settings.lora_rank or _DEFAULT_RANK,
+        "r": job.settings.lora_rank or _PLANNED_RANK,
         "target_modules": job.lora_targets or "q_proj",
     }
-    roles = _ROLES | (_PHI3_ENGINE_ROLES if runtime != "pytorch" and job.shape.family.startswith("phi3") else {})
-    modules, ranks = {}, []
+    roles = _ROLES
+    if runtime != "pytorch" and job.shape.family.startswith("phi3"):
+        roles = _ROLES | _PHI3_ENGINE_ROLES
+    modules = {}
+    ranks = []
     for adapter in adapters:
         config = adapter_config(adapter.path) if adapter.path.is_dir() else planned
-        ranks += [config.get("r", 8), *config.get("rank_pattern", {}).values()]
-        targets = config.get("target_modules") or ()
-        for target in (name.rpartition(".")[2] for name in ([targets] if isinstance(targets, str) else targets)):
+        ranks.append(config.get("r", _PEFT_DEFAULT_RANK))
+        ranks += config.get("rank_pattern", {}).values()
+        for target in _targets(config):
             if target not in roles:
                 raise InputError(f"{adapter.path}: TensorRT-LLM cannot adapt this: {unknown('module', target, roles)}")
             modules[roles[target]] = target
-    return Lora(dict(sorted(modules.items())), max(ranks), len(adapters), adapters[0])
+    return Lora(modules=dict(sorted(modules.items())), rank=max(ranks), count=len(adapters), example=adapters[0])
+
+
+def _targets(config: Mapping[str, Any]) -> list[str]:
+    """The modules that an adapter's config targets, each by the last part of its name."""
+    targets = config.get("target_modules") or ()
+    if isinstance(targets, str):
+        targets = [targets]
+    return [name.rpartition(".")[2] for name in targets]

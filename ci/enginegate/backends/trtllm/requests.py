@@ -11,10 +11,12 @@ from enginegate.backends.trtllm.calls import Call, resolve
 from enginegate.backends.trtllm.line import LlmRuntime
 from enginegate.backends.trtllm.loading import LLM_CLASSES
 from enginegate.backends.trtllm.lora import is_prompt_tuning
-from enginegate.contract import Adapter, Chat, Request, Tokens
+from enginegate.contract import Adapter, Chat, Request, Sampling, Tokens
 
 NO_END = -1
+"""An `end_id` that no token has."""
 _GUIDES = {"json": "json_object", "schema": "json", "regex": "regex", "grammar": "grammar"}
+"""GuidedDecodingParams' keyword for each kind of guide."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,20 @@ class Processor:
         import torch
 
         with torch.cuda.stream(torch.cuda.ExternalStream(stream_ptr)) if stream_ptr else contextlib.nullcontext():
-            self.edit(list(token_ids[0][self.prompt_length :]), logits.view(-1, logits.shape[-1])[-1])
+            generated = list(token_ids[0][self.prompt_length :])
+            last_row = logits.view(-1, logits.shape[-1])[-1]
+            self.edit(generated, last_row)
 
 
 def stop_tokens(request: Request, end_tokens: Tokens) -> Tokens:
-    """The first is sent as the end token, which alone finishes a beam."""
-    return request.stop_tokens + (() if request.ignore_eos else end_tokens)
+    """The tokens that end this request. For beams the first is sent as the end token, which alone finishes a beam."""
+    if request.ignore_eos:
+        return request.stop_tokens
+    return request.stop_tokens + end_tokens
 
 
 def is_steered(request: Request) -> bool:
-    """TensorRT-LLM edits such a request's logits in place, so what it returns may not be the model's."""
+    """Whether TensorRT-LLM edits this request's logits in place, so that those it returns may not be the model's."""
     return bool(request.processor or request.guide or request.logit_bias or request.sampling.repetition_penalty != 1)
 
 
@@ -58,35 +64,28 @@ def sampling_call(
     logits: bool = True,
     chosen_only: int = 1,
 ) -> Call:
-    """`bias` is the request's logit bias as a vector. `chosen_only` is what `chosen_token_logprobs` returned."""
-    stops, sampling = stop_tokens(request, end_tokens), request.sampling
+    """The call that makes a request's SamplingParams.
+
+    `bias` is the request's logit bias as a vector. `chosen_only` is what `chosen_token_logprobs` returned.
+    """
+    sampling = request.sampling
     arguments: dict[str, Any] = {
         "max_tokens": request.max_tokens,
         "add_special_tokens": not isinstance(request.prompt, Chat),
         "return_context_logits": request.score_prompt or request.return_logits,
         "return_perf_metrics": True,
     }
-    if stops or request.stop:
-        # ignore_eos would drop the stop words too. What stopped the output stays in it, with its logits.
-        end = (
-            stops[0]
-            if request.beams > 1 and stops
-            else NO_END
-            if request.ignore_eos
-            else next(iter(end_tokens), NO_END)
-        )
-        arguments |= {"end_id": end, "pad_id": max(end, 0), "include_stop_str_in_output": True}
-        arguments |= {"stop_token_ids": [token for token in stops if token != end] or None}
-        arguments |= {"stop": list(request.stop) or None}
-    else:
-        arguments["ignore_eos"] = True
+    arguments |= _stopping_arguments(request, end_tokens)
     if request.beams > 1:
         # A beam's logits are those of its slot, not of its ancestors, so only its total is asked for.
         arguments |= {"use_beam_search": True, "n": request.beams, "best_of": request.beams, "length_penalty": 0.0}
-        arguments |= {"logprobs": chosen_only} if runtime == "pytorch" else {"_return_log_probs": True}
+        if runtime == "pytorch":
+            arguments["logprobs"] = chosen_only
+        else:
+            arguments["_return_log_probs"] = True
     else:
         arguments["return_generation_logits"] = logits and not is_steered(request)
-        arguments |= _drawing(request, "seed") if sampling.temperature else {"top_k": 1}
+        arguments |= _drawing_arguments(sampling, seed_name="seed")
     if sampling.repetition_penalty != 1:
         arguments["repetition_penalty"] = float(sampling.repetition_penalty)
     if request.logit_bias:
@@ -104,25 +103,33 @@ def generate_call(
     prompt: str | list[int],
     sampling: Call,
     runtime: LlmRuntime,
-    ids: Mapping[Adapter, int],
+    adapter_ids: Mapping[Adapter, int],
     stream: bool,
 ) -> Call:
+    """The call that hands one request to an LLM."""
     arguments: dict[str, Any] = {"inputs": prompt, "sampling_params": sampling, "streaming": stream}
     if sampling.arguments["return_context_logits"] and runtime == "pytorch":
         # A reused prefix would silently shorten the context logits. A salt of its own shares no block.
         arguments["cache_salt"] = uuid.uuid4().hex
-    if (adapter := request.adapter) and is_prompt_tuning(adapter):
-        names = ("prompt_adapter_name", "prompt_adapter_id", "prompt_adapter_local_path")
-        fields = dict(zip(names, (adapter.name, ids[adapter], str(adapter.path)), strict=True))
+    adapter = request.adapter
+    if adapter and is_prompt_tuning(adapter):
+        fields = {
+            "prompt_adapter_name": adapter.name,
+            "prompt_adapter_id": adapter_ids[adapter],
+            "prompt_adapter_local_path": str(adapter.path),
+        }
         arguments["prompt_adapter_request"] = Call("tensorrt_llm.executor.request:PromptAdapterRequest", fields)
     elif adapter:
-        fields = {"lora_name": adapter.name, "lora_int_id": ids[adapter], "lora_path": str(adapter.path)}
+        fields = {"lora_name": adapter.name, "lora_int_id": adapter_ids[adapter], "lora_path": str(adapter.path)}
         arguments["lora_request"] = Call("tensorrt_llm.executor.request:LoRARequest", fields)
     return Call(f"{LLM_CLASSES[runtime]}.generate_async", arguments)
 
 
 def runner_generate_call(requests: Sequence[Request], prompts: Sequence[Any], end_tokens: Tokens) -> Call:
-    """The older runner takes one set of settings for a whole batch, so these requests differ only in length."""
+    """The call that runs a batch on ModelRunner.
+
+    That takes one set of settings for a whole batch, so these requests differ only in length.
+    """
     first = requests[0]
     stops = stop_tokens(first, end_tokens)
     arguments: dict[str, Any] = {
@@ -138,14 +145,41 @@ def runner_generate_call(requests: Sequence[Request], prompts: Sequence[Any], en
     if first.beams > 1:
         arguments |= {"length_penalty": 0.0, "output_cum_log_probs": True}
     else:
-        arguments |= _drawing(first, "random_seed") if first.sampling.temperature else {"top_k": 1}
+        arguments |= _drawing_arguments(first.sampling, seed_name="random_seed")
         arguments["output_generation_logits"] = True
-        arguments["stop_words_list"] = [[[token] for token in stops]] * len(requests) if stops else None
+        stop_words = [[token] for token in stops]
+        arguments["stop_words_list"] = [stop_words] * len(requests) if stops else None
     return Call("tensorrt_llm.runtime:ModelRunner.generate", arguments)
 
 
-def _drawing(request: Request, seed_name: str) -> dict[str, Any]:
+def _stopping_arguments(request: Request, end_tokens: Tokens) -> dict[str, Any]:
+    stops = stop_tokens(request, end_tokens)
+    if not stops and not request.stop:
+        return {"ignore_eos": True}
+    # ignore_eos would drop the stop words too, so NO_END takes its place.
+    if request.beams > 1 and stops:
+        end = stops[0]
+    elif end_tokens and not request.ignore_eos:
+        end = end_tokens[0]
+    else:
+        end = NO_END
+    return {
+        "end_id": end,
+        "pad_id": max(end, 0),
+        "include_stop_str_in_output": True,  # what stopped the output stays in it, with its logits
+        "stop_token_ids": [token for token in stops if token != end] or None,
+        "stop": list(request.stop) or None,
+    }
+
+
+def _drawing_arguments(sampling: Sampling, seed_name: str) -> dict[str, Any]:
+    """How each token is drawn: greedily, or at the request's temperature."""
+    if not sampling.temperature:
+        return {"top_k": 1}
     # With neither top-k nor top-p, an engine is greedy whatever the temperature.
-    sampling = request.sampling
-    drawing = {"temperature": float(sampling.temperature), "top_p": float(sampling.top_p), seed_name: sampling.seed}
-    return drawing | {"top_k": sampling.top_k}
+    return {
+        "temperature": float(sampling.temperature),
+        "top_p": float(sampling.top_p),
+        seed_name: sampling.seed,
+        "top_k": sampling.top_k,
+    }

@@ -14,9 +14,21 @@ from enginegate.modeling import loading
 from enginegate.modeling.tensors import score
 from enginegate.plan.machine import Machine
 
+Serve = Callable[[Request], Completion]
+
+SMALLEST = Request((0,), 1)
+"""Any living engine serves this at once."""
+SCORED = Request((0, 0), 1, score_prompt=True)
+"""The smallest request that needs context logits."""
+_SETTINGS: dict[Ability, Request] = {
+    "logit bias": replace(SMALLEST, logit_bias=((0, 1.0),)),
+    "penalties": replace(SMALLEST, sampling=Sampling(repetition_penalty=1.5)),
+}
+"""A request for each setting that the user's options may rule out."""
+
 
 @dataclass(frozen=True)
-class Raw:
+class RawBeam:
     """One beam, as the engine gave it."""
 
     tokens: Tokens
@@ -24,6 +36,7 @@ class Raw:
     text: str | None
     logits: Any
     total: float | None
+    """Its cumulative log-probability."""
 
 
 class NoLogits(SetupError):
@@ -31,17 +44,20 @@ class NoLogits(SetupError):
 
 
 class Reader:
+    """Makes completions of the beams and logits that TensorRT-LLM returns for one model."""
+
     def __init__(self, model: Path) -> None:
         self.tokens_only = False
         """The generated tokens come with no logits."""
         config = loading.load_config(model)
-        self.tokenizer, self.end_tokens = loading.load_tokenizer(model), loading.end_tokens(model, config)
+        self.tokenizer = loading.load_tokenizer(model)
+        self.end_tokens = loading.end_tokens(model, config)
         self.vocab: int = config.vocab_size
 
     def completion(
-        self, request: Request, prompt: Tokens, beams: Sequence[Raw], context: Any, end: int, reused: int = 0
+        self, request: Request, prompt: Tokens, beams: Sequence[RawBeam], context: Any, end: int, reused: int = 0
     ) -> Completion:
-        """`end` is the token that was sent as `end_id`."""
+        """Read one request's result. `context` is its context logits, and `end` the token sent as `end_id`."""
         outputs = tuple(self._output(request, beam, end) for beam in beams)
         if not request.score_prompt and not request.return_logits:
             return Completion(prompt, outputs, reused_tokens=reused)
@@ -50,38 +66,61 @@ class Reader:
             return Completion(error=f"{len(rows)} rows of context logits for {len(prompt)} tokens: a prefix was reused")
         rows = rows[-len(prompt) :]  # a tuned prompt's virtual tokens come first
         scores = score(rows, prompt[1:]) if request.score_prompt else None
-        return Completion(prompt, outputs, scores, rows.numpy() if request.return_logits else None, reused)
+        logits = rows.numpy() if request.return_logits else None
+        return Completion(prompt, outputs, scores, logits, reused)
 
-    def _output(self, request: Request, raw: Raw, end: int) -> Output:
-        stops, tokens = stop_tokens(request, self.end_tokens), raw.tokens
-        text = self._text(raw)
-        if found := [stop for stop in request.stop if stop in text] if raw.stopped else []:
-            # The engine matches a stop string's tokens. Other spellings of it are cut from the text afterwards.
-            lengths = range(1, len(tokens) + 1)
-            tokens = tokens[: next((n for n in lengths if any(s in self._decode(tokens[:n]) for s in found)), None)]
-            text = text[: min(map(text.index, found))]
-        elif raw.stopped and tokens and tokens[-1] in stops:
-            text = self._decode(tokens[:-1]) if text == self._decode(tokens) else text
-        elif raw.stopped and end in stops:
-            tokens += (end,)  # an engine leaves the end token out, and its logits too
-        scores, logits, total = None, None, raw.total
+    def _output(self, request: Request, raw: RawBeam, end: int) -> Output:
+        tokens, text = self._tokens_and_text(request, raw, end)
+        scores = None
+        logits = None
+        total = raw.total
         has_logits = request.beams == 1 and not is_steered(request) and not self.tokens_only
         if has_logits and len(tokens) <= len(raw.tokens):
             rows = self._rows(raw.logits, "generation")[: len(tokens)]
-            scores, logits = score(rows, tokens[: len(rows)]), rows.numpy() if request.return_logits else None
+            scores = score(rows, tokens[: len(rows)])
+            if request.return_logits:
+                logits = rows.numpy()
             total = float(scores.logprobs[:, 0].sum())
         return Output(tokens, text, "stop" if raw.stopped else "length", scores, total, logits)
 
-    def _text(self, raw: Raw) -> str:
-        """The engine's own, except that the tokenizer's tidying of spaces is undone."""
+    def _tokens_and_text(self, request: Request, raw: RawBeam, end: int) -> tuple[Tokens, str]:
+        """A beam as the contract has it: what stopped it is the last of its tokens, and is not in its text."""
+        tokens = raw.tokens
+        text = self._text(raw)
+        if not raw.stopped:
+            return tokens, text
+        stops = stop_tokens(request, self.end_tokens)
+        if found := [stop for stop in request.stop if stop in text]:
+            # The engine matches a stop string's tokens. Other spellings of it are cut from the text afterwards.
+            tokens = self._through_stop_string(tokens, found)
+            text = text[: min(map(text.index, found))]
+        elif tokens and tokens[-1] in stops:
+            if text == self._decode(tokens):
+                text = self._decode(tokens[:-1])
+        elif end in stops:
+            tokens += (end,)  # an engine leaves the end token out, and its logits too
+        return tokens, text
+
+    def _through_stop_string(self, tokens: Tokens, stops: Sequence[str]) -> Tokens:
+        """The tokens up to the one that completes a stop string, or all of them if none does."""
+        for length in range(1, len(tokens) + 1):
+            text = self._decode(tokens[:length])
+            if any(stop in text for stop in stops):
+                return tokens[:length]
+        return tokens
+
+    def _text(self, raw: RawBeam) -> str:
+        """The engine's own text, except that the tokenizer's tidying of spaces is undone."""
         tidied = self.tokenizer.decode(list(raw.tokens), skip_special_tokens=True)
-        return self._decode(raw.tokens) if raw.text in (None, tidied) else str(raw.text)
+        if raw.text in (None, tidied):
+            return self._decode(raw.tokens)
+        return str(raw.text)
 
     def _decode(self, tokens: Tokens) -> str:
         return loading.decode(self.tokenizer, tokens)
 
     def _rows(self, logits: Any, kind: str) -> torch.Tensor:
-        """Without leading axes of size 1, and without the columns that pad the vocabulary."""
+        """The logits as a matrix, without leading axes of size 1 or the columns that pad the vocabulary."""
         if logits is None:
             raise NoLogits(f"TensorRT-LLM returned no {kind} logits, although it was asked for them")
         rows: torch.Tensor = logits.reshape(-1, logits.shape[-1])[:, : self.vocab].float().cpu()
@@ -96,17 +135,6 @@ def rank_report(rank: int, device: str) -> RankReport:
     return RankReport(rank=rank, device=Machine.detect().gpus[0].name)
 
 
-Serve = Callable[[Request], Completion]
-
-SMALLEST = Request((0,), 1)
-"""Any living engine serves this at once."""
-SCORED = Request((0, 0), 1, score_prompt=True)
-_SETTINGS: dict[Ability, Request] = {
-    "logit bias": replace(SMALLEST, logit_bias=((0, 1.0),)),
-    "penalties": replace(SMALLEST, sampling=Sampling(repetition_penalty=1.5)),
-}
-
-
 def refusal(serve: Serve, request: Request) -> str | None:
     """Why the request was not served in full."""
     try:
@@ -117,6 +145,6 @@ def refusal(serve: Serve, request: Request) -> str | None:
 
 
 def refused_settings(serve: Serve) -> dict[Ability, str]:
-    """Only an open refusal counts. A setting that is accepted and then ignored is for the gates to catch."""
+    """The settings that the LLM openly refuses, and why. One that it accepts and ignores is for the gates to catch."""
     reasons = {ability: refusal(serve, request) for ability, request in _SETTINGS.items()}
     return {ability: reason for ability, reason in reasons.items() if reason}

@@ -1,6 +1,5 @@
 """The engine contract over ModelRunner, for engines that the LLM API refuses. Every rank runs this."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,21 +10,27 @@ from enginegate.backends.base import Engine
 from enginegate.backends.trtllm.built import RANKS_FILE, Built, rank_evidence
 from enginegate.backends.trtllm.loading import runner_call
 from enginegate.backends.trtllm.requests import runner_generate_call, stop_tokens
-from enginegate.backends.trtllm.results import Raw, Reader, rank_report
+from enginegate.backends.trtllm.results import RawBeam, Reader, rank_report
 from enginegate.contract import Ability, Completion, Job, Profile, RankReport, Request, Tokens
 from enginegate.errors import InputError
 from enginegate.modeling.loading import encode
 
 
 class RunnerEngine(Engine):
+    """Drives one rank's ModelRunner. That takes only whole batches of like requests, so this forms them."""
+
     def __init__(self, folder: Path, job: Job) -> None:
         from mpi4py import MPI
 
         built = Built.read(folder)
         if built is None or built.build is None:
             raise InputError(f"{folder} is not a built engine, and ModelRunner loads nothing else.")
-        self._folder, self._job, self._built, self._reader = folder, job, built, Reader(job.source)
-        self._rank, self._limits = MPI.COMM_WORLD.Get_rank(), built.settings()
+        self._folder = folder
+        self._job = job
+        self._built = built
+        self._reader = Reader(job.source)
+        self._rank = MPI.COMM_WORLD.Get_rank()
+        self._limits = built.settings()
         self._runner = runner_call(folder, job, self._rank).run()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
@@ -36,13 +41,15 @@ class RunnerEngine(Engine):
             if refusal := self._refusal([request], [prompts[index]]):
                 done[index] = Completion(error=refusal)
                 continue
-            joined = [*batches[-1], index] if batches else []
-            if joined and self._can_share([requests[n] for n in joined], [prompts[n] for n in joined]):
-                batches[-1] = joined
-            else:
-                batches.append([index])
+            if batches:
+                joined = [*batches[-1], index]
+                if self._can_share([requests[n] for n in joined], [prompts[n] for n in joined]):
+                    batches[-1] = joined
+                    continue
+            batches.append([index])
         for batch in batches:
-            done |= zip(batch, self._run([requests[n] for n in batch], [prompts[n] for n in batch]), strict=True)
+            completions = self._run([requests[n] for n in batch], [prompts[n] for n in batch])
+            done |= zip(batch, completions, strict=True)
         return [done[index] for index in range(len(requests))]
 
     def report(self) -> RankReport:
@@ -64,8 +71,8 @@ class RunnerEngine(Engine):
         del self._runner
 
     def _refusal(self, requests: Sequence[Request], prompts: Sequence[Tokens]) -> str | None:
-        """The runner checks little, and one bad request would fail its whole batch."""
-        if not all(prompts) or not 0 <= min(map(min, prompts)) <= max(map(max, prompts)) < self._reader.vocab:
+        """Why these cannot run as one batch. The runner checks little, and one bad request would fail them all."""
+        if any(not prompt or min(prompt) < 0 or max(prompt) >= self._reader.vocab for prompt in prompts):
             return "the prompt is empty, or has a token outside the vocabulary"
         length = max(map(len, prompts)) + max(request.max_tokens for request in requests)
         if length > self._limits["max_seq_len"]:
@@ -75,11 +82,12 @@ class RunnerEngine(Engine):
         return None
 
     def _can_share(self, requests: Sequence[Request], prompts: Sequence[Tokens]) -> bool:
-        alike = len({(r.sampling, r.beams, r.ignore_eos, r.stop_tokens) for r in requests}) == 1
-        plain = requests[0].beams == 1 and not requests[0].sampling.temperature
-        return (
-            alike and plain and len(requests) <= self._limits["max_batch_size"] and not self._refusal(requests, prompts)
-        )
+        """Whether these can be one batch: alike, greedy with no beams, and within the engine's limits together."""
+        kinds = {(request.sampling, request.beams, request.ignore_eos, request.stop_tokens) for request in requests}
+        first = requests[0]
+        if len(kinds) != 1 or first.beams != 1 or first.sampling.temperature:
+            return False
+        return len(requests) <= self._limits["max_batch_size"] and not self._refusal(requests, prompts)
 
     def _run(self, requests: Sequence[Request], prompts: Sequence[Tokens]) -> list[Completion]:
         tensors = [torch.tensor(prompt, dtype=torch.int32) for prompt in prompts]
@@ -90,24 +98,22 @@ class RunnerEngine(Engine):
             return [Completion()] * len(requests)
         end = call.arguments["end_id"]
         contexts = outputs.get("context_logits")
-        return [
-            self._reader.completion(
-                request,
-                prompt,
-                [self._beam(request, len(prompt), outputs, row, beam) for beam in range(request.beams)],
-                None if contexts is None else contexts[row],
-                end,
-            )
-            for row, request, prompt in zip(itertools.count(), requests, prompts)
-        ]
+        completions = []
+        for row, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
+            beams = [self._beam(request, len(prompt), outputs, row, beam) for beam in range(request.beams)]
+            context = None if contexts is None else contexts[row]
+            completions.append(self._reader.completion(request, prompt, beams, context, end))
+        return completions
 
-    def _beam(self, request: Request, prompt_length: int, outputs: Any, row: int, beam: int) -> Raw:
+    def _beam(self, request: Request, prompt_length: int, outputs: Any, row: int, beam: int) -> RawBeam:
         length = min(int(outputs["sequence_lengths"][row][beam]), prompt_length + request.max_tokens)
         tokens = tuple(outputs["output_ids"][row][beam][prompt_length:length].tolist())
         stops = stop_tokens(request, self._reader.end_tokens)
         stopped = bool(stops) and (len(tokens) < request.max_tokens or tokens[-1] in stops)
         if request.beams > 1:
             totals = outputs.get("cum_log_probs")
-            return Raw(tokens, stopped, None, None, None if totals is None else float(totals[row][beam]))
-        logits = outputs.get("generation_logits")
-        return Raw(tokens, stopped, None, None if logits is None else logits[row][0], None)
+            total = None if totals is None else float(totals[row][beam])
+            return RawBeam(tokens, stopped, text=None, logits=None, total=total)
+        batch_logits = outputs.get("generation_logits")
+        logits = None if batch_logits is None else batch_logits[row][0]
+        return RawBeam(tokens, stopped, text=None, logits=logits, total=None)

@@ -20,21 +20,18 @@ _SETTINGS = {
     "max_beam_width": "beams",
     "dtype": "dtype",
 }
+"""The options that are simply other names for our settings."""
 _SERVE_NUM_TOKENS = 8192
+"""trtllm-serve's default for `max_num_tokens`."""
 
 
 def settings_in(options: Mapping[str, Any]) -> dict[str, Any]:
-    for name in ("kv_cache_config", "lora_config", "extended_runtime_perf_knob_config", "model_kwargs"):
-        if not isinstance(options.get(name) or {}, dict):
-            raise InputError(f"--engine-options: {name} should be a mapping, not {options[name]!r}.")
-    if options.get("backend", "pytorch") not in ("pytorch", "tensorrt", "trt"):
-        raise InputError(
-            f"--engine-options: the {options['backend']} backend is not supported; pytorch and tensorrt are."
-        )
-    require_whole_contexts(options.get("context_parallel_size"), "--engine-options")
-    settings = {
-        ours: options[theirs] for theirs, ours in _SETTINGS.items() if options.get(theirs) not in (None, "auto")
-    }
+    """The fields of `Settings` that a trtllm-serve options file sets."""
+    _require_supported(options)
+    settings = {}
+    for option, setting in _SETTINGS.items():
+        if options.get(option) not in (None, "auto"):
+            settings[setting] = options[option]
     if dtype := dtype_in(options.get("model_kwargs") or {}):
         settings["dtype"] = dtype
     cache = options.get("kv_cache_config") or {}
@@ -46,18 +43,30 @@ def settings_in(options: Mapping[str, Any]) -> dict[str, Any]:
         settings["prefill_chunk"] = options.get("max_num_tokens") or _SERVE_NUM_TOKENS
     elif options.get("max_num_tokens"):
         settings["max_input_len"] = options["max_num_tokens"]
-    if slots := (options.get("lora_config") or {}).get("max_loras"):
+    lora = options.get("lora_config") or {}
+    if slots := lora.get("max_loras"):
         settings["adapter_slots"] = slots
     return settings
 
 
+def _require_supported(options: Mapping[str, Any]) -> None:
+    for name in ("kv_cache_config", "lora_config", "extended_runtime_perf_knob_config", "model_kwargs"):
+        if not isinstance(options.get(name) or {}, dict):
+            raise InputError(f"--engine-options: {name} should be a mapping, not {options[name]!r}.")
+    if options.get("backend", "pytorch") not in ("pytorch", "tensorrt", "trt"):
+        raise InputError(
+            f"--engine-options: the {options['backend']} backend is not supported; pytorch and tensorrt are."
+        )
+    require_whole_contexts(options.get("context_parallel_size"), "--engine-options")
+
+
 def dtype_in(config: Mapping[str, Any]) -> str | None:
-    """Of a config.json, or of the `model_kwargs` that override one. transformers renamed the key."""
+    """The dtype that a config.json states, or the `model_kwargs` that override one. transformers renamed the key."""
     return config.get("dtype") or config.get("torch_dtype")
 
 
 def require_whole_contexts(context_parallel_size: object, origin: str) -> None:
-    """A case has a rank for each share of TP and PP, and no more."""
+    """Refuse context parallelism: a case has a rank for each share of TP and PP, and no more."""
     if context_parallel_size not in (None, 1):
         raise InputError(
             f"{origin}: a context_parallel_size of {context_parallel_size} is not supported. "
@@ -66,10 +75,14 @@ def require_whole_contexts(context_parallel_size: object, origin: str) -> None:
 
 
 def without_code(folder: Path, job: Job) -> Path:
-    """Parts of TensorRT-LLM run a model's own code unasked. Unless it is trusted, they get a folder with none."""
-    configs = {
-        name: read_json(folder / name) for name in ("config.json", "tokenizer_config.json") if (folder / name).is_file()
-    }
+    """The folder, or a view of it without the model's own code if that is not trusted.
+
+    Parts of TensorRT-LLM run such code unasked.
+    """
+    configs = {}
+    for name in ("config.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            configs[name] = read_json(folder / name)
     if job.trusted or not any("auto_map" in config for config in configs.values()):
         return folder
     for config in configs.values():
@@ -78,8 +91,12 @@ def without_code(folder: Path, job: Job) -> Path:
 
 
 def in_dtype(folder: Path, job: Job) -> tuple[Path, list[str]]:
-    """The PyTorch runtime takes its dtype from config.json, whatever it is told. Also returns what was overridden."""
-    config, wanted = read_json(folder / "config.json"), job.settings.dtype
+    """The folder, or a view of it whose config.json has the job's dtype. Also returns what was overridden.
+
+    The PyTorch runtime takes its dtype from config.json, whatever it is told.
+    """
+    config = read_json(folder / "config.json")
+    wanted = job.settings.dtype
     served = dtype_in(job.options.get("model_kwargs") or {}) or dtype_in(config)
     if served == wanted:
         return folder, []
@@ -93,11 +110,12 @@ def in_dtype(folder: Path, job: Job) -> tuple[Path, list[str]]:
 
 
 def scratch_folder() -> Path:
-    """It goes when the worker does."""
+    """A new, empty folder, which is removed when the worker ends."""
     return Path(tempfile.mkdtemp(dir=os.environ["ENGINEGATE_SCRATCH"]))
 
 
 def _view(folder: Path, configs: Mapping[str, Any], with_code: bool) -> Path:
+    """A folder of links to this one's files, with `configs` written in place of the files that they name."""
     view = scratch_folder()
     for file in folder.iterdir():
         if file.name in configs:

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from enginegate.contract import Adapter, ReferenceDevice, Scorer
-from enginegate.modeling import export as formats
+from enginegate.modeling import export
 from enginegate.modeling.reference.model import ReferenceModel
 from enginegate.modeling.tensors import fast_half_precision
 
@@ -17,9 +17,10 @@ _WEIGHTS = {"FP8": ("fp8", -1), "W8A16": ("int8", 0), "W4A16_AWQ": ("int4", 128)
 
 class Model:
     def __init__(self, folder, dtype, tp, exported=False, fp8_cache=False):
-        export, kv_cache = folder if exported else None, "fp8" if fp8_cache else None
+        export_folder = folder if exported else None
+        kv_cache = "fp8" if fp8_cache else None
         self.inner = ReferenceModel(
-            Scorer(folder=folder, dtype=dtype, export=export, kv_cache=kv_cache), ReferenceDevice("cpu")
+            Scorer(folder=folder, dtype=dtype, export=export_folder, kv_cache=kv_cache), ReferenceDevice("cpu")
         )
         self._attention = _fp8_attention if fp8_cache else contextlib.nullcontext
         self.vocab, self.padding = self.inner.model.config.vocab_size, 2 * tp
@@ -73,5 +74,5 @@ def engine_model(config):
 def _rounded(values, number_format, group):
     """A group of -1 is the whole tensor, and one of 0 a row."""
     groups = values.reshape(1, -1) if group < 0 else values.reshape(-1, group or values.shape[-1])
-    scale = formats.full_range_scale(groups.abs().amax(dim=1, keepdim=True), number_format)
-    return formats.rounded(groups, scale, number_format).view(values.shape)
+    scale = export.full_range_scale(groups.abs().amax(dim=1, keepdim=True), number_format)
+    return export.rounded(groups, scale, number_format).view(values.shape)
