@@ -1,7 +1,7 @@
 import pytest
 
 from enginegate.errors import InputError
-from enginegate.plan.files import YamlFile
+from enginegate.plan.files import YamlFile, read_text
 from enginegate.plan.suite import Suite, read_catalogue
 
 CLEAN = "smoke:\n  - {model: tiny, dtype: float16}\n"
@@ -107,3 +107,26 @@ def test_unknown_names_on_the_command_line(cli):
     assert cli("plan", "--suites", "nowhere").returncode == 2
     assert cli("plan", "--backend", "troch").returncode == 2
     assert cli("run", "--backend", "trtllm").returncode == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_bom_names_the_encoding(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("\ufeff一只猫\r\nCafé".encode(encoding))
+    assert read_text(tmp_path / "a.txt", 100) == "一只猫\nCafé"
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ("One\nCafé".encode("cp1252"), "a.txt:2: not valid UTF-8 text"),
+        (b"One\nT\0wo", "a.txt:2: holds NUL bytes"),
+        ("Café".encode("utf-16-le"), "a.txt:1: holds NUL bytes, as UTF-16 with no BOM does"),
+        # Its first byte is NUL, so a guess would take it for big-endian and read other characters.
+        ("一只猫".encode("utf-16-le"), "a.txt:1: holds NUL bytes, as UTF-16 with no BOM does"),
+    ],
+    ids=["code page", "nul", "utf-16", "misleading utf-16"],
+)
+def test_no_encoding_is_guessed(tmp_path, saved, message):
+    (tmp_path / "a.txt").write_bytes(saved)
+    with pytest.raises(InputError, match=message):
+        read_text(tmp_path / "a.txt", 100)

@@ -1,6 +1,6 @@
 """Reads the text and YAML files that users write. An error names the file, the line and the key."""
 
-import codecs
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +11,32 @@ import yaml
 from enginegate.errors import InputError
 from enginegate.plan.records import KeyPath, R, dotted, parse, spelled
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+if TYPE_CHECKING or yaml.__with_libyaml__:
+    from yaml import CSafeLoader as SafeLoader
+else:
+    from yaml import SafeLoader
+
+MAX_BYTES = 2**20
+"""The largest YAML file. The other limits apply to its content with the aliases expanded."""
+MAX_NODES = 50_000
+MAX_DEPTH = 20
+MAX_CHARACTERS = 2**22
+
+_BOM = "\ufeff"
+_DOS_END_OF_FILE = "\x1a"
+_NO_BREAK_SPACE = "\xa0"
 
 
 def read_text(path: Path, max_bytes: int) -> str:
     """The file's text with `\\n` line ends, from UTF-8 or from any Unicode encoding that has a BOM."""
+    text = _decode(path, _read_bytes(path, max_bytes))
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined with `cat` have a BOM at the start of a later line.
+    text = text.replace(f"\n{_BOM}", "\n")
+    return text.rstrip(_DOS_END_OF_FILE)
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             size = path.stat().st_size  # 0 for a pipe
@@ -29,46 +45,38 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if max(size, len(raw)) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB.")
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    return raw
+
+
+def _decode(path: Path, raw: bytes) -> str:
+    encoding = json.detect_encoding(raw)
+    # It names a byte order only when it guesses one from a leading NUL, and outside JSON that guess can be wrong.
+    if encoding.endswith(("-le", "-be")):
+        raise _holds_nul(path, line=1)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(
-            f"{path}:{line}: not valid {encoding.removesuffix('-sig').upper()} text. Save the file as UTF-8."
-        ) from None
+        name = encoding.removesuffix("-sig").upper()
+        raise InputError(f"{path}:{line}: not valid {name} text. Save the file as UTF-8.") from None
     if "\0" in text:
-        line = text.partition("\0")[0].count("\n") + 1
-        raise InputError(f"{path}:{line}: holds NUL bytes, as UTF-16 with no BOM does. Save the file as UTF-8.")
-    # Files that were joined with `cat` have a BOM at the start of a later line.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").rstrip("\x1a")
+        raise _holds_nul(path, _line_of("\0", text))
+    return text
 
 
-if TYPE_CHECKING or yaml.__with_libyaml__:
-    from yaml import CSafeLoader as SafeLoader
-else:
-    from yaml import SafeLoader
-
-MAX_BYTES = 2**20
-MAX_NODES = 50_000
-MAX_DEPTH = 20
-MAX_CHARACTERS = 2**22
+def _holds_nul(path: Path, line: int) -> InputError:
+    return InputError(f"{path}:{line}: holds NUL bytes, as UTF-16 with no BOM does. Save the file as UTF-8.")
 
 
-class _Loader(SafeLoader):
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        """YAML 1.1 reads 0123 as octal and 1:30 as 90. As text, they are read as typed or refused."""
-        if ":" in node.value or re.fullmatch(r"[-+]?0[\d_]+", node.value):
-            return node.value
-        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
-
-
-for _tag in ("int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
+def _line_of(character: str, text: str) -> int:
+    """The first line that holds the character, counted from 1."""
+    return text.partition(character)[0].count("\n") + 1
 
 
 @dataclass(frozen=True)
 class YamlFile:
+    """A YAML file's data with the line of each value, so that an error about a value can say where it is."""
+
     path: Path
     data: Any
     lines: dict[KeyPath, int]
@@ -76,32 +84,32 @@ class YamlFile:
     @classmethod
     def read(cls, path: Path) -> "YamlFile":
         # YAML refuses the tabs that editors leave at the ends of lines, and a web page's no-break spaces.
-        rows = [line.rstrip().replace("\xa0", " ") for line in read_text(path, MAX_BYTES).split("\n")]
+        rows = [line.rstrip().replace(_NO_BREAK_SPACE, " ") for line in read_text(path, MAX_BYTES).split("\n")]
         text = "\n".join(rows)
         lines: dict[KeyPath, int] = {}
         try:
-            _bound(path, text)
+            _require_within_limits(path, text)
             loader = _Loader(text)
             root = loader.get_single_node()
             if root is None:
                 raise InputError(f"{path}: the file is empty.")
-            _index(path, root, (), lines)
+            _index_lines(path, root, (), lines)
             return cls(path, loader.construct_document(root), lines)
         except yaml.MarkedYAMLError as error:
-            line = min(error.problem_mark.line + 1, len(rows)) if error.problem_mark else 1
-            hint = " Use spaces, not tabs." if "\t" in rows[line - 1] else ""
-            hint += f" The limit is {MAX_DEPTH} levels." * ("nesting" in str(error.problem))
-            raise InputError(f"{path}:{line}: not valid YAML: {error.problem}.{hint}") from None
+            raise _syntax_error(path, rows, error) from None
         except yaml.reader.ReaderError as error:
-            line = text.partition(chr(error.character))[0].count("\n") + 1
+            line = _line_of(chr(error.character), text)
             raise InputError(f"{path}:{line}: holds the control character U+{error.character:04X}.") from None
         except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # from tags and dates
             raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
     def where(self, keys: KeyPath) -> str:
-        folded = tuple(spelled(key) if isinstance(key, str) else key for key in keys)
-        line = next(self.lines[folded[:n]] for n in range(len(keys), -1, -1) if folded[:n] in self.lines)
-        return f"{self.path}:{line}" + (f": {dotted(keys)}" if keys else "")
+        """A value's place, as `FILE:LINE: KEYS`. One that the file lacks has the line of its nearest parent."""
+        present = tuple(spelled(key) if isinstance(key, str) else key for key in keys)
+        while present and present not in self.lines:
+            present = present[:-1]
+        place = f"{self.path}:{self.lines[present]}"
+        return f"{place}: {dotted(keys)}" if keys else place
 
     def error(self, keys: KeyPath, message: str) -> InputError:
         return InputError(f"{self.where(keys)}: {message}")
@@ -110,37 +118,85 @@ class YamlFile:
         return parse(record, self.data, self.where)
 
 
+class _Loader(SafeLoader):
+    """PyYAML's safe loader, without its octal and base-60 numbers.
+
+    A YAML 1.2 loader would not do instead: it reads the revision 0123456 as 123456, and `yes` as text.
+    """
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 reads 0123 as octal and 1:30 as 90. As text, they are read as typed or refused."""
+        if ":" in node.value or re.fullmatch(r"[-+]?0[\d_]+", node.value):
+            return node.value
+        if node.tag.endswith("int"):
+            return self.construct_yaml_int(node)
+        return self.construct_yaml_float(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+
+
+def _syntax_error(path: Path, rows: list[str], error: yaml.MarkedYAMLError) -> InputError:
+    line = min(error.problem_mark.line + 1, len(rows)) if error.problem_mark else 1
+    message = f"{path}:{line}: not valid YAML: {error.problem}."
+    if "\t" in rows[line - 1]:
+        message += " Use spaces, not tabs."
+    if "nesting" in str(error.problem):
+        message += f" The limit is {MAX_DEPTH} levels."
+    return InputError(message)
+
+
 @dataclass
 class _Size:
-    anchor: str | None = None
+    """How large a value is with its aliases expanded."""
+
     nodes: int = 1
     characters: int = 0
     depth: int = 0
 
 
-def _bound(path: Path, text: str) -> None:
+@dataclass
+class _OpenCollection:
+    """A list or mapping whose end the parser has not reached, with the document's totals at its start."""
+
+    anchor: str | None = None
+    nodes_before: int = 0
+    characters_before: int = 0
+    deepest_item: int = 0
+
+
+def _require_within_limits(path: Path, text: str) -> None:
     """Measure the document with its aliases expanded, before anything is built from it."""
-    total, opened = _Size(), [_Size()]
+    total = _Size()
+    opened = [_OpenCollection()]  # the first stands for the document
     anchors: dict[str | None, _Size] = {}
     for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.CollectionEndEvent):
-            size = opened.pop()
-            size.nodes, size.characters = total.nodes - size.nodes, total.characters - size.characters
-            size.depth += 1
-            anchors[size.anchor] = size
-        elif isinstance(event, yaml.CollectionStartEvent):
-            # Until it ends, it holds the totals at its start, and an alias to it is endless.
-            opened.append(_Size(event.anchor, total.nodes, total.characters))
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append(_OpenCollection(event.anchor, total.nodes, total.characters))
+            # Until it ends, an alias to it is endless.
             anchors[event.anchor] = _Size(nodes=MAX_NODES)
-            total.nodes, size = total.nodes + 1, _Size()
+            size = _Size()
+            total.nodes += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            ended = opened.pop()
+            size = _Size(
+                nodes=total.nodes - ended.nodes_before,
+                characters=total.characters - ended.characters_before,
+                depth=ended.deepest_item + 1,
+            )
+            anchors[ended.anchor] = size
         elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
             if isinstance(event, yaml.ScalarEvent):
-                anchors[event.anchor] = _Size(characters=len(event.value))
-            size = anchors.get(event.anchor, _Size())
-            total.nodes, total.characters = total.nodes + size.nodes, total.characters + size.characters
+                size = _Size(characters=len(event.value))
+                anchors[event.anchor] = size
+            else:
+                size = anchors.get(event.anchor, _Size())
+            total.nodes += size.nodes
+            total.characters += size.characters
         else:
             continue
-        opened[-1].depth = max(opened[-1].depth, size.depth)
+        opened[-1].deepest_item = max(opened[-1].deepest_item, size.depth)
         for found, limit, unit in (
             (total.nodes, MAX_NODES, "keys and values"),
             (total.characters, MAX_CHARACTERS, "characters"),
@@ -151,12 +207,12 @@ def _bound(path: Path, text: str) -> None:
                 raise InputError(f"{path}:{line}: expands past the limit of {limit:,} {unit}.")
 
 
-def _index(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]) -> None:
-    """Note each value's line, and refuse duplicate keys."""
+def _index_lines(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]) -> None:
+    """Note each value's line, and refuse duplicate keys, including those that differ only in spelling."""
     lines.setdefault(keys, node.start_mark.line + 1)
     if isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
-            _index(path, item, (*keys, position), lines)
+            _index_lines(path, item, (*keys, position), lines)
     elif isinstance(node, yaml.MappingNode):
         seen: dict[str, int] = {}
         for key, value in node.value:
@@ -167,5 +223,7 @@ def _index(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]
             name = key.value if keys[-1:] == ("env",) else spelled(key.value)
             if name in seen:
                 raise InputError(f"{path}:{line}: duplicate key '{key.value}' (first on line {seen[name]}).")
-            seen[name] = lines[(*keys, spelled(key.value))] = line
-            _index(path, value, (*keys, spelled(key.value)), lines)
+            seen[name] = line
+            value_keys = (*keys, spelled(key.value))
+            lines[value_keys] = line
+            _index_lines(path, value, value_keys, lines)
