@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from enginegate.plan.machine import Machine
+from enginegate.plan.machine import Machine, gpu_processes, gpus_by_number, used_memory_gb
 
 SLICE = "MIG-4f2c"
 MEMORY_GB = {"GPU-aa11": 80, "GPU-ab22": 40, SLICE: 20}
@@ -51,3 +51,24 @@ def driver(monkeypatch):
 def test_only_what_cuda_would_see_is_used(monkeypatch, visible, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [(gpu.uuid, gpu.memory_gb, gpu.sm) for gpu in Machine.detect().gpus] == expected
+
+
+def refuse(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+
+def test_with_no_driver_there_are_no_gpus(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", refuse)
+    monkeypatch.setattr(pynvml, "nvmlShutdown", refuse)
+    assert Machine.detect() == Machine()
+    assert (gpu_processes(), used_memory_gb("GPU-aa11"), gpus_by_number("GPU-aa11")) == (set(), 0, {})
+
+
+def test_nvml_is_shut_down_after_a_query_fails(monkeypatch):
+    shutdowns = []
+    monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: shutdowns.append(True))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", refuse)
+    assert (gpu_processes(), used_memory_gb("GPU-gone")) == (set(), 0)
+    with pytest.raises(pynvml.NVMLError):
+        Machine.detect()
+    assert len(shutdowns) == 3
