@@ -11,27 +11,47 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-_HASH = re.compile(r"[0-9a-f]{32}")
+KEY_LENGTH = 32
+"""The hexadecimal digits in a key."""
+REMEMBERED_ABOVE = 2**24
+"""The hash of a file with more bytes than this is remembered. A smaller file is read each time."""
+_KEPT_SECONDS = 30 * 86400
+"""A remembered hash that is older than this is removed when the store is pruned."""
+_READERS = 8
+"""How many large files are hashed at once."""
+_BLOCK_BYTES = 2**22
+_SHA256_DIGITS = 64
+_READABLE_BELOW = 100
+"""A change is shown with its two values only if together they have fewer characters than this."""
+_HASH = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}")
 _ABSENT = "absent"
 
 
 def key_of(inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
+    """A hash of any value that JSON can hold. The order of keys in a mapping does not count."""
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:KEY_LENGTH]
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """One phrase for each input that differs, such as `versions.torch: "2.11" -> "2.13"`."""
-    before, after = dict(_leaves(old)), dict(_leaves(new))
+    old_values = dict(_leaves(old))
+    new_values = dict(_leaves(new))
     changes = []
-    for name in sorted(before.keys() | after.keys()):
-        was, now = before.get(name, _ABSENT), after.get(name, _ABSENT)
-        if was != now:
-            readable = len(was + now) < 100 and not _HASH.search(was + now)
-            changes.append(f"{name}: {was} -> {now}" if readable else f"{name} changed")
+    for name in sorted(old_values.keys() | new_values.keys()):
+        before = old_values.get(name, _ABSENT)
+        after = new_values.get(name, _ABSENT)
+        if before == after:
+            continue
+        both = before + after
+        if len(both) < _READABLE_BELOW and not _HASH.search(both):
+            changes.append(f"{name}: {before} -> {after}")
+        else:
+            changes.append(f"{name} changed")
     return changes
 
 
 def _leaves(inputs: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each value within nested mappings, as JSON, under its dotted name."""
     for name, value in inputs.items():
         if isinstance(value, Mapping) and value:
             yield from _leaves(value, f"{prefix}{name}.")
@@ -39,27 +59,24 @@ def _leaves(inputs: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{name}", json.dumps(value, sort_keys=True)
 
 
-REMEMBERED_ABOVE = 2**24
-_KEPT_SECONDS = 30 * 86400
-_READERS = 8
-
-
 class Digests:
+    """Hashes files, and keeps the hash of each large one in a memo in `folder` until that file changes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def of(self, file: Path, reread: bool = False) -> str:
-        stat = file.stat()
-        # Every write moves ctime, and no program can set it back. Renaming the file's folder leaves it alone.
-        identity = [file.name, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        memo = self._folder / key_of(identity) if stat.st_size > REMEMBERED_ABOVE else None
+        """The file's SHA-256. With `reread`, a remembered one is not trusted."""
+        memo = self._memo(file)
         if memo and not reread:
             with contextlib.suppress(OSError, ValueError):
-                if len(known := memo.read_text()) == 64 and int(known, 16):
+                known = memo.read_text()
+                # A damaged memo is short, all zeros or not hexadecimal.
+                if len(known) == _SHA256_DIGITS and int(known, 16):
                     return known
         digest = hashlib.sha256()
         with file.open("rb") as stream:
-            while block := stream.read(2**22):
+            while block := stream.read(_BLOCK_BYTES):
                 digest.update(block)
             if memo:
                 with contextlib.suppress(OSError):  # with no room for the memo, the file is read again next time
@@ -69,9 +86,10 @@ class Digests:
         return digest.hexdigest()
 
     def of_all(self, files: Iterable[Path]) -> dict[Path, str]:
-        """One core hashes about a gigabyte a second, so a model's shards are read at once."""
+        """Each file's SHA-256. One core hashes about a gigabyte a second, so a model's shards are read at once."""
         files = list(files)
-        if sum(file.stat().st_size > REMEMBERED_ABOVE for file in files) < 2:
+        large = [file for file in files if file.stat().st_size > REMEMBERED_ABOVE]
+        if len(large) < 2:
             return {file: self.of(file) for file in files}
         threads = ThreadPoolExecutor(_READERS)
         try:
@@ -84,3 +102,12 @@ class Digests:
             with contextlib.suppress(OSError):
                 if time.time() - memo.stat().st_mtime > _KEPT_SECONDS:
                     memo.unlink()
+
+    def _memo(self, file: Path) -> Path | None:
+        """Where the hash of the file as it is at present is remembered, or None for a small file."""
+        stat = file.stat()
+        if stat.st_size <= REMEMBERED_ABOVE:
+            return None
+        # Every write moves ctime, and no program can set it back. Renaming the file's folder leaves it alone.
+        identity = [file.name, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        return self._folder / key_of(identity)

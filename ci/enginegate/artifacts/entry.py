@@ -15,9 +15,12 @@ from enginegate.artifacts.digests import Digests
 
 FORMAT_VERSION = 1
 STAGING_SUFFIX = ".partial"
+_SHORT_KEY_LENGTH = 8
 
 
 class Manifest(BaseModel, frozen=True):
+    """An entry's manifest.json: the inputs behind its key, and its files as they were built."""
+
     version: int
     label: str
     inputs: dict[str, Any]
@@ -27,6 +30,8 @@ class Manifest(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Entry:
+    """One artifact's folder in the store, which need not exist yet."""
+
     folder: Path
     """`KIND/KEY`, or `KIND/KEY.RANDOM.partial` while it is being built or removed."""
 
@@ -39,8 +44,13 @@ class Entry:
         return self.folder.name.partition(".")[0]
 
     @property
+    def short_key(self) -> str:
+        return self.key[:_SHORT_KEY_LENGTH]
+
+    @property
     def short_name(self) -> str:
-        return f"{self.folder.parent.name}/{self.key[:8]}"
+        """The name as messages show it."""
+        return f"{self.folder.parent.name}/{self.short_key}"
 
     @property
     def files(self) -> Path:
@@ -51,7 +61,10 @@ class Entry:
         return self.folder / "manifest.json"
 
     def staging(self) -> "Entry":
-        """A new name each time, because a killed run's worker may still be writing under the last one."""
+        """An unpublished entry with the same key.
+
+        It has a new name each time, because a killed run's worker may still be writing under the last one.
+        """
         return Entry(self.folder.with_name(f"{self.key}.{uuid.uuid4().hex[:12]}{STAGING_SUFFIX}"))
 
     def manifest(self) -> Manifest | None:
@@ -61,6 +74,7 @@ class Entry:
             return None
 
     def seal(self, label: str, inputs: Mapping[str, object], digests: Digests) -> None:
+        """Write the manifest of the files as they are."""
         sizes = _sizes(self.files)
         hashes = digests.of_all(self.files / name for name in sizes)
         files = {name: (size, hashes[self.files / name]) for name, size in sizes.items()}
@@ -69,7 +83,8 @@ class Entry:
 
     def damage(self, digests: Digests, reread: bool = False) -> str | None:
         """The first way in which the files differ from what was built."""
-        if (manifest := self.manifest()) is None:
+        manifest = self.manifest()
+        if manifest is None:
             return "its manifest is missing or unreadable"
         try:
             sizes = _sizes(self.files)
@@ -105,8 +120,9 @@ class Entry:
             os.utime(self._manifest)
 
     def remove(self) -> None:
-        """Unpublished first, so that a kill halfway leaves no half of an entry."""
-        shutil.rmtree(self.folder.rename(self.staging().folder), ignore_errors=True)
+        """Delete the entry. It is unpublished first, so that a kill halfway leaves no half of an entry."""
+        unpublished = self.folder.rename(self.staging().folder)
+        shutil.rmtree(unpublished, ignore_errors=True)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

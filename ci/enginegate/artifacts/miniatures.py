@@ -43,6 +43,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 
 
 def miniature_config(family: str) -> dict[str, Any]:
+    """The content of a miniature's config.json."""
     if family not in CONFIGS:
         raise InputError(unknown("miniature", family, CONFIGS))
     return {"model_type": family, **CONFIGS[family]}

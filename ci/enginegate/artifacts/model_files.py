@@ -11,6 +11,7 @@ from enginegate.plan.files import read_text
 from enginegate.plan.settings import Dtype, KvCache, Quant
 
 EXPORT_CONFIG = "hf_quant_config.json"
+"""The file in which ModelOpt says how it quantized a checkpoint."""
 _ALGORITHMS: dict[str | None, Quant | None] = {
     None: None,
     "FP8": "fp8",
@@ -22,11 +23,16 @@ _ALGORITHMS: dict[str | None, Quant | None] = {
 }
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
+_MAX_JSON_BYTES = 2**24
+_LENGTH_BYTES = 8
+"""A safetensors file starts with the length of its JSON header, in this many bytes."""
+_MAX_HEADER_BYTES = 2**27
+"""No more than this is read as a header, whatever length a damaged file gives."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(read_text(path, 2**24))
+        data = json.loads(read_text(path, _MAX_JSON_BYTES))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}.") from None
     if not isinstance(data, dict):
@@ -35,6 +41,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def model_files(folder: Path) -> list[Path]:
+    """The weights, configuration, tokenizer and code of a model or an adapter."""
     return sorted(file for file in folder.iterdir() if file.is_file() and file.suffix in _MODEL_SUFFIXES)
 
 
@@ -49,7 +56,8 @@ def exported_formats(folder: Path) -> tuple[Quant | None, KvCache | None]:
     if not (folder / EXPORT_CONFIG).is_file():
         return None, None
     formats = read_json(folder / EXPORT_CONFIG).get("quantization", {})
-    weights, cache = formats.get("quant_algo"), formats.get("kv_cache_quant_algo")
+    weights = formats.get("quant_algo")
+    cache = formats.get("kv_cache_quant_algo")
     if weights not in _ALGORITHMS or cache not in (None, "FP8"):
         raise InputError(f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported.")
     return _ALGORITHMS[weights], "fp8" if cache else None
@@ -61,7 +69,8 @@ def layer_weight_count(folder: Path) -> int:
     for file in folder.glob("*.safetensors"):
         for name, tensor in tensor_header(file).items():
             if name.endswith(".weight") and layer_of(name) is not None and len(tensor["shape"]) > 1:
-                count += math.prod(tensor["shape"]) * (2 if tensor["dtype"] == "U8" else 1)  # U8 packs INT4
+                values_per_element = 2 if tensor["dtype"] == "U8" else 1  # U8 packs INT4
+                count += math.prod(tensor["shape"]) * values_per_element
     if not count:
         raise InputError(f"{folder} has no decoder layers in safetensors files. Save the model again.")
     return count
@@ -80,13 +89,14 @@ def stored_values(folder: Path) -> int:
 
 
 def adapter_config(folder: Path) -> dict[str, Any]:
+    """An adapter's configuration. Raises InputError unless the adapter is whole and of a kind that can be served."""
     if not (folder / "adapter_config.json").is_file():
         problem = "has no adapter_config.json" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {problem}. Give the folder that peft's save_pretrained wrote.")
     if not any(folder.glob("adapter_model.*")):
         raise InputError(f"{folder} has no adapter_model.safetensors.")
     for file in folder.glob("*.safetensors"):
-        tensor_header(file)
+        tensor_header(file)  # raises if the file is damaged
     config = read_json(folder / "adapter_config.json")
     if config.get("peft_type") not in ("LORA", "PROMPT_TUNING") or config.get("use_dora"):
         kind = "DoRA" if config.get("use_dora") else config.get("peft_type")
@@ -97,12 +107,14 @@ def adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def tensor_header(file: Path) -> dict[str, Any]:
+    """Each tensor's dtype, shape and offsets in a safetensors file. Raises InputError if the file is not whole."""
     with file.open("rb") as stream:
-        length = min(int.from_bytes(stream.read(8), "little"), 2**27)
+        length = min(int.from_bytes(stream.read(_LENGTH_BYTES), "little"), _MAX_HEADER_BYTES)
         try:
             header = dict(json.loads(stream.read(length)))
             header.pop("__metadata__", None)
-            whole = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values()) <= file.stat().st_size
+            data_bytes = max(tensor["data_offsets"][1] for tensor in header.values())
+            whole = _LENGTH_BYTES + length + data_bytes <= file.stat().st_size
         except (ValueError, TypeError, KeyError):
             whole = False
     if not whole:

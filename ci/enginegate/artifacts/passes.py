@@ -11,9 +11,12 @@ from pydantic import BaseModel
 from enginegate.artifacts.digests import key_of
 
 _KEPT_SECONDS = 30 * 86400
+"""A pass that is older than this is removed when the store is pruned."""
 
 
 class PassedCase(BaseModel, frozen=True):
+    """What `--reuse` needs to report a case that passed without running it again."""
+
     version: Literal[1] = 1
     files: str
     """A digest of the weights, adapters, prompts and data sets."""
@@ -24,25 +27,28 @@ class PassedCase(BaseModel, frozen=True):
 
 
 class StoredPasses:
+    """A folder with a file for each pass. Its first line is a checksum of the key and the rest, so damage shows."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def get(self, key: str) -> PassedCase | None:
         with contextlib.suppress(OSError, ValueError):
-            seal, _, text = (self._folder / key).read_text(encoding="utf-8").partition("\n")
-            if seal == key_of([key, text]):
+            checksum, _, text = (self._folder / key).read_text(encoding="utf-8").partition("\n")
+            if checksum == key_of([key, text]):
                 return PassedCase.model_validate_json(text)
         return None
 
     def put(self, key: str, passed: PassedCase) -> None:
-        text, partial = passed.model_dump_json(), self._folder / f"{key}.{os.getpid()}"
+        text = passed.model_dump_json()
+        partial = self._folder / f"{key}.{os.getpid()}"
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             partial.write_text(f"{key_of([key, text])}\n{text}", encoding="utf-8")
             partial.replace(self._folder / key)
 
     def forget(self, key: str) -> None:
-        """Raises OSError if a record stays."""
+        """Remove a pass. Raises OSError if it stays."""
         if self.get(key):
             (self._folder / key).unlink(missing_ok=True)
 

@@ -14,6 +14,9 @@ from enginegate.plan.shape import Shape
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+"""A model's configuration and tokenizer."""
+_NOT_SERVED = (401, 403, 404)
+"""The HTTP statuses that mean a private model, or none of that name."""
 
 
 def shape_of(model: Model) -> Shape:
@@ -23,15 +26,18 @@ def shape_of(model: Model) -> Shape:
 
 
 def config_file(model: Model) -> Path:
-    """Downloads no weights."""
-    return (_local(model) or _download(model, ["config.json"])) / "config.json"
+    """The model's config.json, downloaded if need be. No weights are downloaded."""
+    folder = _local(model) or _download(model, ["config.json"])
+    return folder / "config.json"
 
 
 def locate(model: Model) -> Path:
     """The folder of a model that has a `source`, downloaded if need be."""
     folder = _local(model)
     if folder is None:
-        small = [*_SMALL_FILES, *["*.py"] * model.trust_remote_code]
+        small = list(_SMALL_FILES)
+        if model.trust_remote_code:
+            small.append("*.py")
         folder = _download(model, [*small, "*.safetensors"])
         if not any(folder.glob("*.safetensors")):
             folder = _download(model, [*small, "pytorch_model*.bin"])
@@ -41,6 +47,7 @@ def locate(model: Model) -> Path:
 
 
 def locate_adapter(adapter: Published) -> Path:
+    """The adapter's folder, downloaded if need be, and checked."""
     marker = "adapter_config.json"
     folder = _local(adapter, marker) or _download(adapter, [marker, "adapter_model.*"], marker)
     adapter_config(folder)
@@ -49,12 +56,23 @@ def locate_adapter(adapter: Published) -> Path:
 
 def local_folder(model: Model | Published) -> Path | None:
     """The model's folder, unless it is a miniature or comes from the hub."""
-    return next((path for path in _candidates(model) if path.is_dir()), None) if model.source else None
+    return _first_folder(model) if model.source else None
+
+
+def is_local(model: Model) -> bool:
+    """Whether the model can be had with no network."""
+    import huggingface_hub as hub
+
+    if model.miniature or _local(model):
+        return True
+    cached = hub.try_to_load_from_cache(str(model.source), "config.json", revision=model.revision)
+    return isinstance(cached, str)
 
 
 def _local(model: Model | Published, marker: str = "config.json") -> Path | None:
+    """The folder on this machine, which must hold the file `marker`, or None if the source is for the hub."""
     source = model.source or ""
-    folder = next((path for path in _candidates(model) if path.is_dir()), None)
+    folder = _first_folder(model)
     if folder is None:
         if not _HUB_NAME.fullmatch(source):
             raise InputError(f"{source}: no such folder. Give a model's folder, or a hub name such as org/model.")
@@ -64,17 +82,27 @@ def _local(model: Model | Published, marker: str = "config.json") -> Path | None
     return folder.resolve()
 
 
+def _first_folder(model: Model | Published) -> Path | None:
+    return next((path for path in _candidates(model) if path.is_dir()), None)
+
+
 def _candidates(model: Model | Published) -> Iterator[Path]:
+    """Where the model may lie on this machine, in the order of the search."""
     source = model.source or ""
     yield Path(source).expanduser()
-    if (root := os.environ.get("LLM_MODELS_ROOT")) and _HUB_NAME.fullmatch(source):
-        if not Path(root).is_dir():
-            raise InputError(f"LLM_MODELS_ROOT is {root}, which is not a folder. Correct it or unset it.")
-        for relative in filter(None, (model.root_path, source, source.rpartition("/")[2])):
+    root = os.environ.get("LLM_MODELS_ROOT")
+    if not root or not _HUB_NAME.fullmatch(source):
+        return
+    if not Path(root).is_dir():
+        raise InputError(f"LLM_MODELS_ROOT is {root}, which is not a folder. Correct it or unset it.")
+    without_owner = source.rpartition("/")[2]
+    for relative in (model.root_path, source, without_owner):
+        if relative:
             yield Path(root) / relative
 
 
 def _download(model: Model | Published, patterns: list[str], marker: str = "config.json") -> Path:
+    """Fetch the files that match `patterns` into the hub's cache. If the hub fails, use what the cache holds."""
     import huggingface_hub as hub  # slow to import, and planning seldom needs it
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -102,27 +130,26 @@ def _download(model: Model | Published, patterns: list[str], marker: str = "conf
         raise InputError(f"{source} has no revision {model.revision}. Correct it in models.yaml.") from None
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         with contextlib.suppress(Exception):
-            if ((cached := snapshot(offline=True)) / marker).is_file():
+            cached = snapshot(offline=True)
+            if (cached / marker).is_file():
                 return cached
-        answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(answer, "status_code", None) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise InputError(
-                f"{source} is neither a folder here nor a model that the hub serves. "
-                "Check the spelling; for a private model, set HF_TOKEN."
-            ) from None
-        raise SetupError(
-            f"{source} is not in the local cache, and the hub could not be reached ({type(error).__name__}). "
-            "Check the network and HF_HUB_OFFLINE, or put the model in a folder under LLM_MODELS_ROOT."
-        ) from None
+        raise _download_error(source, error) from None
     if not (folder / marker).is_file():
         raise InputError(f"{source} has no {marker}, so transformers cannot load it.")
     return folder
 
 
-def is_local(model: Model) -> bool:
-    """Whether the model can be had with no network."""
-    import huggingface_hub as hub
+def _download_error(source: str, error: Exception) -> InputError | SetupError:
+    """Tell a wrong name, which is the user's mistake, from a hub that cannot be reached."""
+    from huggingface_hub.errors import HFValidationError
 
-    if model.miniature or _local(model):
-        return True
-    return isinstance(hub.try_to_load_from_cache(str(model.source), "config.json", revision=model.revision), str)
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if getattr(response, "status_code", None) in _NOT_SERVED or isinstance(error, HFValidationError):
+        return InputError(
+            f"{source} is neither a folder here nor a model that the hub serves. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        )
+    return SetupError(
+        f"{source} is not in the local cache, and the hub could not be reached ({type(error).__name__}). "
+        "Check the network and HF_HUB_OFFLINE, or put the model in a folder under LLM_MODELS_ROOT."
+    )
