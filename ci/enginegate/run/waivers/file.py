@@ -1,5 +1,6 @@
 """waives.txt: TensorRT-LLM's line syntax, with patterns and an expiry date."""
 
+import contextlib
 import fnmatch
 import re
 from collections.abc import Iterable, Sequence
@@ -17,11 +18,17 @@ FILE_NAME = "waives.txt"
 MAX_BYTES = 2**20
 MAX_LINE = 2000
 MARKERS = ("SKIP", "XFAIL", "UNSTABLE", "TIMEOUT")
+_MISTAKES_SHOWN = 10
+_CHARACTERS_SHOWN = 60
+"""How much of an unreadable text a message quotes."""
 _FORM = "Write: [full:PLATFORM/]ID [MARKER] [(reason)] [UNTIL YYYY-MM-DD]"
+
+# These patterns see a line after each run of white space in it has become one space.
 _VERSION = re.compile(r"(?:# ?)?version ?[:=] ?(\d{1,9})(?: #.*)?", re.I)
 _PLATFORM = re.compile(r"full: ?([^/ ]+)/", re.I)
+_ANY_MARKER = "|".join(MARKERS)
 # An id holds spaces inside its brackets, or anywhere if a marker in capitals shows where it ends.
-_MARKED_ID = re.compile(rf"[^#]+?(?= (?:{'|'.join(MARKERS)})\b)")
+_MARKED_ID = re.compile(rf"[^#]+?(?= (?:{_ANY_MARKER})\b)")
 _PLAIN_ID = re.compile(r"(?:\[[^\[\]#]*\]|[^ #])+")
 _UNTIL = r"\b(?:until|expires)[ :=]+"
 _TAIL = re.compile(
@@ -29,11 +36,14 @@ _TAIL = re.compile(
     rf"| {_UNTIL}(?P<only_until>[^#]+?) ?(?:#.*)?",
     re.I,
 )
-_ALIAS = re.compile(rf"\b({'|'.join(DTYPE_ALIASES)})\b")
+"""What follows the id: a marker, a reason, a date and a comment, each optional; or else the date at once."""
+_DTYPE_ALIAS = re.compile(rf"\b({'|'.join(DTYPE_ALIASES)})\b")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Waiver:
+    """One line of waives.txt: the checks that it matches, and what is to happen to them."""
+
     line: int
     pattern: str
     marker: str = "XFAIL"
@@ -45,14 +55,21 @@ class Waiver:
     """For TIMEOUT, which waives nothing."""
 
     def __str__(self) -> str:
-        parts = (self.marker, self.reason and f"({self.reason})", f"until {self.until}" if self.until else "")
-        return f"{FILE_NAME}:{self.line}: {' '.join(filter(None, parts))}"
+        text = f"{FILE_NAME}:{self.line}: {self.marker}"
+        if self.reason:
+            text += f" ({self.reason})"
+        if self.until:
+            text += f" until {self.until}"
+        return text
 
     def expired(self, today: date) -> bool:
         return self.until is not None and today > self.until
 
     def holds_on(self, backend: str, machine: Machine) -> bool:
-        """A platform is some words of the backend's name, a GPU's name and its `sm90`, or else `cpu`."""
+        """Whether the waiver's platform is this one.
+
+        A platform is some words of the backend's name, a GPU's name and its `sm90`, or else `cpu`.
+        """
         devices = [f"{gpu.name} sm{gpu.sm}" for gpu in machine.gpus] or ["cpu"]
         return any(_words(self.platform) <= _words(f"{backend} {device}") for device in devices)
 
@@ -65,13 +82,14 @@ class WaiverIndex:
         self._wild: list[tuple[re.Pattern[str], Waiver]] = []
         for waiver in waivers:
             pattern = _folded(waiver.pattern)
-            if set(pattern) & set("*?"):
-                self._wild.append((re.compile(fnmatch.translate(pattern.replace("[", "[[]"))), waiver))
+            if "*" in pattern or "?" in pattern:
+                escaped = pattern.replace("[", "[[]")
+                self._wild.append((re.compile(fnmatch.translate(escaped)), waiver))
             else:
                 self._literal.setdefault(pattern, []).append(waiver)
 
     def matching(self, names: Iterable[str]) -> list[Waiver]:
-        """In the file's order."""
+        """The waivers that match one of the names, in the file's order."""
         folded = set(map(_folded, names))
         found = [waiver for name in folded for waiver in self._literal.get(name, ())]
         found += [waiver for pattern, waiver in self._wild if any(map(pattern.match, folded))]
@@ -81,68 +99,94 @@ class WaiverIndex:
 def names_of(suite: str, file: str, test: str, case: str | None) -> list[str]:
     """All that a waiver may call a check: its case, its suite, its file, and its test with or without parameters."""
     function = test.partition("[")[0]
-    tests = {test, function, f"{function}[{case}]" if case else test}
+    tests = {test, function}
+    if case:
+        tests.add(f"{function}[{case}]")
     return [case or suite, suite, f"{suite}/{file}", *tests, *(f"{suite}/{file}::{name}" for name in tests)]
 
 
 def read_waivers(path: Path) -> Sequence[Waiver]:
-    waivers, mistakes = [], []
+    """The file's waivers. Its mistakes are reported together, in one InputError."""
+    waivers = []
+    mistakes = []
     for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), start=1):
         text = " ".join(line.split())
+        version = _VERSION.fullmatch(text)
         try:
-            if version := _VERSION.fullmatch(text):
+            if version:
                 supported_version(int(version[1]))
             elif text and not text.startswith("#"):
-                waivers.append(_parse(number, text))
+                waivers.append(_parse_line(number, text))
         except ValueError as error:
             mistakes.append(f"{path}:{number}: {error}")
-            if version or len(mistakes) == 10:
+            if version or len(mistakes) == _MISTAKES_SHOWN:
                 break
     if mistakes:
         raise InputError("\n".join(mistakes))
     return waivers
 
 
-def _parse(number: int, text: str) -> Waiver:
+def _parse_line(number: int, text: str) -> Waiver:
     if len(text) > MAX_LINE:
         raise ValueError(f"the line is past the limit of {MAX_LINE} characters.")
-    if text.startswith(("%", "<%")) or "${" in text.partition(" ")[0]:
+    first_word = text.partition(" ")[0]
+    if text.startswith(("%", "<%")) or "${" in first_word:
         raise ValueError("Mako templates are not rendered. Use full:PLATFORM/ or a pattern with *.")
-    platform = _PLATFORM.match(text)
-    if text.lower().startswith("full:") and not (platform and _words(platform[1])):
-        raise ValueError(f"expected a platform and a slash after 'full:'. {_FORM}")
-    text = text[platform.end() :] if platform else text
-    if (found := _PLAIN_ID.match(text)) and not _TAIL.fullmatch(text, found.end()):
-        found = _MARKED_ID.match(text) or found
-    if not found or found[0].upper() in MARKERS:
-        raise ValueError(f"the line names no check. {_FORM}")
-    if re.search(rf"[;,|]({'|'.join(MARKERS)})\b", found[0], re.I):
-        raise ValueError(f"put a space, and nothing else, before the marker. {_FORM}")
-    if not (tail := _TAIL.fullmatch(text, found.end())):
-        raise ValueError(f"cannot read '{text[found.end() :].strip()[:60]}'. A reason needs parentheses. {_FORM}")
-    marker, reason = (tail["marker"] or "XFAIL").upper(), (tail["reason"] or "").strip()
+    platform, text = _split_platform(text)
+    pattern = _leading_id(text)
+    tail = _TAIL.fullmatch(text, len(pattern))
+    if not tail:
+        unread = text[len(pattern) :].strip()[:_CHARACTERS_SHOWN]
+        raise ValueError(f"cannot read '{unread}'. A reason needs parentheses. {_FORM}")
+    marker = (tail["marker"] or "XFAIL").upper()
     if marker not in MARKERS:
         raise ValueError(unknown("marker", marker, map(str.lower, MARKERS)))
-    # Inside the reason, a date leaves the line valid for TensorRT-LLM's own parser.
-    within = re.search(rf"{_UNTIL}(\d+[-/.]\d+[-/.]\d+)", reason, re.I)
-    until = tail["until"] or tail["only_until"] or (within and within[1])
+    reason = (tail["reason"] or "").strip()
+    until = tail["until"] or tail["only_until"] or _date_within(reason)
     return Waiver(
         line=number,
-        pattern=found[0],
+        pattern=pattern,
         marker=marker,
         reason=reason,
-        platform=platform[1] if platform else "",
+        platform=platform,
         until=_date(until) if until else None,
         seconds=_minutes(reason) * 60 if marker == "TIMEOUT" else None,
     )
 
 
+def _split_platform(text: str) -> tuple[str, str]:
+    """The platform of a leading `full:PLATFORM/`, or "", and the rest of the line."""
+    found = _PLATFORM.match(text)
+    if text.lower().startswith("full:") and not (found and _words(found[1])):
+        raise ValueError(f"expected a platform and a slash after 'full:'. {_FORM}")
+    if not found:
+        return "", text
+    return found[1], text[found.end() :]
+
+
+def _leading_id(text: str) -> str:
+    found = _PLAIN_ID.match(text)
+    if found and not _TAIL.fullmatch(text, found.end()):
+        found = _MARKED_ID.match(text) or found
+    if not found or found[0].upper() in MARKERS:
+        raise ValueError(f"the line names no check. {_FORM}")
+    if re.search(rf"[;,|]({_ANY_MARKER})\b", found[0], re.I):
+        raise ValueError(f"put a space, and nothing else, before the marker. {_FORM}")
+    return found[0]
+
+
+def _date_within(reason: str) -> str | None:
+    """An expiry date inside the reason, where it leaves the line valid for TensorRT-LLM's own parser."""
+    found = re.search(rf"{_UNTIL}(\d+[-/.]\d+[-/.]\d+)", reason, re.I)
+    return found[1] if found else None
+
+
 def _date(text: str) -> date:
-    found = re.fullmatch(r"\(?(\d{4})[-/.](\d\d?)[-/.](\d\d?)\)?", text)
-    try:
-        return date(*map(int, found.groups() if found else (0, 0, 0)))
-    except ValueError:
-        raise ValueError(f"'{text[:60]}' is not a date as YYYY-MM-DD, such as 2027-03-31. {_FORM}") from None
+    if found := re.fullmatch(r"\(?(\d{4})[-/.](\d\d?)[-/.](\d\d?)\)?", text):
+        year, month, day = map(int, found.groups())
+        with contextlib.suppress(ValueError):
+            return date(year, month, day)
+    raise ValueError(f"'{text[:_CHARACTERS_SHOWN]}' is not a date as YYYY-MM-DD, such as 2027-03-31. {_FORM}")
 
 
 def _minutes(text: str) -> float:
@@ -156,4 +200,5 @@ def _words(text: str) -> set[str]:
 
 
 def _folded(name: str) -> str:
-    return _ALIAS.sub(lambda found: DTYPE_ALIASES[found[1]], name.lower())
+    """A name in lower case and with each dtype's full name, so that `FP16` matches `float16`."""
+    return _DTYPE_ALIAS.sub(lambda found: DTYPE_ALIASES[found[1]], name.lower())
