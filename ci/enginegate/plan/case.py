@@ -13,6 +13,8 @@ from enginegate.plan.shape import Shape
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """One model with one set of settings, and all that its suite or the command line says about how to check it."""
+
     id: str
     suite: str
     model_name: str
@@ -46,5 +48,7 @@ class Case:
 
 @dataclass(frozen=True)
 class LeftOut:
+    """A case or native step that is not in the plan, because it is impossible or the backend cannot run it."""
+
     id: str
     reason: str

@@ -9,15 +9,23 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, mod
 from enginegate.errors import InputError, unknown
 
 KeyPath = tuple[str | int, ...]
+"""The keys and list positions that lead from the top of a file to one of its values."""
 R = TypeVar("R", bound="Record")
+Keyword = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
+"""Text in which letter case does not count."""
+
+_PROBLEMS_SHOWN = 10
+_INPUT_CHARACTERS_SHOWN = 60
 
 
 def spelled(name: object) -> str:
-    """Keys and keywords take any letter case, and `-` for `_`."""
+    """The one spelling of a key or keyword, which users may write in any letter case and with `-` for `_`."""
     return str(name).strip().lower().replace("-", "_")
 
 
 class Record(BaseModel):
+    """A frozen mapping that users write. Its keys take any spelling, and an unknown one is an error."""
+
     # A command uses few of the records, and building all their validators would slow its start.
     model_config = ConfigDict(
         frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
@@ -43,12 +51,11 @@ class Record(BaseModel):
 
 
 class UnknownKey(ValueError):
+    """A key that the record does not have. It carries the key so that the message can give that key's line."""
+
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
         self.key = key
-
-
-Keyword = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
 
 
 def one_of(literal: Any, kind: str, aliases: Mapping[str, str | None]) -> Callable[[Any], Any]:
@@ -67,6 +74,7 @@ def one_of(literal: Any, kind: str, aliases: Mapping[str, str | None]) -> Callab
 
 
 def problems(error: ValidationError) -> Iterator[tuple[KeyPath, str]]:
+    """The place of each mistake, and its message in the terms of a YAML file and not of Python."""
     for item in error.errors():
         cause = item.get("ctx", {}).get("error")
         if isinstance(cause, UnknownKey):
@@ -78,12 +86,18 @@ def problems(error: ValidationError) -> Iterator[tuple[KeyPath, str]]:
         elif item["type"] == "missing":
             yield item["loc"], "this key is required"
         else:
-            expected = item["msg"].replace("Input should be", "expected").replace("valid tuple", "list")
-            expected = expected.split(" or instance of")[0].replace("valid dictionary", "mapping")
-            yield item["loc"], f"{expected}, got {str(item['input'])[:60]!r}"
+            given = str(item["input"])[:_INPUT_CHARACTERS_SHOWN]
+            yield item["loc"], f"{_reworded(item['msg'])}, got {given!r}"
+
+
+def _reworded(message: str) -> str:
+    message = message.partition(" or instance of")[0]
+    message = message.replace("Input should be", "expected")
+    return message.replace("valid tuple", "list").replace("valid dictionary", "mapping")
 
 
 def dotted(path: KeyPath) -> str:
+    """A key path as messages show it, such as `smoke[0].model`."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
 
 
@@ -93,4 +107,4 @@ def parse(record: type[R], data: Any, where: Callable[[KeyPath], str] = dotted) 
         return record.model_validate(data)
     except ValidationError as error:
         lines = [f"{where(path)}: {message}".lstrip(": ") for path, message in problems(error)]
-        raise InputError("\n".join(lines[:10])) from None
+        raise InputError("\n".join(lines[:_PROBLEMS_SHOWN])) from None

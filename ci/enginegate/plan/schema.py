@@ -22,33 +22,40 @@ BACKENDS = ("torch", "trtllm", "tensorrt", "openai")
 """Those built in. Other packages add theirs as entry points."""
 BACKEND_GROUP = "enginegate.backends"
 NAMED_DATA = ("bundled", "cnn_dailymail")
+"""The values of a task's `data` that are not paths."""
 FORMAT_VERSION = 1
 DEFAULT_TIMEOUT = 1800.0
+"""In seconds."""
+_SUMMARIZE_INPUT_TOKENS = 923
+"""The longest prompt of TensorRT-LLM's examples/summarize.py."""
 
 
 def backend_names() -> tuple[str, ...]:
-    """This reads every installed package's metadata, so look in BACKENDS first."""
+    """All backends, built in or added. This reads every installed package's metadata, so look in BACKENDS first."""
     added = {entry.name for entry in importlib.metadata.entry_points(group=BACKEND_GROUP)}
     return (*BACKENDS, *sorted(added - set(BACKENDS)))
 
 
 def supported_version(version: int) -> int:
+    """Refuse a file's format version unless this release reads it."""
     if version != FORMAT_VERSION:
         raise ValueError(f"this release reads format version {FORMAT_VERSION}, not {version}; upgrade enginegate")
     return version
 
 
 def file_safe(name: str) -> str:
+    """Refuse a name that could not be part of a case id, and so of a file name."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
         raise ValueError(f"'{name}' goes into case ids: use up to 64 letters, digits, '_', '.' and '-'")
     return name
 
 
 def _listed(value: Any) -> Any:
+    """Let one value stand for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _as_typed(value: Any) -> Any:
+def _not_float_or_date(value: Any) -> Any:
     if isinstance(value, float | date):
         raise ValueError("YAML reads this as a number or a date, and 1.10 as 1.1. Put it in quotes")
     return value
@@ -58,7 +65,7 @@ def _named_data(text: str) -> str:
     return spelled(text) if spelled(text) in NAMED_DATA else text
 
 
-Revision = Annotated[str, BeforeValidator(_as_typed)]
+Revision = Annotated[str, BeforeValidator(_not_float_or_date)]
 MatrixTier = Literal["pr", "nightly"]
 Version = Annotated[int, AfterValidator(supported_version)]
 Values = Annotated[tuple[Any, ...], BeforeValidator(_listed), Field(min_length=1)]
@@ -76,6 +83,8 @@ class Published(Record):
 
 
 class Model(Record):
+    """A model that suites can name. Give either `source` or `miniature`."""
+
     source: str | None = None
     """A hub name, or a folder relative to models.yaml."""
     miniature: Keyword | None = None
@@ -99,11 +108,15 @@ class Model(Record):
 
 
 class Catalogue(Record):
+    """models.yaml: the models that suites can use, each under the name that goes into case ids."""
+
     version: Version = FORMAT_VERSION
     models: dict[Annotated[str, AfterValidator(file_safe)], Model]
 
 
 class Matrix(Record):
+    """A case for each model and each combination of the values of the axes, apart from those in `exclude`."""
+
     models: Annotated[Names, Field(min_length=1)]
     axes: dict[str, Values] = Field(default_factory=dict)
     exclude: tuple[Match, ...] = ()
@@ -115,6 +128,8 @@ class Matrix(Record):
 
 
 class Rule(Record):
+    """Changes the settings, or adds to the needs, of each case that matches `when`. Rules apply in order."""
+
     when: Match
     set: dict[str, Any] = Field(default_factory=dict)
     """Overwrites axes that make no difference here, which folds equivalent cases into one."""
@@ -122,6 +137,8 @@ class Rule(Record):
 
 
 class Task(Record):
+    """An accuracy task: examples on which both the engine and the reference are scored."""
+
     kind: Annotated[TaskKind, BeforeValidator(one_of(TaskKind, "task", {}))]
     data: Annotated[str, AfterValidator(_named_data)] = "bundled"
     """`bundled`, `cnn_dailymail`, or a file or folder relative to suite.yaml."""
@@ -133,13 +150,15 @@ class Task(Record):
     shuffle: Count | None = None
     """A seed with which to shuffle the examples before taking `samples` of them."""
     max_tokens: Positive | None = None
-    max_input_tokens: Positive = 923
+    max_input_tokens: Positive = _SUMMARIZE_INPUT_TOKENS
     floor: Annotated[float, Field(ge=0, le=100)] | None = None
     tolerance: Annotated[float, Field(ge=0, le=100)] = 0
     """How many points the engine may score below the reference."""
 
 
 class SuiteFile(Record):
+    """suite.yaml: the cases on which a suite's tests run."""
+
     version: Version = FORMAT_VERSION
     kind: SuiteKind = "models"
     """A native suite has a format of its own, in enginegate.run.native.schema."""

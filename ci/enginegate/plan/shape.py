@@ -9,6 +9,8 @@ from enginegate.plan.settings import Count, Positive, Settings
 
 
 class Shape(Record):
+    """A model's dimensions, as its config.json gives them."""
+
     family: Keyword
     """`model_type` in config.json."""
     layers: Positive
@@ -23,13 +25,16 @@ class Shape(Record):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape":
+        """Read a config.json, in which each family has its own names for the dimensions."""
+
         def first(*names: str, default: int | None = None) -> int:
             value = next((config[name] for name in names if config.get(name)), default)
             if not isinstance(value, int) or value < 0:
                 raise InputError(f"config.json has no whole number '{names[0]}'. Is this a causal language model?")
             return value
 
-        heads, hidden = first("num_attention_heads", "n_head"), first("hidden_size", "n_embd")
+        heads = first("num_attention_heads", "n_head")
+        hidden = first("hidden_size", "n_embd")
         return cls(
             family=config.get("model_type", "unknown"),
             layers=first("num_hidden_layers", "n_layer", "num_layers"),
@@ -44,14 +49,15 @@ class Shape(Record):
 
     @property
     def parameters(self) -> int:
-        """An upper estimate: a gated MLP and an untied head."""
+        """An upper estimate of the number of weights. It assumes a gated MLP and an untied head."""
         attention = 2 * self.hidden * self.hidden * (self.heads + self.kv_heads) // self.heads
         mlp = 3 * self.hidden * self.intermediate * max(self.experts, 1)
         return self.layers * (attention + mlp) + 2 * self.vocab * self.hidden
 
     def impossible(self, settings: Settings) -> str | None:
         """Why no backend could build this model with these settings."""
-        tp, ep = settings.tp, settings.ep
+        tp = settings.tp
+        ep = settings.ep
         if self.heads % tp:
             return f"TP {tp} does not divide {self.heads} attention heads"
         if self.kv_heads % tp and tp % self.kv_heads:

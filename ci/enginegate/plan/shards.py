@@ -23,20 +23,31 @@ FILE_NAME = "durations.json"
 MAX_BYTES = 2**25
 _FIX = "Remove it, and write it again with `enginegate ci durations REPORT`."
 _TIER_COST = {"smoke": 1, "pr": 2, "nightly": 4}
-_START_SECONDS, _PARAMETERS_A_SECOND = 15, 100_000_000
+"""How long a case is taken to run in each tier, relative to the others."""
+_START_SECONDS = 15
+"""The part of a guessed time that does not depend on the model."""
+_PARAMETERS_A_SECOND = 100_000_000
+"""A guessed time grows by a second for each so many of the model's parameters."""
+_QUANTIZED_COST = 2
+"""A quantized case is guessed to take this many times as long."""
 
+Build = tuple[str, str, str, str]
+"""A model's name, dtype, quantization and KV cache format."""
 _Tier = Annotated[Tier, BeforeValidator(one_of(Tier, "tier", {}))]
 _Seconds = Annotated[float, Field(ge=0, lt=1e6, strict=True)]
 
 
 class Durations(Record):
+    """durations.json: how long each case took when it was last recorded."""
+
     version: Version = FORMAT_VERSION
     seconds: dict[str, dict[_Tier, dict[str, _Seconds]]] = Field(default_factory=dict)
     """By backend, tier and case id."""
 
     @classmethod
     def read(cls, suites: Path) -> "Durations":
-        if not (path := suites / FILE_NAME).exists():
+        path = suites / FILE_NAME
+        if not path.exists():
             return cls()
         try:
             data = json.loads(read_text(path, MAX_BYTES))
@@ -45,36 +56,51 @@ class Durations(Record):
         return parse(cls, data, lambda keys: f"{path}: {dotted(keys)}".removesuffix(": "))
 
     def text(self) -> str:
-        """A line for each case, so that a rewrite reads well as a diff."""
-        whole = {
-            backend: {tier: {case: math.ceil(time) for case, time in cases.items()} for tier, cases in tiers.items()}
-            for backend, tiers in self.seconds.items()
-        }
+        """The file's text. It has a line for each case, so that a rewrite reads well as a diff."""
+        whole: dict[str, dict[str, dict[str, int]]] = {}
+        for backend, tiers in self.seconds.items():
+            whole[backend] = {}
+            for tier, cases in tiers.items():
+                whole[backend][tier] = {case: math.ceil(time) for case, time in cases.items()}
         seconds = json.dumps(whole, indent=1, sort_keys=True).replace("\n", "\n ")
         return f'{{\n "version": {self.version},\n "seconds": {seconds}\n}}\n'
 
     def of(self, cases: Sequence[Case], backend: str) -> dict[str, int]:
-        """Whole seconds, so that no sum depends on its order or on a Python release."""
+        """Each case's expected time: its own record, else the median of its model's records, else a guess.
+
+        The times are whole seconds, so that no sum depends on its order or on a Python release.
+        """
         tiers = self.seconds.get(backend, {})
         known: dict[str, float] = {}
         by_model: dict[str, list[float]] = {}
         for case in cases:
-            if tier := next((tier for tier in (case.tier, *reversed(TIERS)) if case.id in tiers.get(tier, ())), None):
-                known[case.id] = tiers[tier][case.id] * _TIER_COST[case.tier] / _TIER_COST[tier]
-                by_model.setdefault(case.model_name, []).append(known[case.id])
+            recorded = _recorded_seconds(case, tiers)
+            if recorded is not None:
+                known[case.id] = recorded
+                by_model.setdefault(case.model_name, []).append(recorded)
         typical = {model: statistics.median(times) for model, times in by_model.items()}
-        return {
-            case.id: max(1, math.ceil(known.get(case.id, typical.get(case.model_name) or _guess(case))))
-            for case in cases
-        }
+        expected = {}
+        for case in cases:
+            seconds = known.get(case.id)
+            if seconds is None:
+                seconds = typical.get(case.model_name) or _guessed_seconds(case)
+            expected[case.id] = max(1, math.ceil(seconds))
+        return expected
 
 
-def _guess(case: Case) -> int:
-    work = _START_SECONDS + case.shape.parameters // _PARAMETERS_A_SECOND
-    return work * _TIER_COST[case.tier] * (2 if case.settings.quantized else 1)
+def _recorded_seconds(case: Case, tiers: Mapping[Tier, Mapping[str, float]]) -> float | None:
+    """The case's time in its own tier; else that in the highest tier that has it, scaled to its own."""
+    for tier in (case.tier, *reversed(TIERS)):
+        if case.id in tiers.get(tier, ()):
+            return tiers[tier][case.id] * _TIER_COST[case.tier] / _TIER_COST[tier]
+    return None
 
 
-Build = tuple[str, str, str, str]
+def _guessed_seconds(case: Case) -> int:
+    seconds = _START_SECONDS + case.shape.parameters // _PARAMETERS_A_SECOND
+    if case.settings.quantized:
+        seconds *= _QUANTIZED_COST
+    return seconds * _TIER_COST[case.tier]
 
 
 def build_of(case: Case) -> Build:
@@ -84,6 +110,7 @@ def build_of(case: Case) -> Build:
 
 
 def build_seconds(cases: Sequence[Case], seconds: Mapping[str, int]) -> dict[Build, int]:
+    """The total time of each build's cases."""
     totals: dict[Build, int] = {}
     for case in cases:
         build = build_of(case)
@@ -92,14 +119,18 @@ def build_seconds(cases: Sequence[Case], seconds: Mapping[str, int]) -> dict[Bui
 
 
 def split(cases: Sequence[Case], seconds: Mapping[str, int], count: int) -> list[list[Case]]:
-    """The longest build goes first, to the shortest shard. Shards that would be empty come last and are left off."""
+    """Divide the cases into at most `count` shards, keeping those of one build together.
+
+    The longest build goes first, to the shortest shard. Shards that would be empty come last and are left off.
+    """
     totals = build_seconds(cases, seconds)
-    loads = [(0, index) for index in range(min(count, len(totals)))]
-    homes = {}
+    loads = [(0, index) for index in range(min(count, len(totals)))]  # a heap of each shard's seconds and index
+    shard_of_build = {}
     for build in sorted(totals, key=lambda build: (-totals[build], build)):
-        load, homes[build] = loads[0]
-        heapq.heapreplace(loads, (load + totals[build], homes[build]))
+        load, shortest = loads[0]
+        shard_of_build[build] = shortest
+        heapq.heapreplace(loads, (load + totals[build], shortest))
     shards: list[list[Case]] = [[] for _ in loads]
     for case in cases:
-        shards[homes[build_of(case)]].append(case)
+        shards[shard_of_build[build_of(case)]].append(case)
     return shards

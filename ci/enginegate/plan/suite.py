@@ -17,7 +17,9 @@ from enginegate.plan.schema import (
     TIERS,
     Catalogue,
     Match,
+    Matrix,
     Model,
+    Rule,
     SuiteFile,
     Task,
     Tier,
@@ -27,13 +29,16 @@ from enginegate.plan.schema import (
 from enginegate.plan.settings import Settings
 
 MAX_CELLS = 200_000
+"""The most cases that a suite's matrices may hold, before exclusions."""
 AUTO = "auto"
+"""The value of `tp` that lets the planner choose it."""
 Cell = dict[str, Any]
 """A model's name and a value for every setting."""
 _DEFAULTS = Settings().model_dump()
 
 
 def suites_folder(given: Path | None) -> Path:
+    """The folder of `--suites`; else ./suites; else the suites that come with enginegate."""
     if given is not None:
         if not given.is_dir():
             raise InputError(f"--suites {given}: no such folder. Name the folder that holds models.yaml.")
@@ -49,18 +54,21 @@ def suite_names(folder: Path) -> list[str]:
 
 
 def is_native(folder: Path) -> bool:
-    """Such a suite has steps in place of cases, and the planner passes over it."""
+    """Whether the suite has `kind: native`. Such a suite has steps in place of cases, so the planner passes over it."""
     data = YamlFile.read(folder / "suite.yaml").data
-    entries = data.items() if isinstance(data, dict) else ()
-    return any((spelled(key), spelled(value)) == ("kind", "native") for key, value in entries)
+    if not isinstance(data, dict):
+        return False
+    return any(spelled(key) == "kind" and spelled(value) == "native" for key, value in data.items())
 
 
 def read_catalogue(folder: Path) -> dict[str, Model]:
+    """The models of models.yaml, with each `source` that names a folder made absolute."""
     models = YamlFile.read(folder / "models.yaml").parse(Catalogue).models
 
     def anchored(source: str | None) -> str | None:
-        is_folder = source and (source.startswith(".") or (folder / source).is_dir())
-        return str((folder / str(source)).resolve()) if is_folder else source
+        if source and (source.startswith(".") or (folder / source).is_dir()):
+            return str((folder / source).resolve())
+        return source
 
     for name, model in models.items():
         adapters = tuple(adapter.model_copy(update={"source": anchored(adapter.source)}) for adapter in model.adapters)
@@ -68,12 +76,10 @@ def read_catalogue(folder: Path) -> dict[str, Model]:
     return models
 
 
-def _matches(cell: Cell, match: Match) -> bool:
-    return all(cell[axis] in values for axis, values in match.items())
-
-
 @dataclass(frozen=True)
 class _Grid:
+    """A matrix whose names and values have been checked. Its models are the axis `model`."""
+
     axes: Match
     exclude: list[Match]
     needs: Needs
@@ -82,6 +88,8 @@ class _Grid:
 
 
 class Suite:
+    """One suite.yaml, checked against models.yaml and the settings. It gives the planner the cells of each tier."""
+
     def __init__(self, folder: Path, models: Mapping[str, Model]) -> None:
         try:
             self.name = file_safe(folder.name)
@@ -90,39 +98,38 @@ class Suite:
         self.folder = folder
         self.file = YamlFile.read(folder / "suite.yaml")
         self.spec = self.file.parse(SuiteFile)
-        if sum(len(m.models) * math.prod(map(len, m.axes.values())) for m in self.spec.matrices) > MAX_CELLS:
+        if sum(map(_cell_count, self.spec.matrices)) > MAX_CELLS:
             raise self.file.error(("matrices",), f"past the limit of {MAX_CELLS:,} cases a suite. Split or trim it.")
         self._models = {name.lower(): name for name in models}
-        self._rules = [
-            (
-                self._match(rule.when, ("rules", n, "when")),
-                self._cell(rule.set, ("rules", n, "set")),
-                rule.needs,
-            )
-            for n, rule in enumerate(self.spec.rules)
-        ]
-        self.prompts = self._beside(self.spec.prompts, ("prompts",)) if self.spec.prompts else None
-        self._tasks = [self._task(task, ("tasks", n)) for n, task in enumerate(self.spec.tasks)]
-        self._grids = [self._grid(n) for n in range(len(self.spec.matrices))]
-        self._smoke = [self._chosen(entry, ("smoke", n)) for n, entry in enumerate(self.spec.smoke)]
+        self._rules = [self._read_rule(rule, ("rules", n)) for n, rule in enumerate(self.spec.rules)]
+        self.prompts = self._read_path(self.spec.prompts, ("prompts",)) if self.spec.prompts else None
+        self._tasks = [self._read_task(task, ("tasks", n)) for n, task in enumerate(self.spec.tasks)]
+        self._grids = [self._read_matrix(matrix, ("matrices", n)) for n, matrix in enumerate(self.spec.matrices)]
+        self._smoke = [self._read_smoke_entry(entry, ("smoke", n)) for n, entry in enumerate(self.spec.smoke)]
 
     def tasks(self, model: str, tier: Tier) -> tuple[Task, ...]:
+        """The tasks that this model runs in this tier."""
         due = (task for task in self._tasks if TIERS.index(task.tier) <= TIERS.index(tier))
         return tuple(task for task in due if not task.models or model in task.models)
 
     def smoke(self, backend: str) -> Iterator[tuple[int, Cell, Needs]]:
-        """Each with its place in the list. A smoke case that is also in a matrix has that matrix's needs."""
+        """The smoke cells, each with its place in the list. One that is also in a matrix has that matrix's needs."""
+        default_axes = {axis: (value,) for axis, value in _DEFAULTS.items()}
         for index, (chosen, backends) in enumerate(self._smoke):
             if backends and backend not in backends:
                 continue
-            cell, needs = _DEFAULTS | chosen, NO_NEEDS
+            cell = _DEFAULTS | chosen
+            needs = NO_NEEDS
             for grid in self._grids_for(backend):
-                if _matches(cell, {axis: (value,) for axis, value in _DEFAULTS.items()} | grid.axes):
+                if _matches(cell, default_axes | grid.axes):
                     needs |= grid.needs
             yield index, *self._apply_rules(cell, needs)
 
     def matrices(self, tier: Tier, backend: str) -> Iterator[Iterator[tuple[Cell, Needs]]]:
-        return (self._expand(grid) for grid in self._grids_for(backend) if TIERS.index(grid.tier) <= TIERS.index(tier))
+        """For each matrix of this tier and backend, its cells after the rules and exclusions."""
+        for grid in self._grids_for(backend):
+            if TIERS.index(grid.tier) <= TIERS.index(tier):
+                yield self._expand(grid)
 
     def names_backend(self, backend: str) -> bool:
         """Whether some case or matrix lists the backend under `backends`."""
@@ -131,20 +138,6 @@ class Suite:
 
     def _grids_for(self, backend: str) -> list[_Grid]:
         return [grid for grid in self._grids if not grid.backends or backend in grid.backends]
-
-    def _chosen(self, entry: Cell, keys: KeyPath) -> tuple[Cell, tuple[str, ...]]:
-        values = {spelled(key): value for key, value in entry.items()}
-        backends = self._backends(values.pop("backends", ()), (*keys, "backends"))
-        if "model" not in values:
-            raise self.file.error(keys, "name a `model`")
-        return self._cell(values, keys), backends
-
-    def _backends(self, given: Any, keys: KeyPath) -> tuple[str, ...]:
-        names = tuple(str(name).strip().lower() for name in (given if isinstance(given, list | tuple) else [given]))
-        for name in set(names) - set(BACKENDS):
-            if name not in backend_names():
-                raise self.file.error(keys, unknown("backend", name, backend_names()))
-        return names
 
     def _expand(self, grid: _Grid) -> Iterator[tuple[Cell, Needs]]:
         for values in itertools.product(*grid.axes.values()):
@@ -156,39 +149,63 @@ class Suite:
     def _apply_rules(self, cell: Cell, needs: Needs) -> tuple[Cell, Needs]:
         for when, changes, extra in self._rules:
             if _matches(cell, when):
-                cell, needs = cell | changes, needs | extra
+                cell = cell | changes
+                needs = needs | extra
         return cell, needs
 
-    def _task(self, task: Task, keys: KeyPath) -> Task:
-        models = tuple(self._value("model", name, (*keys, "models")) for name in task.models)
-        data = task.data if task.data in NAMED_DATA else self._beside(task.data, (*keys, "data"))
+    # Each of the following checks one part of the file, found at `keys`, and returns it in its one spelling.
+
+    def _read_rule(self, rule: Rule, keys: KeyPath) -> tuple[Match, Cell, Needs]:
+        when = self._read_match(rule.when, (*keys, "when"))
+        changes = self._read_cell(rule.set, (*keys, "set"))
+        return when, changes, rule.needs
+
+    def _read_task(self, task: Task, keys: KeyPath) -> Task:
+        models = tuple(self._read_value("model", name, (*keys, "models")) for name in task.models)
+        data = task.data if task.data in NAMED_DATA else self._read_path(task.data, (*keys, "data"))
         return task.model_copy(update={"models": models, "data": data})
 
-    def _beside(self, name: str, keys: KeyPath) -> str:
-        if not (path := self.folder / Path(name).expanduser()).exists():
+    def _read_matrix(self, matrix: Matrix, keys: KeyPath) -> _Grid:
+        models = tuple(self._read_value("model", name, (*keys, "models", n)) for n, name in enumerate(matrix.models))
+        axes = self._read_match(matrix.axes, (*keys, "axes"))
+        if "model" in axes:
+            raise self.file.error((*keys, "axes", "model"), "list models under `models`, not `axes`")
+        exclude = [self._read_match(match, (*keys, "exclude", n)) for n, match in enumerate(matrix.exclude)]
+        backends = self._read_backends(matrix.backends, (*keys, "backends"))
+        return _Grid({"model": models} | axes, exclude, matrix.needs, matrix.tier, backends)
+
+    def _read_smoke_entry(self, entry: Cell, keys: KeyPath) -> tuple[Cell, tuple[str, ...]]:
+        values = {spelled(key): value for key, value in entry.items()}
+        backends = self._read_backends(values.pop("backends", ()), (*keys, "backends"))
+        if "model" not in values:
+            raise self.file.error(keys, "name a `model`")
+        return self._read_cell(values, keys), backends
+
+    def _read_backends(self, given: Any, keys: KeyPath) -> tuple[str, ...]:
+        if not isinstance(given, list | tuple):
+            given = [given]
+        names = tuple(str(name).strip().lower() for name in given)
+        for name in set(names) - set(BACKENDS):
+            if name not in backend_names():
+                raise self.file.error(keys, unknown("backend", name, backend_names()))
+        return names
+
+    def _read_path(self, name: str, keys: KeyPath) -> str:
+        path = self.folder / Path(name).expanduser()
+        if not path.exists():
             raise self.file.error(keys, f"{path} does not exist. Give a path relative to suite.yaml.")
         return str(path)
 
-    def _grid(self, index: int) -> _Grid:
-        matrix, keys = self.spec.matrices[index], ("matrices", index)
-        models = tuple(self._value("model", name, (*keys, "models", n)) for n, name in enumerate(matrix.models))
-        axes = self._match(matrix.axes, (*keys, "axes"))
-        if "model" in axes:
-            raise self.file.error((*keys, "axes", "model"), "list models under `models`, not `axes`")
-        exclude = [self._match(match, (*keys, "exclude", n)) for n, match in enumerate(matrix.exclude)]
-        backends = self._backends(matrix.backends, (*keys, "backends"))
-        return _Grid({"model": models} | axes, exclude, matrix.needs, matrix.tier, backends)
-
-    def _match(self, match: Match, keys: KeyPath) -> Match:
+    def _read_match(self, match: Match, keys: KeyPath) -> Match:
         return {
-            spelled(axis): tuple(self._value(spelled(axis), value, (*keys, axis)) for value in values)
+            spelled(axis): tuple(self._read_value(spelled(axis), value, (*keys, axis)) for value in values)
             for axis, values in match.items()
         }
 
-    def _cell(self, cell: Cell, keys: KeyPath) -> Cell:
-        return {axis: values[0] for axis, values in self._match({k: (v,) for k, v in cell.items()}, keys).items()}
+    def _read_cell(self, cell: Cell, keys: KeyPath) -> Cell:
+        return {spelled(axis): self._read_value(spelled(axis), value, (*keys, axis)) for axis, value in cell.items()}
 
-    def _value(self, axis: str, value: Any, keys: KeyPath) -> Any:
+    def _read_value(self, axis: str, value: Any, keys: KeyPath) -> Any:
         if axis == "model":
             if str(value).lower() not in self._models:
                 raise self.file.error(keys, unknown("model", value, self._models.values()) + " See models.yaml.")
@@ -197,4 +214,13 @@ class Suite:
             raise self.file.error(keys, unknown("axis", axis, ["model", *_DEFAULTS]))
         if axis == "tp" and str(value).lower() == AUTO:
             return AUTO
-        return getattr(parse(Settings, {axis: value}, lambda _: self.file.where(keys)), axis)
+        settings = parse(Settings, {axis: value}, lambda _: self.file.where(keys))
+        return getattr(settings, axis)
+
+
+def _matches(cell: Cell, match: Match) -> bool:
+    return all(cell[axis] in values for axis, values in match.items())
+
+
+def _cell_count(matrix: Matrix) -> int:
+    return len(matrix.models) * math.prod(len(values) for values in matrix.axes.values())
