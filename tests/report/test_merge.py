@@ -101,6 +101,12 @@ def test_logs_are_found_from_the_merged_report(report, job):
     assert report("once", out=".").summary["cases"][0]["logs"] == ["my jobs/a/logs/1.log"]
 
 
+def test_a_fact_of_a_later_release_survives_merges(report, job):
+    job("a", facts={"a_later_fact": {"values": [1, None]}})
+    report("a", out="once")
+    assert report("once").summary["cases"][0]["a_later_fact"] == {"values": [1, None]}
+
+
 def test_a_large_merge_keeps_only_the_first_plots_of_passed_checks(report, job, monkeypatch):
     monkeypatch.setattr(merge, "MAX_PLOTS", 2)
     job("a", checks=3, facts={"divergence": {}})

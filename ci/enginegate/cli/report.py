@@ -2,15 +2,15 @@
 
 import gc
 from argparse import Namespace
-from collections.abc import Sequence
 
 from enginegate.errors import ExitCode
 from enginegate.report.files import write_report
-from enginegate.report.merge import gather
-from enginegate.report.results import Result, counts
-from enginegate.report.runs import RunRecord
+from enginegate.report.merge import gather, nothing_changed
+from enginegate.report.results import counts, exit_code, verdict
 from enginegate.report.terminal import Terminal
 from enginegate.tools.ci.from_reports import annotations, append_step_summary
+
+__all__ = ["UNCHANGED", "main", "nothing_changed"]
 
 UNCHANGED = "NOT TESTED: no case that can run has an input that changed."
 
@@ -23,17 +23,12 @@ def main(arguments: Namespace) -> ExitCode:
         gc.enable()
 
 
-def nothing_changed(results: Sequence[Result], runs: Sequence[RunRecord]) -> bool:
-    idle = bool(runs) and all(run.idle and run.changed_since for run in runs)
-    return idle and {result.outcome for result in results} == {"skipped"}
-
-
 def _merge(arguments: Namespace) -> ExitCode:
-    report, terminal = gather(arguments.paths, arguments.out, arguments.expect), Terminal()
+    report = gather(arguments.paths, arguments.out, arguments.expect)
+    terminal = Terminal()
     if note := write_report(report.results, arguments.out, report.runs):
         terminal.say(note, "yellow")
     terminal.summarise(report.results, arguments.out)
-    tally = counts(report.results)
     unchanged = nothing_changed(report.results, report.runs)
     if arguments.annotate:
         for line in annotations(report.results, UNCHANGED if unchanged else None):
@@ -42,6 +37,6 @@ def _merge(arguments: Namespace) -> ExitCode:
     if unchanged:
         terminal.say(UNCHANGED, "bold yellow")
         return ExitCode.PASSED
-    if tally["failed"] or tally["errored"]:
-        return ExitCode.FAILED
-    return ExitCode.PASSED if tally["passed"] else ExitCode.NO_VERDICT
+    if counts(report.results)["errored"]:
+        return ExitCode.FAILED  # an error fails a merge, though it leaves a run with no verdict
+    return exit_code(verdict(report.results))

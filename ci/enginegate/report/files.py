@@ -16,6 +16,7 @@ from enginegate.report.runs import RunRecord
 from enginegate.report.stale import FILES
 
 SCHEMA = 1
+"""The version of summary.json."""
 _OUR_LOG = re.compile(r"(\d{3,}-\w+\.(mpirun|rank\d+)|.+\.native)\.log")
 
 
@@ -31,9 +32,10 @@ def prepare_folder(out: Path, files: Sequence[str] = FILES) -> None:
 
 
 def write_report(results: Sequence[Result], out: Path, runs: Sequence[RunRecord] = ()) -> str | None:
-    """Returns a note for the user if junit.xml had to be cut down."""
+    """Write every file of the report. Returns a note for the user if junit.xml had to be cut down."""
     redact_logs(out)
-    results, runs = cleaned(results), [RunRecord.model_validate(redact(run.model_dump())) for run in runs]
+    results = cleaned(results)
+    runs = [RunRecord.model_validate(redact(run.model_dump())) for run in runs]
     junit, note = junit_text(results, runs)
     write_files({"junit.xml": junit}, out)
     write_files({"summary.json": _summary_json(results, runs), "summary.md": summary_markdown(results, runs)}, out)
@@ -42,12 +44,16 @@ def write_report(results: Sequence[Result], out: Path, runs: Sequence[RunRecord]
 
 
 def write_files(texts: Mapping[str, str | Iterator[str]], out: Path) -> None:
+    """Write each text under its name. A file is published by renaming, so nobody reads a part of one."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             partial = out / f"{name}.partial"
             with partial.open("w", encoding="utf-8") as file:
-                file.writelines([text] if isinstance(text, str) else text)
+                if isinstance(text, str):
+                    file.write(text)
+                else:
+                    file.writelines(text)
             partial.replace(out / name)
     except OSError as error:
         raise _unwritable(out, error) from None
@@ -58,18 +64,7 @@ def _unwritable(out: Path, error: OSError) -> InputError:
 
 
 def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> Iterator[str]:
-    cases = (
-        {
-            **result.facts,
-            "suite": result.suite,
-            "classname": result.classname,
-            "name": result.name,
-            "outcome": result.outcome,
-            "seconds": round(result.seconds, 3),
-            "message": result.message,
-        }
-        for result in results
-    )
+    """The text of summary.json in pieces, with one line for each case."""
     head = {
         "schema": SCHEMA,
         "verdict": verdict(results),
@@ -79,6 +74,17 @@ def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> Itera
         "runs": [run.model_dump() for run in runs],
     }
     yield json.dumps(head, indent=1).removesuffix("\n}") + ',\n "cases": ['
-    for number, case in enumerate(cases):
-        yield f"{',' * bool(number)}\n  {as_json(case)}"
+    separator = ""
+    for result in results:
+        case = {
+            **result.facts,
+            "suite": result.suite,
+            "classname": result.classname,
+            "name": result.name,
+            "outcome": result.outcome,
+            "seconds": round(result.seconds, 3),
+            "message": result.message,
+        }
+        yield f"{separator}\n  {as_json(case)}"
+        separator = ","
     yield "\n ]\n}\n"

@@ -4,66 +4,97 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from enginegate.report.results import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
-from enginegate.report.runs import RunRecord
+from enginegate.report.runs import SHORT_COMMIT, RunRecord
 from enginegate.report.text import inline, printable
 
 MAX_BYTES = 60_000
 """GitHub takes 65,536 characters in a comment."""
-_SUITES, _CAUSES, _REASONS = 30, 10, 5
+_SUITES_SHOWN = 30
+_CAUSES_SHOWN = 10
+_REASONS_SHOWN = 5
+_MAX_MESSAGE = 1500
+_MAX_COMMAND = 1000
+_MAX_SUITE_NAME = 80
+_MAX_PHRASE = 200
+"""The characters of a check's name, a reason, or what a suite ran on."""
 _CUT = "There is more in index.html."
 
 
 def summary_markdown(results: Sequence[Result], runs: Sequence[RunRecord]) -> str:
+    """The text of summary.md: as many whole blocks as fit."""
     text = ""
     for block in _blocks(results, runs):
-        if len(f"{text}{block}\n\n{_CUT}\n".encode()) > MAX_BYTES:
+        with_block_and_note = f"{text}{block}\n\n{_CUT}\n"
+        if len(with_block_and_note.encode()) > MAX_BYTES:
             return f"{text}{_CUT}\n"
         text += f"{block}\n\n"
-    return text[:-1]
+    return text.removesuffix("\n")
 
 
 def _blocks(results: Sequence[Result], runs: Sequence[RunRecord]) -> Iterator[str]:
-    tally = counts(results)
     yield f"## enginegate: {verdict(results)}"
-    totals = ", ".join(f"{tally[outcome]:,} {outcome}" for outcome in OUTCOMES if tally[outcome]) or "Nothing ran"
-    tiers = ", ".join(dict.fromkeys(run.tier for run in runs if run.tier))
-    commits = ", ".join(dict.fromkeys(run.commit[:12] for run in runs if run.commit))
-    yield totals + (f" in the {inline(tiers)} tier" if tiers else "") + (f" at {inline(commits)}." if commits else ".")
+    yield _totals(results, runs)
     if results:
         yield _suite_table(results)
     causes = list(by_cause(results, loosely=True).values())
-    for first, *others in causes[:_CAUSES]:
-        said = printable(first.message or first.output, 1500)
-        text = "\n".join(filter(None, (said, printable(first.facts.get("repeat") or "", 1000))))
-        title = inline(first.name, 200) + (f" and {len(others):,} more" if others else "")
-        yield "\n".join([f"**{first.outcome}**: {title}", "", *(f"    {line}" for line in text.splitlines())]).rstrip()
-    if len(causes) > _CAUSES:
-        yield f"{len(causes) - _CAUSES:,} more causes are in index.html."
-    yield from _tallied("Skipped", skip_reasons(results))
-    waivers = Counter(result.facts["waiver"] for result in results if result.facts.get("waiver"))
-    yield from _tallied("Waived", dict(waivers.most_common()))
-    yield from _tallied("Waivers to look at", Counter(note for run in runs for note in run.waiver_notes))
+    for members in causes[:_CAUSES_SHOWN]:
+        yield _cause(members)
+    if len(causes) > _CAUSES_SHOWN:
+        yield f"{len(causes) - _CAUSES_SHOWN:,} more causes are in index.html."
+    if skips := skip_reasons(results):
+        yield _reason_list("Skipped", skips)
+    if waivers := Counter(result.facts["waiver"] for result in results if result.facts.get("waiver")):
+        yield _reason_list("Waived", dict(waivers.most_common()))
+    if notes := Counter(note for run in runs for note in run.waiver_notes):
+        yield _reason_list("Waivers to look at", notes)
     if reused := sum(bool(result.facts.get("reused")) for result in results):
         yield f"**Reused** from an earlier run with the same inputs: {reused:,}."
     if retried := sum(bool(result.facts.get("retries")) for result in results):
         yield f"**Retried** after an infrastructure error: {retried:,}."
 
 
+def _totals(results: Sequence[Result], runs: Sequence[RunRecord]) -> str:
+    tally = counts(results)
+    sentence = ", ".join(f"{tally[outcome]:,} {outcome}" for outcome in OUTCOMES if tally[outcome]) or "Nothing ran"
+    if tiers := dict.fromkeys(run.tier for run in runs if run.tier):
+        sentence += f" in the {inline(', '.join(tiers))} tier"
+    if commits := dict.fromkeys(run.commit[:SHORT_COMMIT] for run in runs if run.commit):
+        sentence += f" at {inline(', '.join(commits))}"
+    return f"{sentence}."
+
+
 def _suite_table(results: Sequence[Result]) -> str:
-    lines = [f"| Suite | {' | '.join(OUTCOMES)} | Ran on |", "|---" + "|--:" * 4 + "|---|"]
+    """A row for each suite, those that did not pass first."""
+    lines = [f"| Suite | {' | '.join(OUTCOMES)} | Ran on |", "|---" + "|--:" * len(OUTCOMES) + "|---|"]
     suites = sorted(by_suite(results).items(), key=lambda suite: verdict(suite[1]) == "passed")
-    rows = suites[:_SUITES]
-    if rest := suites[_SUITES:]:
+    rows = suites[:_SUITES_SHOWN]
+    if rest := suites[_SUITES_SHOWN:]:
         rows.append((f"{len(rest):,} more suites", [result for _, members in rest for result in members]))
     for name, members in rows:
         tally = counts(members)
-        cells = [inline(name, 80), *(str(tally[outcome]) for outcome in OUTCOMES), inline(ran_on(members), 200)]
+        numbers = [str(tally[outcome]) for outcome in OUTCOMES]
+        cells = [inline(name, _MAX_SUITE_NAME), *numbers, inline(ran_on(members), _MAX_PHRASE)]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def _tallied(title: str, reasons: dict[str, int]) -> Iterator[str]:
-    if reasons:
-        lines = [f"- {times:,}: {inline(reason, 200)}" for reason, times in list(reasons.items())[:_REASONS]]
-        more = ["- more, for other reasons"] * (len(reasons) > _REASONS)
-        yield "\n".join([f"**{title}**", "", *lines, *more])
+def _cause(members: Sequence[Result]) -> str:
+    """The first result of one cause, with its message and its command as a code block."""
+    first, *others = members
+    title = inline(first.name, _MAX_PHRASE)
+    if others:
+        title += f" and {len(others):,} more"
+    message = printable(first.message or first.output, _MAX_MESSAGE)
+    command = printable(first.facts.get("repeat") or "", _MAX_COMMAND)
+    text = "\n".join(part for part in (message, command) if part)
+    code_block = [f"    {line}" for line in text.splitlines()]
+    return "\n".join([f"**{first.outcome}**: {title}", "", *code_block]).rstrip()
+
+
+def _reason_list(title: str, reasons: dict[str, int]) -> str:
+    lines = [f"**{title}**", ""]
+    for reason, times in list(reasons.items())[:_REASONS_SHOWN]:
+        lines.append(f"- {times:,}: {inline(reason, _MAX_PHRASE)}")
+    if len(reasons) > _REASONS_SHOWN:
+        lines.append("- more, for other reasons")
+    return "\n".join(lines)

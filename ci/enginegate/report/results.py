@@ -1,4 +1,4 @@
-"""Results, and the one place where they become counts and a verdict."""
+"""Results, and the one place where they become counts, a verdict and an exit code."""
 
 import re
 from collections import Counter
@@ -6,10 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
+from enginegate.errors import ExitCode
+
 Outcome = Literal["passed", "failed", "errored", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "errored", "skipped")
 RED: tuple[Outcome, ...] = ("failed", "errored")
+"""The outcomes that keep a run from passing."""
 RunVerdict = Literal["passed", "failed", "inconclusive"]
+
+_EXIT_CODES: dict[RunVerdict, ExitCode] = {
+    "passed": ExitCode.PASSED,
+    "failed": ExitCode.FAILED,
+    "inconclusive": ExitCode.NO_VERDICT,
+}
+_MAX_HEADLINE = 300
+_MAX_SKIP_REASON = 200
+_NUMBER = r"0x[0-9a-f]+|(?<![\w.])\d[\d.]*(e[-+]?\d+)?"
+"""An address, or a number that is not part of a name such as fp16."""
 
 
 class Facts(TypedDict, total=False):
@@ -72,16 +85,20 @@ class Result:
 
 
 def problem(suite: str, name: str, message: str) -> Result:
-    """Something that was not a test but must not read as a pass."""
+    """An error result, for something that was not a test but must not read as a pass."""
     return Result(suite=suite, classname=suite, name=name, outcome="errored", message=message)
 
 
 def of_cases(results: Sequence[Result]) -> Sequence[Result]:
-    """A test that takes no case says nothing about any engine, so it cannot be all that made a suite green."""
+    """The results that belong to a case, or all of them if none does.
+
+    A test that takes no case says nothing about any engine, so it cannot be all that made a suite green.
+    """
     return [result for result in results if "case" in result.facts] or results
 
 
 def counts(results: Sequence[Result]) -> dict[str, int]:
+    """How many results have each outcome, with their total under `tests`."""
     tally = Counter(result.outcome for result in results)
     return {"tests": len(results)} | {outcome: tally[outcome] for outcome in OUTCOMES}
 
@@ -90,7 +107,13 @@ def verdict(results: Sequence[Result]) -> RunVerdict:
     tally = counts(results)
     if tally["failed"]:
         return "failed"
-    return "passed" if tally["passed"] and not tally["errored"] else "inconclusive"
+    if tally["errored"] or not tally["passed"]:
+        return "inconclusive"
+    return "passed"
+
+
+def exit_code(verdict: RunVerdict) -> ExitCode:
+    return _EXIT_CODES[verdict]
 
 
 def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -103,9 +126,11 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 def ran_on(results: Sequence[Result]) -> str:
     """The backends and devices behind these results, and what was emulated."""
     pairs = {(result.facts.get("backend"), result.facts.get("device")): None for result in results}
-    places = [f"{backend} on {device}" for backend, device in pairs if device]
+    places = ", ".join(f"{backend} on {device}" for backend, device in pairs if device)
     emulated = dict.fromkeys(what for result in results for what in result.facts.get("emulated", ()))
-    return ", ".join(places) + (f" (emulated: {'; '.join(emulated)})" if emulated else "")
+    if emulated:
+        return f"{places} (emulated: {'; '.join(emulated)})"
+    return places
 
 
 def by_cause(results: Sequence[Result], loosely: bool = False) -> dict[str, list[Result]]:
@@ -116,29 +141,37 @@ def by_cause(results: Sequence[Result], loosely: bool = False) -> dict[str, list
     causes: dict[str, list[Result]] = {}
     for result in results:
         if result.outcome in RED:
-            key = result.message
-            if loosely:
-                line = headline(result).replace(result.facts.get("case") or "\0", "")
-                key = result.outcome + re.sub(r"0x[0-9a-f]+|(?<![\w.])\d[\d.]*(e[-+]?\d+)?", "#", line)
+            key = _loose_cause(result) if loosely else result.message
             causes.setdefault(key, []).append(result)
     return causes
+
+
+def _loose_cause(result: Result) -> str:
+    case = result.facts.get("case") or "\0"
+    line = headline(result).replace(case, "")
+    return result.outcome + re.sub(_NUMBER, "#", line)
 
 
 def headline(result: Result) -> str:
     """The line that says most. pytest marks it with E, a Python traceback ends with it, and the rest start with it."""
     text = result.message or result.output.strip().rpartition("\n")[2]
     if marked := re.search(r"(?m)^E {3,}(\S.*)", text):
-        return marked[1][:300]
+        return marked[1][:_MAX_HEADLINE]
     lines = text.strip().splitlines() or [f"{result.outcome}, with no message"]
-    raised = "Traceback (most recent call last):" in lines[:2] and re.findall(
-        r"(?m)^[\w.]+(?:Error|Exception)\b.*", text
-    )
+    if "Traceback (most recent call last):" in lines[:2]:
+        raised: list[str] = re.findall(r"(?m)^[\w.]+(?:Error|Exception)\b.*", text)
+        if raised:
+            return raised[-1][:_MAX_HEADLINE]
+    line = lines[0]
     # Every fidelity failure starts alike, and only a trigger tells one defect from another.
-    trigger = re.search(r"(?m)^ +trigger: (?!none )(.+)", text)
-    return (raised[-1] if raised else lines[0] + (f" Trigger: {trigger[1]}" if trigger else ""))[:300]
+    if trigger := re.search(r"(?m)^ +trigger: (?!none )(.+)", text):
+        line += f" Trigger: {trigger[1]}"
+    return line[:_MAX_HEADLINE]
 
 
 def skip_reasons(results: Sequence[Result]) -> dict[str, int]:
-    """The commonest first."""
-    lines = (result.message.partition("\n")[0][:200] for result in results if result.outcome == "skipped")
-    return dict(Counter("no reason given" if line in ("", "skipped") else line for line in lines).most_common())
+    """How many results were skipped for each reason, the commonest first."""
+    skipped = (result for result in results if result.outcome == "skipped")
+    lines = (result.message.partition("\n")[0][:_MAX_SKIP_REASON] for result in skipped)
+    reasons = Counter("no reason given" if line in ("", "skipped") else line for line in lines)
+    return dict(reasons.most_common())

@@ -11,20 +11,27 @@ JOURNAL = "journal.jsonl"
 
 @contextlib.contextmanager
 def never_stale(out: Path) -> Iterator[None]:
-    """If the block fails without writing a report, the old one is renamed. A typo should not destroy it."""
+    """Rename the old report if the block fails without writing a new one. A typo should not destroy it."""
     before = _identity(out)
     try:
         yield
     except BaseException:
         if before and _identity(out) == before:
-            with contextlib.suppress(OSError), (out / JOURNAL).open("a") as journal:
-                fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # or the report is a live run's
-                for file in filter(Path.exists, (out / name for name in FILES)):
-                    file.replace(file.with_name(f"{file.name}.previous"))
+            _rename_report(out)
         raise
 
 
+def _rename_report(out: Path) -> None:
+    with contextlib.suppress(OSError), (out / JOURNAL).open("a") as journal:
+        fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # or the report is a live run's
+        for name in FILES:
+            file = out / name
+            if file.exists():
+                file.replace(out / f"{name}.previous")
+
+
 def _identity(out: Path) -> tuple[int, int] | None:
+    """What tells one writing of the report from another. None if there is no report."""
     try:
         status = (out / FILES[0]).stat()
     except OSError:

@@ -2,24 +2,29 @@
 
 import json
 from pathlib import Path
+from typing import Any, cast
 
 from pydantic import BaseModel, Field, JsonValue, NonNegativeFloat, ValidationError
 
 from enginegate.errors import InputError
 from enginegate.plan.records import dotted, problems
 from enginegate.report.files import SCHEMA
-from enginegate.report.results import Outcome, Result
+from enginegate.report.results import Facts, Outcome, Result
 
 _FIX = "Give the --out folder of a run, or the summary.json in it."
 
 
 class _Finding(BaseModel):
+    """What `compare` needs of one gate's finding."""
+
     gate: str
     summary: str = ""
     figures: dict[str, float] = Field(default_factory=dict)
 
 
 class _Facts(BaseModel):
+    """The facts that `compare` and `baseline` need."""
+
     case: str | None = None
     backend: str = ""
     device: str | None = None
@@ -31,6 +36,8 @@ class _Facts(BaseModel):
 
 
 class _Check(_Facts):
+    """One entry of `cases`, in which a result's fields stand beside its facts."""
+
     suite: str
     classname: str = ""
     name: str
@@ -40,11 +47,31 @@ class _Check(_Facts):
 
 
 class _Summary(BaseModel):
+    """The part of summary.json that holds the results."""
+
     cases: list[_Check]
 
 
 def read_summary(path: Path) -> list[Result]:
+    """The results in a summary.json, or in the folder that holds one.
+
+    Each has exactly the facts of `_Facts`. One that the file lacks has its default there, which may be None.
+    """
     file = path / "summary.json" if path.is_dir() else path
+    try:
+        checks = _Summary.model_validate(_read_json(file)).cases
+    except ValidationError as error:
+        keys, message = next(problems(error))
+        raise InputError(f"{file}: {dotted(keys)}: {message}") from None
+    fact_names = set(_Facts.model_fields)
+    results = []
+    for check in checks:
+        facts = cast(Facts, check.model_dump(include=fact_names))
+        results.append(Result(**check.model_dump(exclude=fact_names), facts=facts))
+    return results
+
+
+def _read_json(file: Path) -> dict[str, Any]:
     try:
         data = json.loads(file.read_bytes())
     except OSError as error:
@@ -55,10 +82,4 @@ def read_summary(path: Path) -> list[Result]:
         raise InputError(f"{file} is not a summary of a run. {_FIX}")
     if data["schema"] != SCHEMA:
         raise InputError(f"{file}: this release reads schema {SCHEMA}, not {data['schema']!r}; upgrade enginegate.")
-    try:
-        checks = _Summary.model_validate(data).cases
-    except ValidationError as error:
-        keys, message = next(problems(error))
-        raise InputError(f"{file}: {dotted(keys)}: {message}") from None
-    facts = set(_Facts.model_fields)
-    return [Result(**check.model_dump(exclude=facts), facts=check.model_dump(include=facts)) for check in checks]
+    return data

@@ -30,24 +30,33 @@ _STYLES = {
     "skipped": "dim",
     "inconclusive": "bold yellow",
 }
-_CAUSES_SHOWN, _REASONS_SHOWN, _SUITES_SHOWN = 20, 5, 40
+_CAUSES_SHOWN = 20
+_REASONS_SHOWN = 5
+_SUITES_SHOWN = 40
+_OUTPUT_SHOWN = 2000
+"""The last characters of the output, which stand in for a missing message."""
+_LOG_WIDTH = 160
+"""The columns of a table where there is no live terminal."""
+_BAR_WIDTH = 20
 
 
 def shown(text: str) -> str:
-    """With no secret, no control character and no line that a CI runner would obey."""
+    """The text with no secret, no control character and no line that a CI runner would obey."""
     return inert(printable(redact(text)))
 
 
 class Terminal:
+    """Prints a command's lines, tables and progress, each made safe by `shown`."""
+
     def __init__(self, verbose: bool = False) -> None:
         live = sys.stdout.isatty() and not os.environ.get("CI")
         # Bound to the real stdout now, because pytest replaces sys.stdout while tests run.
         self._console = Console(
-            file=sys.stdout, markup=False, emoji=False, highlight=False, width=None if live else 160
+            file=sys.stdout, markup=False, emoji=False, highlight=False, width=None if live else _LOG_WIDTH
         )
         columns = (
             SpinnerColumn(),
-            BarColumn(20),
+            BarColumn(_BAR_WIDTH),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             TextColumn("{task.description}", markup=False),
@@ -64,7 +73,10 @@ class Terminal:
         self._verbose = verbose
 
     def say(self, text: str | Text, style: str = "") -> None:
-        self._console.print(shown(text) if isinstance(text, str) else text, style=style, soft_wrap=True)
+        """Print a line. A styled `Text` is printed as it is, so its parts must have been through `shown`."""
+        if isinstance(text, str):
+            text = shown(text)
+        self._console.print(text, style=style, soft_wrap=True)
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
@@ -75,6 +87,7 @@ class Terminal:
         self._console.print(table)
 
     def begin(self, total: int) -> None:
+        """Start the progress bar, for this many checks."""
         self._progress.reset(self._task, total=total)
         self._progress.start()
 
@@ -82,59 +95,93 @@ class Terminal:
         self._progress.update(self._task, description=shown(name))
 
     def finished(self, result: Result) -> None:
+        """Print a check's line, and the figures of its passed gates: a benchmark's, or all if verbose."""
         self._progress.advance(self._task)
-        reason = result.message.partition("\n")[0]
-        note = f": {reason}" if result.outcome == "skipped" else f"  {result.seconds:.1f} s"
-        note = "  reused" if result.facts.get("reused") else note
-        self.say(
-            Text.assemble((f"{result.outcome:8}", _STYLES[result.outcome]), shown(result.name), (shown(note), "dim"))
-        )
+        outcome = (f"{result.outcome:8}", _STYLES[result.outcome])
+        note = (shown(_note(result)), "dim")
+        self.say(Text.assemble(outcome, shown(result.name), note))
         for finding in result.facts.get("findings", ()):
-            if (
-                finding["outcome"] == "passed"
-                and finding["figures"]
-                and (self._verbose or finding["gate"] == "benchmark")
-            ):
+            has_figures = finding["outcome"] == "passed" and finding["figures"]
+            if has_figures and (self._verbose or finding["gate"] == "benchmark"):
                 self.say(f"{'':10}{finding['gate']}: {finding['summary']}", "dim")
 
     def end(self) -> None:
+        """Remove the progress bar."""
         if not self._progress.disable:
             self._progress.stop()
 
     def summarise(self, results: Sequence[Result], out: Path) -> None:
-        # Redacted before anything here shortens a text.
-        hide = Secrets.here().hide
-        results = [
-            r if r.outcome == "passed" else replace(r, message=hide(r.message), output=hide(r.output)) for r in results
-        ]
+        """Print the causes of failures, the reasons for skips, the table of suites and the verdict."""
+        results = _redacted(results)  # before anything here shortens a text
+        self._say_causes(results)
+        self._say_skips(results)
+        if rows := _suite_rows(results):
+            self.table(("suite", *OUTCOMES, "time", "ran on"), rows)
+        overall = verdict(results)
+        self.say(f"{overall.upper()}: {_totals(results)}. The report is in {out}", _STYLES[overall])
+
+    def _say_causes(self, results: Sequence[Result]) -> None:
         causes = list(by_cause(results).items())
         for message, (first, *others) in causes[:_CAUSES_SHOWN]:
-            title = f"{first.outcome}: {first.name}" + (f" and {len(others)} more" if others else "")
+            title = f"{first.outcome}: {first.name}"
+            if others:
+                title += f" and {len(others)} more"
             self.say(f"\n{title}", _STYLES[first.outcome])
-            self.say(message or first.output[-2000:])
+            self.say(message or first.output[-_OUTPUT_SHOWN:])
             if repeat := first.facts.get("repeat"):
                 self.say(f"Repeat with: {repeat}")
         if len(causes) > _CAUSES_SHOWN:
             self.say(f"\n{len(causes) - _CAUSES_SHOWN} more causes are in the report.")
-        for place, (reason, times) in enumerate(list(skip_reasons(results).items())[:_REASONS_SHOWN]):
-            self.say("\n" * (not place) + f"{times} skipped: {reason}", "dim")
-        suites = list(by_suite(results).items())
-        if len(suites) > _SUITES_SHOWN:
-            suites.sort(key=lambda suite: verdict(suite[1]) == "passed")
-            rest = [result for _, members in suites[_SUITES_SHOWN:] for result in members]
-            suites[_SUITES_SHOWN:] = [(f"{len(suites) - _SUITES_SHOWN} more", rest)]
-        rows = [
-            (
-                name,
-                *(str(counts(members)[outcome]) for outcome in OUTCOMES),
-                f"{sum(r.seconds for r in members):.0f} s",
-                ran_on(members),
-            )
-            for name, members in suites
-        ]
-        if rows:
-            self.table(("suite", *OUTCOMES, "time", "ran on"), rows)
-        tally = ", ".join(f"{counts(results)[outcome]} {outcome}" for outcome in OUTCOMES) if results else "nothing ran"
-        if reused := sum(bool(result.facts.get("reused")) for result in results):
-            tally = tally.replace(" passed", f" passed ({reused} reused)")
-        self.say(f"{verdict(results).upper()}: {tally}. The report is in {out}", _STYLES[verdict(results)])
+
+    def _say_skips(self, results: Sequence[Result]) -> None:
+        gap = "\n"
+        for reason, times in list(skip_reasons(results).items())[:_REASONS_SHOWN]:
+            self.say(f"{gap}{times} skipped: {reason}", "dim")
+            gap = ""
+
+
+def _note(result: Result) -> str:
+    """What follows a finished check's name."""
+    if result.facts.get("reused"):
+        return "  reused"
+    if result.outcome == "skipped":
+        reason = result.message.partition("\n")[0]
+        return f": {reason}"
+    return f"  {result.seconds:.1f} s"
+
+
+def _redacted(results: Sequence[Result]) -> list[Result]:
+    """Passed results stay as they are, since the summary shows none of their text."""
+    hide = Secrets.here().hide
+    redacted = []
+    for result in results:
+        if result.outcome != "passed":
+            result = replace(result, message=hide(result.message), output=hide(result.output))
+        redacted.append(result)
+    return redacted
+
+
+def _suite_rows(results: Sequence[Result]) -> list[Sequence[str]]:
+    """A row for each suite. Of too many, those that did not pass come first, and the last row sums up the rest."""
+    suites = list(by_suite(results).items())
+    if len(suites) > _SUITES_SHOWN:
+        suites.sort(key=lambda suite: verdict(suite[1]) == "passed")
+        rest = [result for _, members in suites[_SUITES_SHOWN:] for result in members]
+        suites[_SUITES_SHOWN:] = [(f"{len(suites) - _SUITES_SHOWN} more", rest)]
+    rows: list[Sequence[str]] = []
+    for name, members in suites:
+        tally = counts(members)
+        numbers = [str(tally[outcome]) for outcome in OUTCOMES]
+        seconds = sum(result.seconds for result in members)
+        rows.append((name, *numbers, f"{seconds:.0f} s", ran_on(members)))
+    return rows
+
+
+def _totals(results: Sequence[Result]) -> str:
+    if not results:
+        return "nothing ran"
+    tally = counts(results)
+    text = ", ".join(f"{tally[outcome]} {outcome}" for outcome in OUTCOMES)
+    if reused := sum(bool(result.facts.get("reused")) for result in results):
+        text = text.replace(" passed", f" passed ({reused} reused)")
+    return text

@@ -1,27 +1,31 @@
 """What a report says about one case, and how this machine differs from the one that ran it."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
 from enginegate.errors import InputError, unknown
 from enginegate.report.files import SCHEMA
 from enginegate.report.junit import read_report
-from enginegate.report.results import Result
-from enginegate.report.runs import RunRecord
+from enginegate.report.results import RED, Facts, Result
+from enginegate.report.runs import SHORT_COMMIT, RunRecord
 from enginegate.report.summary import read_summary
 
 _CASES_NAMED = 12
 _FACTS = ("run", "repeat", "revision", "longest_prompt", "in_flight")
 """What `repro` needs of a summary, beyond what `compare` does."""
+_WORST_FIRST = ("failed", "errored", "passed", "skipped")
 
 
 @dataclass(frozen=True)
 class Original:
+    """One case as a report recorded it, which `repro` runs again."""
+
     case: str
     checks: list[Result]
     run: RunRecord | None
@@ -29,38 +33,56 @@ class Original:
     """The cases of the same run whose checks all passed."""
 
     def fact(self, name: str) -> Any:
-        return next((check.facts[name] for check in self.checks if check.facts.get(name) is not None), None)
+        """A fact from the first of the checks that has it, or None."""
+        for check in self.checks:
+            value = check.facts.get(name)
+            if value is not None:
+                return value
+        return None
 
     @classmethod
     def read(cls, report: Path, name: str) -> "Original":
         """`name` is a case's id, or the name of one of its checks."""
         results, runs = _read(report)
-        own = [result for result in results if isinstance(result.facts.get("case"), str)]
-        found = [result for result in own if name in (result.facts["case"], f"[{result.facts['case']}]", result.name)]
+        checks = [result for result in results if isinstance(result.facts.get("case"), str)]
+        found = [check for check in checks if _is_called(check, name)]
         if not found:
-            red = [result.facts["case"] for result in own if result.outcome in ("failed", "errored")]
-            known = list(dict.fromkeys(red or [result.facts["case"] for result in own]))[:_CASES_NAMED]
-            raise InputError(f"{report}: {unknown('case', name, known)}")
+            raise InputError(f"{report}: {unknown('case', name, _cases_to_suggest(checks))}")
         # Several runs may hold the case, such as one for each GPU type. The one that went wrong is wanted.
-        chosen = min(found, key=lambda result: ("failed", "errored", "passed", "skipped").index(result.outcome))
-        same_run = [result for result in own if result.facts.get("run") == chosen.facts.get("run")]
-        cases = {outcome: set[str]() for outcome in ("passed", "failed", "errored", "skipped")}
-        for result in same_run:
-            cases[result.outcome].add(result.facts["case"])
+        chosen = min(found, key=lambda check: _WORST_FIRST.index(check.outcome))
+        case = chosen.facts["case"]
+        run_id = chosen.facts.get("run")
+        same_run = [check for check in checks if check.facts.get("run") == run_id]
+        passed = {check.facts["case"] for check in same_run if check.outcome == "passed"}
+        red = {check.facts["case"] for check in same_run if check.outcome in RED}
         return cls(
-            chosen.facts["case"],
-            [result for result in same_run if result.facts["case"] == chosen.facts["case"]],
-            next((run for run in runs if run.id == chosen.facts.get("run")), None),
-            cases["passed"] - cases["failed"] - cases["errored"],
+            case=case,
+            checks=[check for check in same_run if check.facts["case"] == case],
+            run=next((run for run in runs if run.id == run_id), None),
+            passed_cases=passed - red,
         )
 
 
+def _is_called(check: Result, name: str) -> bool:
+    case = check.facts["case"]
+    return name in (case, f"[{case}]", check.name)
+
+
+def _cases_to_suggest(checks: Sequence[Result]) -> list[str]:
+    """The first cases that went wrong or, if none did, the first of all."""
+    red = [check for check in checks if check.outcome in RED]
+    cases = dict.fromkeys(check.facts["case"] for check in red or checks)
+    return list(cases)[:_CASES_NAMED]
+
+
 def report_file(report: Path) -> Path:
+    """The file to read for a path that the user gave, which may be a report's folder."""
     if not report.is_dir():
         return report
-    return next(
-        (report / name for name in ("summary.json", "junit.xml") if (report / name).is_file()), report / "summary.json"
-    )
+    for name in ("summary.json", "junit.xml"):
+        if (report / name).is_file():
+            return report / name
+    return report / "summary.json"
 
 
 def _read(report: Path) -> tuple[list[Result], list[RunRecord]]:
@@ -68,9 +90,10 @@ def _read(report: Path) -> tuple[list[Result], list[RunRecord]]:
     if ".xml" in map(str.lower, file.suffixes) and file.is_file():
         found = read_report(file)
         return found.results, list(found.runs)
-    results, data = read_summary(file), json.loads(file.read_bytes())
+    results = read_summary(file)
+    data = json.loads(file.read_bytes())
     for result, entry in zip(results, data["cases"], strict=True):
-        result.facts.update({name: entry.get(name) for name in _FACTS})
+        result.facts.update(cast(Facts, {name: entry.get(name) for name in _FACTS}))
     try:
         return results, [RunRecord.model_validate(run) for run in data.get("runs", ())]
     except (ValidationError, TypeError):
@@ -78,17 +101,24 @@ def _read(report: Path) -> tuple[list[Result], list[RunRecord]]:
 
 
 def differences(there: RunRecord, here: RunRecord) -> Iterator[tuple[str, str, str]]:
-    described = _described(there), _described(here)
-    for name in described[0] | described[1]:
-        if (first := described[0].get(name) or "none") != (second := described[1].get(name) or "none"):
-            yield name, first, second
+    """Each thing in which two runs' machines or software differ: its name, its value there and its value here."""
+    described_there = _described(there)
+    described_here = _described(here)
+    for name in described_there | described_here:
+        value_there = described_there.get(name) or "none"
+        value_here = described_here.get(name) or "none"
+        if value_there != value_here:
+            yield name, value_there, value_here
 
 
 def _described(run: RunRecord) -> dict[str, str | None]:
-    names = [gpu.name for gpu in run.gpus]
+    commit = (run.commit or "")[:SHORT_COMMIT]
+    if commit and run.modified:
+        commit += " with changes"
+    gpus = Counter(gpu.name for gpu in run.gpus)
     return {
-        "commit": run.commit and run.commit[:12] + " with changes" * run.modified,
-        "GPUs": ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)),
+        "commit": commit,
+        "GPUs": ", ".join(f"{count} x {name}" for name, count in gpus.items()),
         "driver": run.driver,
         "CUDA": run.cuda,
         "image": run.image,
