@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from enginegate.cli.ci import write_pipelines
+from enginegate.tools.ci.files import write_pipelines
 
 CHECKOUT = Path(__file__).parents[2]
 SUITE = """

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from enginegate.artifacts.miniatures import miniature_config
-from enginegate.cli.ci import write_pipelines
 from enginegate.tools.ci import github, gitlab
+from enginegate.tools.ci.files import write_pipelines
 
 pytestmark = pytest.mark.integration
 CHECKOUT = Path(__file__).parents[2]

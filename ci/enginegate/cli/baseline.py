@@ -3,53 +3,56 @@
 from argparse import Namespace
 from pathlib import Path
 
-from enginegate.errors import ExitCode, InputError
+from enginegate.errors import ExitCode
 from enginegate.harness.speed.baselines import FILE, Baselines, in_force
-from enginegate.harness.speed.records import Key, Measurement
-from enginegate.plan.records import dotted, parse
+from enginegate.harness.speed.records import Key
 from enginegate.plan.suite import suites_folder
-from enginegate.report.summary import read_summary
 from enginegate.report.terminal import Terminal
-from enginegate.report.text import printable
+from enginegate.report.text import plural, printable
+from enginegate.tools.baseline import Accepted, accept, read_measurements
 
 
 def main(arguments: Namespace) -> ExitCode:
-    suites, terminal = suites_folder(arguments.suites), Terminal()
-    before = Baselines.read(suites)
+    suites = suites_folder(arguments.suites)
+    baselines = Baselines.read(suites)
     if arguments.action == "ls":
-        for key in dict.fromkeys(baseline.key for baseline in before.baselines):
-            history = before.history(key)
-            runs = (
-                f"{len(in_force(history))} of {len(history)} runs in force, the last from {history[-1].measured[:10]}"
-            )
-            terminal.say(printable(f"{_name(key)}\n    {runs}"))
-        terminal.say(f"{len(before.baselines) or 'no'} baseline{'s' * (len(before.baselines) != 1)} in {suites / FILE}")
-        return ExitCode.PASSED
-    found = [one for path in arguments.paths for one in _measurements(path) if arguments.keyword in one.key.case]
-    for one in (one for one in found if one.disturbed):
-        terminal.say(printable(f"left out: {one.key.case}: {one.disturbed}"), "yellow")
-    if not (usable := [one for one in found if not one.disturbed]):
-        raise InputError(
-            "no timing here can become a baseline. Give the report of an undisturbed test that calls "
-            "speed.against_stored(), as `enginegate run perf` has, and check any -k."
-        )
-    after = before.accept(usable, arguments.fresh)
-    after.write(suites)
-    for key in dict.fromkeys(one.key for one in usable):
-        history = after.history(key)
-        new = history[len(before.history(key)) :]
-        did = "already accepted" if not new else "starts a new baseline" if new[0].restarts else "accepted"
-        terminal.say(printable(f"{_name(key)}\n    {did}; runs in force: {len(in_force(history))}"))
-    terminal.say(f"Commit {suites / FILE}", "bold")
+        _list(baselines, suites)
+    else:
+        _accept(baselines, suites, arguments)
     return ExitCode.PASSED
 
 
-def _measurements(path: Path) -> list[Measurement]:
-    """An interleaved engine shares its caches and its GPU with another, so its figures are no baseline."""
-    facts = [result.facts["speed"] for result in read_summary(path) if isinstance(result.facts["speed"], list)]
-    found = [parse(Measurement, one, lambda keys: f"{path}: speed.{dotted(keys)}") for own in facts for one in own]
-    return [one for one in found if not one.against]
+def _list(baselines: Baselines, suites: Path) -> None:
+    terminal = Terminal()
+    for key in dict.fromkeys(baseline.key for baseline in baselines.baselines):
+        history = baselines.history(key)
+        last_day = history[-1].measured[: len("YYYY-MM-DD")]
+        runs = f"{len(in_force(history))} of {len(history)} runs in force, the last from {last_day}"
+        terminal.say(printable(f"{_name(key)}\n    {runs}"))
+    count = len(baselines.baselines)
+    terminal.say(f"{count or 'no'} {plural(count, 'baseline')} in {suites / FILE}")
+
+
+def _accept(baselines: Baselines, suites: Path, arguments: Namespace) -> None:
+    terminal = Terminal()
+    measurements = read_measurements(arguments.paths, arguments.keyword)
+    for measurement in measurements:
+        if measurement.disturbed:
+            terminal.say(printable(f"left out: {measurement.key.case}: {measurement.disturbed}"), "yellow")
+    for accepted in accept(baselines, measurements, suites, arguments.fresh):
+        effect = f"{_effect(accepted)}; runs in force: {accepted.runs_in_force}"
+        terminal.say(printable(f"{_name(accepted.key)}\n    {effect}"))
+    terminal.say(f"Commit {suites / FILE}", "bold")
+
+
+def _effect(accepted: Accepted) -> str:
+    if not accepted.new_runs:
+        return "already accepted"
+    if accepted.new_runs[0].restarts:
+        return "starts a new baseline"
+    return "accepted"
 
 
 def _name(key: Key) -> str:
-    return f"{key.case}: {key.backend if key.tool == 'enginegate' else key.tool} on {key.hardware()}; {key.workload}"
+    timed_with = key.backend if key.tool == "enginegate" else key.tool
+    return f"{key.case}: {timed_with} on {key.hardware()}; {key.workload}"

@@ -9,6 +9,10 @@ from rich.filesize import decimal
 from enginegate.artifacts.store import Store
 from enginegate.errors import ExitCode, InputError
 from enginegate.report.terminal import Terminal
+from enginegate.tools.cache import ListedEntry, find_damage, list_entries, prune
+
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+"""Of 1000 or 1024, for each prefix of a unit."""
 
 
 def main(arguments: Namespace) -> ExitCode:
@@ -16,28 +20,31 @@ def main(arguments: Namespace) -> ExitCode:
     with store.explaining():
         if arguments.action == "prune":
             return _prune(store, _bytes(arguments.max_size))
-        return _verify(store) if arguments.action == "verify" else _list(store)
+        if arguments.action == "verify":
+            return _verify(store)
+        return _list(store)
 
 
 def _list(store: Store) -> ExitCode:
-    rows, total = [], 0
-    for entry in reversed(store.entries()):
-        manifest, size = entry.manifest(), entry.size()
-        with store.claim(entry, unused=True) as idle:
-            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used())) if idle else "in use"
-        rows.append((entry.name, manifest.label if manifest else "(damaged)", decimal(size), used))
-        total += size
-    if rows:
-        Terminal().table(("entry", "model", "size", "last used"), rows)
-    print(f"{_entries(len(rows))}, {decimal(total)}, in {store.root}")
+    entries = list(list_entries(store))
+    if entries:
+        Terminal().table(("entry", "model", "size", "last used"), [_row(entry) for entry in entries])
+    total = sum(entry.size for entry in entries)
+    print(f"{_entries(len(entries))}, {decimal(total)}, in {store.root}")
     return ExitCode.PASSED
 
 
+def _row(entry: ListedEntry) -> tuple[str, ...]:
+    label = "(damaged)" if entry.label is None else entry.label
+    used = "in use" if entry.last_used is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+    return entry.name, label, decimal(entry.size), used
+
+
 def _verify(store: Store) -> ExitCode:
-    entries, damaged = store.entries(), 0
+    entries = store.entries()
+    damaged = 0
     for entry in entries:
-        # No lock, so that hours of reading hold up no run. An entry that went meanwhile is not damaged.
-        if (damage := entry.damage(store.digests, reread=True)) and entry.folder.exists():
+        if damage := find_damage(store, entry):
             print(f"damaged: {entry.name}: {damage}")
             damaged += 1
     outcome = f"{damaged} damaged. A run that needs one builds it again." if damaged else "none damaged."
@@ -46,22 +53,11 @@ def _verify(store: Store) -> ExitCode:
 
 
 def _prune(store: Store, limit: int) -> ExitCode:
-    freed, removed = store.sweep(), 0
-    store.digests.forget_old()
-    store.verdicts.forget_old(everything=limit == 0)
-    sizes = {entry: entry.size() for entry in store.entries()}
-    total = sum(sizes.values())
-    for entry, size in sizes.items():
-        if total <= limit:
-            break
-        with store.claim(entry, unused=True) as idle:
-            if idle:
-                if entry.folder.exists():  # or another prune was here first
-                    entry.remove()
-                    freed, removed = freed + size, removed + 1
-                total -= size
-    print(f"removed {_entries(removed)} and freed {decimal(freed)}; {decimal(total)} left in {store.root}")
-    if total > limit:
+    done = prune(store, limit)
+    print(
+        f"removed {_entries(done.removed)} and freed {decimal(done.freed)}; {decimal(done.left)} left in {store.root}"
+    )
+    if done.left > limit:
         print(f"That is more than {decimal(limit)}, because live runs are using it.")
     return ExitCode.PASSED
 
@@ -73,7 +69,9 @@ def _bytes(text: str) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:b|([kmgt])(i?)b?)", text.strip().lower())
     if not found:
         raise InputError(f"--max-size {text}: expected a size with its unit, such as 50GB, 1.5TiB or 0.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    number, prefix, binary = found.groups()
+    base = 1024 if binary else 1000
+    return int(float(number) * base ** _POWERS[prefix])
 
 
 def _entries(count: int) -> str:

@@ -6,27 +6,38 @@ from pathlib import Path
 
 from enginegate.errors import InputError
 from enginegate.plan.schema import TIERS
-from enginegate.plan.shards import Durations
+from enginegate.plan.shards import FILE_NAME, Durations
 from enginegate.report.junit import Report
+from enginegate.report.merge import gather
 from enginegate.report.redact import redact
 from enginegate.report.results import Result, by_cause
 from enginegate.report.text import inert, one_line, printable
+from enginegate.tools.ci.files import write_text
 
 MAX_ERRORS = 10
 """GitHub drops those past this many in one step."""
-_MESSAGE, _TITLE = 3000, 200
-"""The runner cuts a message at 4,096 characters."""
+_MAX_TITLE = 200
+_MAX_MESSAGE = 3000
+_MAX_REPEAT = 1000
+"""The runner cuts a message, with the command that repeats it, at 4,096 characters."""
+_LONGEST_DURATION = 999_999
+"""In seconds. durations.json takes only what is below a million."""
+
+_Times = dict[tuple[str, str, str], float]
+"""Seconds, by backend, tier and case."""
 
 
 def annotations(results: Sequence[Result], notice: str | None = None) -> Iterator[str]:
-    """One workflow command for each cause of failure."""
+    """One workflow command for each cause of failure, and a warning for `notice`."""
     causes = list(by_cause(results, loosely=True).values())
     shown = causes if len(causes) <= MAX_ERRORS else causes[: MAX_ERRORS - 1]
     for first, *others in shown:
-        title = one_line(redact(first.name), _TITLE) + (f" and {len(others):,} more" if others else "")
-        text = printable(redact(first.message or first.output or first.outcome), _MESSAGE)
+        title = one_line(redact(first.name), _MAX_TITLE)
+        if others:
+            title += f" and {len(others):,} more"
+        text = printable(redact(first.message or first.output or first.outcome), _MAX_MESSAGE)
         if repeat := first.facts.get("repeat"):
-            text += f"\nRepeat with: {printable(redact(str(repeat)), 1000)}"
+            text += f"\nRepeat with: {printable(redact(str(repeat)), _MAX_REPEAT)}"
         yield _command("error", title, text)
     if left := len(causes) - len(shown):
         yield _command("error", "enginegate", f"{left:,} more causes are in the report.")
@@ -35,7 +46,7 @@ def annotations(results: Sequence[Result], notice: str | None = None) -> Iterato
 
 
 def append_step_summary(out: Path) -> None:
-    """summary.md is far below the limit of 1 MiB."""
+    """Add summary.md to the job's page on GitHub. It is far below the limit of 1 MiB."""
     if target := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(target).open("ab") as file:
@@ -45,33 +56,47 @@ def append_step_summary(out: Path) -> None:
 
 
 def _command(kind: str, title: str, message: str) -> str:
-    return f"::{kind} title={_escaped(title).replace(':', '%3A').replace(',', '%2C')}::{_escaped(message)}"
+    title = _escaped(title).replace(":", "%3A").replace(",", "%2C")
+    return f"::{kind} title={title}::{_escaped(message)}"
 
 
 def _escaped(text: str) -> str:
     return inert(text).replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
-def measured(report: Report) -> dict[tuple[str, str, str], float]:
-    """By backend, tier and case: the longest that any run took. An error, -k or --reuse can cut a case short."""
+def update_durations(reports: Sequence[Path], suites: Path, fresh: bool) -> int:
+    """Write the times of the reports' cases to durations.json, and return how many. `fresh` forgets all others."""
+    if not suites.is_dir():
+        raise InputError(f"{suites}: no such folder. Name the one that holds models.yaml with --suites.")
+    times = _measured(gather(reports, suites))
+    if not times:
+        raise InputError("these reports hold no case that ran to its end. Give the --out folder of a run without -k.")
+    durations = Durations() if fresh else Durations.read(suites)
+    write_text(suites / FILE_NAME, _updated(durations, times).text())
+    return len(times)
+
+
+def _measured(report: Report) -> _Times:
+    """The longest that any run took over each whole case. An error, -k or --reuse can cut a case short."""
     runs = {run.id: run for run in report.runs if run.tier in TIERS and run.backend and not run.keyword}
     totals: dict[tuple[str, str], float] = {}
-    broken = set()
+    cut_short = set()
     for result in report.results:
-        run, case = result.facts.get("run"), result.facts.get("case")
+        run = result.facts.get("run")
+        case = result.facts.get("case")
         if isinstance(run, str) and isinstance(case, str) and run in runs and result.outcome != "skipped":
             totals[run, case] = totals.get((run, case), 0) + result.seconds
             if result.outcome == "errored" or result.facts.get("reused"):
-                broken.add((run, case))
-    longest: dict[tuple[str, str, str], float] = {}
-    for run, case in totals.keys() - broken:
+                cut_short.add((run, case))
+    longest: _Times = {}
+    for run, case in totals.keys() - cut_short:
         key = (runs[run].backend, runs[run].tier, case)
         longest[key] = max(longest.get(key, 0), totals[run, case])
     return longest
 
 
-def updated(durations: Durations, times: dict[tuple[str, str, str], float]) -> Durations:
+def _updated(durations: Durations, times: _Times) -> Durations:
     seconds = durations.model_dump()["seconds"]
     for (backend, tier, case), time in times.items():
-        seconds.setdefault(backend, {}).setdefault(tier, {})[case] = min(time, 999_999)
+        seconds.setdefault(backend, {}).setdefault(tier, {})[case] = min(time, _LONGEST_DURATION)
     return Durations(seconds=seconds)

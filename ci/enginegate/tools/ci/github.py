@@ -4,7 +4,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from enginegate.tools.ci.jobs import CACHE, REPORTS, SMALL_JOB_MINUTES, Batch, CiPipeline, InlineMapping
+from enginegate.tools.ci.jobs import (
+    CACHE,
+    REPORTS,
+    SMALL_JOB_MINUTES,
+    TEST_JOB_MINUTES,
+    Batch,
+    CiPipeline,
+    InlineMapping,
+)
 
 PATH = ".github/workflows/enginegate.yml"
 _CHECKOUT = "actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1"  # 7.0.1
@@ -15,27 +23,17 @@ _TIER = {"pr": "github.event_name != 'schedule'", "nightly": "github.event_name 
 _NO_FORK = "(github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)"
 _GPUS_ON = f"vars.ENGINEGATE_GPU == 'true' && {_NO_FORK}"
 _SHARD = "${{ matrix.suite }}-${{ matrix.shard }}"
+_INPUTS_HASH = "${{ hashFiles('suites/**/*.yaml', 'pyproject.toml', '*.txt', 'ci/*.txt') }}"
 
 
 def build(pipeline: CiPipeline, check: str) -> dict[str, Any]:
-    cpu, variables = pipeline.config.cpu, pipeline.cpu_variables()
-
-    def small(name: str, *commands: str, minutes: int = SMALL_JOB_MINUTES) -> dict[str, Any]:
-        return {
-            "name": name,
-            **({"if": _NO_FORK} if cpu.labels else {}),
-            **_place(cpu.labels, minutes),
-            **({"container": {"image": cpu.image}} if cpu.image else {}),
-            **({"env": variables} if variables else {}),
-            "steps": [_checkout(), _run(name, [*cpu.setup, *commands])],
-        }
-
+    """The content of the workflow's file. `check` is the command that fails if that file is stale."""
     jobs = {
-        "lint": small("lint", "make lint"),
-        "plan": small("plan", *pipeline.plan_commands(check)),
-        "test": small("test", "make test", minutes=60),
-        **{batch.name: _shards(pipeline, batch) for batch in pipeline.batches},
-        "report": _report(pipeline, small("report", *pipeline.report_commands())),
+        "lint": _small_job(pipeline, "lint", ["make lint"]),
+        "plan": _small_job(pipeline, "plan", pipeline.plan_commands(check)),
+        "test": _small_job(pipeline, "test", ["make test"], TEST_JOB_MINUTES),
+        **{batch.name: _shard_jobs(pipeline, batch) for batch in pipeline.batches},
+        "report": _report_job(pipeline),
     }
     return {
         "name": "enginegate",
@@ -55,72 +53,133 @@ def build(pipeline: CiPipeline, check: str) -> dict[str, Any]:
     }
 
 
-def _shards(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
-    changes, folder = pipeline.follows_changes(batch), batch.runner.host_folder
-    variables = pipeline.variables(batch)
-    variables |= {name.upper(): f"${{{{ matrix.{name} }}}}" for name in ("suite", "shard", "shards")}
-    variables |= {"SINCE": "${{ github.event.pull_request.base.sha }}"} if changes else {}
-    variables |= {"HF_TOKEN": "${{ secrets.HF_TOKEN }}"} if batch.on_gpu else {}
-    trust = ['git config --global --add safe.directory "$GITHUB_WORKSPACE"'] * bool(batch.image)
-    key = f"{batch.name}-{_SHARD}-${{{{ hashFiles('suites/**/*.yaml', 'pyproject.toml', '*.txt', 'ci/*.txt') }}}}"
-    container = {
-        "image": batch.image,
-        # Ranks talk through shared memory, of which a container gets 64 MB.
-        "options": "--gpus all --shm-size 16g" if batch.on_gpu else "--shm-size 2g",
-        **({"volumes": (f"{folder}:{folder}",)} if folder else {}),
+def _small_job(
+    pipeline: CiPipeline, name: str, commands: Sequence[str], minutes: int = SMALL_JOB_MINUTES
+) -> dict[str, Any]:
+    """A job on the CPU runner that runs no suite."""
+    cpu = pipeline.config.cpu
+    job: dict[str, Any] = {"name": name}
+    if cpu.labels:
+        job["if"] = _NO_FORK
+    job |= _place(cpu.labels, minutes)
+    if cpu.image:
+        job["container"] = {"image": cpu.image}
+    if variables := pipeline.cpu_variables():
+        job["env"] = variables
+    job["steps"] = [_checkout(), _run(name, [*cpu.setup, *commands])]
+    return job
+
+
+def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
+    job = {
+        "name": batch.name + " ${{ matrix.suite }} ${{ matrix.shard }}/${{ matrix.shards }}",
+        "needs": ("lint", "plan"),
+        "if": _shard_condition(batch),
+        **_place(batch.labels, batch.minutes),
     }
+    if batch.image:
+        job["container"] = _container(batch)
     rows = [
         InlineMapping(suite=suite, shard=index + 1, shards=count)
         for suite, count in batch.shards.items()
         for index in range(count)
     ]
-    return {
-        "name": f"{batch.name} ${{{{ matrix.suite }}}} ${{{{ matrix.shard }}}}/${{{{ matrix.shards }}}}",
-        "needs": ("lint", "plan"),
-        "if": " && ".join([_TIER[batch.tier], *([_GPUS_ON] if batch.on_gpu else [_NO_FORK] * bool(batch.labels))]),
-        **_place(batch.labels, batch.minutes),
-        **({"container": container} if batch.image else {}),
-        "strategy": {"fail-fast": False, "matrix": {"include": rows}},
-        "steps": [
-            _checkout(whole=changes),
-            *[{"uses": _CACHE, "with": {"path": CACHE, "key": key}}] * (not folder),
-            _run("Run the shard", [*trust, *pipeline.setup(batch), pipeline.run_command(batch)]) | {"env": variables},
-            _upload(f"shard-{batch.runner_name}-{_SHARD}", REPORTS, days=7),
-        ],
-    }
+    job["strategy"] = {"fail-fast": False, "matrix": {"include": rows}}
+    job["steps"] = _shard_steps(pipeline, batch)
+    return job
 
 
-def _report(pipeline: CiPipeline, job: dict[str, Any]) -> dict[str, Any]:
-    def count(gpus: bool) -> str:
-        nightly, pr = (pipeline.expected(tier, gpus) for tier in ("nightly", "pr"))
-        return f"({_TIER['nightly']} && '{nightly}' || '{pr}')"
+def _shard_condition(batch: Batch) -> str:
+    tier = _TIER[batch.tier]
+    if batch.on_gpu:
+        return f"{tier} && {_GPUS_ON}"
+    if batch.labels:
+        return f"{tier} && {_NO_FORK}"
+    return tier
 
+
+def _container(batch: Batch) -> dict[str, Any]:
+    # Ranks talk through shared memory, of which a container gets 64 MB.
+    options = "--gpus all --shm-size 16g" if batch.on_gpu else "--shm-size 2g"
+    container: dict[str, Any] = {"image": batch.image, "options": options}
+    if folder := batch.runner.host_folder:
+        container["volumes"] = (f"{folder}:{folder}",)
+    return container
+
+
+def _shard_steps(pipeline: CiPipeline, batch: Batch) -> list[dict[str, Any]]:
+    steps = [_checkout(whole_history=pipeline.follows_changes(batch))]
+    if not batch.runner.host_folder:
+        steps.append({"uses": _CACHE, "with": {"path": CACHE, "key": f"{batch.name}-{_SHARD}-{_INPUTS_HASH}"}})
+    commands = []
+    if batch.image:
+        commands.append('git config --global --add safe.directory "$GITHUB_WORKSPACE"')
+    commands += pipeline.setup(batch)
+    commands.append(pipeline.run_command(batch))
+    steps.append(_run("Run the shard", commands) | {"env": _shard_variables(pipeline, batch)})
+    steps.append(_upload(f"shard-{batch.runner_name}-{_SHARD}", REPORTS, days=7))
+    return steps
+
+
+def _shard_variables(pipeline: CiPipeline, batch: Batch) -> dict[str, str]:
+    variables = pipeline.variables(batch)
+    variables["SUITE"] = "${{ matrix.suite }}"
+    variables["SHARD"] = "${{ matrix.shard }}"
+    variables["SHARDS"] = "${{ matrix.shards }}"
+    if pipeline.follows_changes(batch):
+        variables["SINCE"] = "${{ github.event.pull_request.base.sha }}"
+    if batch.on_gpu:
+        variables["HF_TOKEN"] = "${{ secrets.HF_TOKEN }}"
+    return variables
+
+
+def _report_job(pipeline: CiPipeline) -> dict[str, Any]:
+    job = _small_job(pipeline, "report", pipeline.report_commands())
     checkout, merge = job.pop("steps")
-    variables = {"ENGINEGATE_EXPECT": f"${{{{ {_GPUS_ON} && {count(True)} || {count(False)} }}}}"}
     if pipeline.config.cpu.labels:
         # GitHub counts a skipped check as passed. On a hosted runner, a fork's report finds no shard and fails.
         own = json.dumps(job["runs-on"]).replace("'", "''")
-        job["runs-on"] = f"${{{{ {_NO_FORK} && fromJSON('{own}') || 'ubuntu-latest' }}}}"
-    return job | {
-        "if": "always()",
-        "needs": tuple(batch.name for batch in pipeline.batches),
-        "steps": [
-            checkout,
-            {"uses": _DOWNLOAD, "with": {"pattern": "shard-*", "path": REPORTS, "merge-multiple": True}},
-            merge | {"if": "always()", "env": variables | {"ENGINEGATE_ANNOTATE": "github"}},
-            _upload("report", "reports", days=30),
-        ],
+        job["runs-on"] = _expression(f"{_NO_FORK} && fromJSON('{own}') || 'ubuntu-latest'")
+    with_gpus = _expected(pipeline, gpus=True)
+    without_gpus = _expected(pipeline, gpus=False)
+    variables = {
+        "ENGINEGATE_EXPECT": _expression(f"{_GPUS_ON} && {with_gpus} || {without_gpus}"),
+        "ENGINEGATE_ANNOTATE": "github",
     }
+    job["if"] = "always()"
+    job["needs"] = tuple(batch.name for batch in pipeline.batches)
+    job["steps"] = [
+        checkout,
+        {"uses": _DOWNLOAD, "with": {"pattern": "shard-*", "path": REPORTS, "merge-multiple": True}},
+        merge | {"if": "always()", "env": variables},
+        _upload("report", "reports", days=30),
+    ]
+    return job
+
+
+def _expected(pipeline: CiPipeline, gpus: bool) -> str:
+    """The part of an expression that gives the number of reports in the tier that is running."""
+    nightly = pipeline.expected("nightly", gpus)
+    pr = pipeline.expected("pr", gpus)
+    return f"({_TIER['nightly']} && '{nightly}' || '{pr}')"
+
+
+def _expression(text: str) -> str:
+    return "${{ " + text + " }}"
 
 
 def _place(labels: Sequence[str], minutes: int) -> dict[str, Any]:
+    """Where a job runs, and for how long."""
     if labels:
         return {"runs-on": tuple(dict.fromkeys(("self-hosted", *labels))), "timeout-minutes": minutes}
     return {"runs-on": "ubuntu-latest", "timeout-minutes": minutes}
 
 
-def _checkout(whole: bool = False) -> dict[str, Any]:
-    return {"uses": _CHECKOUT, "with": {"persist-credentials": False} | ({"fetch-depth": 0} if whole else {})}
+def _checkout(whole_history: bool = False) -> dict[str, Any]:
+    options: dict[str, Any] = {"persist-credentials": False}
+    if whole_history:
+        options["fetch-depth"] = 0
+    return {"uses": _CHECKOUT, "with": options}
 
 
 def _run(name: str, commands: Sequence[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The files of a new repository, and a way to put them in place that overwrites nothing."""
+"""Writes a new repository without overwriting anything, and finds the origin from which it installs enginegate."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,8 @@ import importlib.metadata
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,77 +16,34 @@ from urllib.request import url2pathname
 import yaml
 
 from enginegate.errors import InputError, SetupError
+from enginegate.tools.ci.files import write_pipelines
 from enginegate.tools.init.fitting import Fitting
 from enginegate.tools.init.schemas import schema_files
 
+_HERE = Path(__file__).parent
+_PLAIN = ("noxfile.py", "Makefile", ".gitignore", ".dockerignore", "tests/test_plan.py")
+"""The files whose templates have nothing to fill in."""
+_OWN_TESTS = {"multi_gpu": "ranks", "fp8": "quantized", "quantization": "quantized", "lora": "adapters"}
+"""For some suites, the template of the tests that follow those of every suite."""
 _ASK = "Name its git URL, wheel or folder with --from."
 _SCHEMES = re.compile(r"(git\+)?(https?|file)|git\+(ssh|git)")
 
 
-def installed_origin() -> str:
-    """The URL that this install came from, with its commit or hash."""
-    try:
-        record = importlib.metadata.distribution("enginegate").read_text("direct_url.json")
-    except importlib.metadata.PackageNotFoundError:
-        record = None
-    if not record:
-        raise InputError(f"this install of enginegate does not record where it came from. {_ASK}")
-    return recorded_origin(record)
+def write_repository(root: Path, fitting: Fitting, origin: str) -> int:
+    """Write every file of a new repository or none, and return how many there are."""
+    # The CI files are planned from the suites, and all must be known before any is written.
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch)
+        _write_new(draft, _repository_files(fitting, origin))
+        write_pipelines(draft)
+        made = sorted(path for path in draft.rglob("*") if path.is_file())
+        files = {str(path.relative_to(draft)): path.read_text(encoding="utf-8") for path in made}
+    _write_new(root, files)
+    return len(files)
 
 
-def recorded_origin(direct_url: str) -> str:
-    record = json.loads(direct_url)
-    url, fragment = _without_credentials(record["url"]), {}
-    if source := record.get("vcs_info"):
-        url = f"{source['vcs']}+{url}@{source['commit_id']}"
-    elif url.startswith("file:"):
-        url = _of_path(Path(url2pathname(urlsplit(url).path)))
-    elif digest := record.get("archive_info", {}).get("hashes", {}).get("sha256"):
-        fragment["sha256"] = digest
-    if "subdirectory" in record:
-        fragment["subdirectory"] = record["subdirectory"]
-    joined = "&".join(f"{name}={value}" for name, value in fragment.items())
-    return f"{url}{'&' if '#' in url else '#'}{joined}" if joined else url
-
-
-def named_origin(given: str) -> str:
-    """No message here repeats a URL, which may hold a secret."""
-    if ":" not in given or Path(given).exists():
-        return _of_path(Path(given).expanduser())
-    if not _SCHEMES.fullmatch(given.partition("://")[0]) or not re.fullmatch(r"[^\s\[\]]+", given):
-        raise InputError("--from takes a wheel, a folder, or a URL such as git+https://HOST/enginegate.git@COMMIT.")
-    if _without_credentials(given) != given.partition("#")[0]:
-        raise InputError("--from is committed, so it takes no credentials or query. Leave those to git or .netrc.")
-    return given
-
-
-def is_local(origin: str) -> bool:
-    return origin.startswith(("file:", "git+file:"))
-
-
-def _of_path(path: Path) -> str:
-    if path.is_file() and path.name.endswith((".whl", ".tar.gz")):
-        return f"{path.resolve().as_uri()}#sha256={hashlib.sha256(path.read_bytes()).hexdigest()}"
-    if (path / "ci/enginegate").is_dir():
-        return path.resolve().as_uri()
-    raise InputError(f"{path} is neither a wheel of enginegate nor a checkout of it. {_ASK}")
-
-
-def _without_credentials(url: str) -> str:
-    """A token may stand as the user or in the query. Only ssh needs its user, and that is no secret."""
-    parts = urlsplit(url)
-    host = parts.netloc.rpartition("@")[2]
-    user = f"{parts.username}@" if parts.username and parts.scheme.endswith("ssh") else ""
-    return f"{parts.scheme}://{user}{host}{parts.path}"
-
-
-_HERE = Path(__file__).parent
-_PLAIN = ("noxfile.py", "Makefile", ".gitignore", ".dockerignore", "tests/test_plan.py")
-_OWN_TESTS = {"multi_gpu": "ranks", "fp8": "quantized", "quantization": "quantized", "lora": "adapters"}
-
-
-def repository_files(fitting: Fitting, origin: str) -> dict[str, str]:
-    """The text of each, under its path. The CI files are made from these."""
+def _repository_files(fitting: Fitting, origin: str) -> dict[str, str]:
+    """The text of each file but the CI files, under its path."""
     dockerfile = _shipped("docker/Dockerfile").replace("ENGINEGATE=.", "ENGINEGATE=--requirement=requirements.txt")
     files = {name: _template(name) for name in _PLAIN} | {
         "README.md": _template("README.md", model=fitting.name, suites=" ".join(fitting.suites)),
@@ -97,14 +55,16 @@ def repository_files(fitting: Fitting, origin: str) -> dict[str, str]:
         "suites/waives.txt": "# version: 1\n",
     }
     for name, suite in fitting.suites.items():
-        own = _template(f"{_OWN_TESTS[name]}.py") if name in _OWN_TESTS else ""
+        tests = _template("suite.py")
+        if name in _OWN_TESTS:
+            tests += "\n\n" + _template(f"{_OWN_TESTS[name]}.py")
         files[f"suites/{name}/suite.yaml"] = _yaml(suite, "../suite.schema.json")
-        files[f"suites/{name}/test_{name}.py"] = "\n\n".join(filter(None, (_template("suite.py"), own)))
+        files[f"suites/{name}/test_{name}.py"] = tests
     return files | {f"suites/{name}": text for name, text in schema_files().items()}
 
 
-def write_new(root: Path, files: Mapping[str, str]) -> None:
-    """All of the files or none."""
+def _write_new(root: Path, files: Mapping[str, str]) -> None:
+    """Write all of the files or none, and replace nothing."""
     paths = {root / name: text for name, text in files.items()}
     with contextlib.ExitStack() as undo:
         try:
@@ -124,32 +84,102 @@ def write_new(root: Path, files: Mapping[str, str]) -> None:
 
 
 def _template(name: str, **values: str) -> str:
-    text = (_HERE / "templates" / f"{Path(name).name.lstrip('.')}.in").read_text(encoding="utf-8")
+    """The template for a file, with each @key@ replaced by its value."""
+    stem = Path(name).name.lstrip(".")
+    text = (_HERE / "templates" / f"{stem}.in").read_text(encoding="utf-8")
     return re.sub(r"@(\w+)@", lambda found: values[found[1]], text)
 
 
 def _shipped(name: str) -> str:
-    """A wheel has the file beside this one. An editable install has it in the checkout."""
-    beside = _HERE / Path(name).name
-    return (beside if beside.is_file() else _HERE.parents[3] / name).read_text(encoding="utf-8")
+    """Read one of our own files. A wheel has it beside this one, and an editable install has it in the checkout."""
+    file = _HERE / Path(name).name
+    if not file.is_file():
+        checkout = _HERE.parents[3]
+        file = checkout / name
+    return file.read_text(encoding="utf-8")
 
 
 def _extra(name: str) -> str:
     """The libraries of one of our extras, as the items of a TOML list."""
-
-    def libraries() -> Iterator[str]:
-        for line in importlib.metadata.requires("enginegate") or ():
-            library, _, marker = line.partition(";")
-            if re.search(f"extra == ['\"]{name}['\"]", marker) and not library.startswith("tensorrt-llm"):
-                yield json.dumps(library.strip())
-
     try:
-        return ", ".join(libraries())
+        requirements = importlib.metadata.requires("enginegate") or []
     except importlib.metadata.PackageNotFoundError:
         raise SetupError("init needs an installed enginegate. Run `pip install .` in its checkout.") from None
+    items = []
+    for requirement in requirements:
+        library, _, marker = requirement.partition(";")
+        if re.search(f"extra == ['\"]{name}['\"]", marker) and not library.startswith("tensorrt-llm"):
+            items.append(json.dumps(library.strip()))
+    return ", ".join(items)
 
 
 def _yaml(data: dict[str, Any], schema: str) -> str:
     # Through JSON, so that a list used twice is written twice and not as an alias.
     text = yaml.safe_dump(json.loads(json.dumps(data)), sort_keys=False, default_flow_style=None, width=120)
     return f"# yaml-language-server: $schema={schema}\n{text}"
+
+
+def installed_origin() -> str:
+    """The URL that this install came from, with its commit or hash."""
+    try:
+        record = importlib.metadata.distribution("enginegate").read_text("direct_url.json")
+    except importlib.metadata.PackageNotFoundError:
+        record = None
+    if not record:
+        raise InputError(f"this install of enginegate does not record where it came from. {_ASK}")
+    return recorded_origin(record)
+
+
+def recorded_origin(direct_url: str) -> str:
+    """The URL for the text of a direct_url.json, which pip writes beside what it installs."""
+    record = json.loads(direct_url)
+    url = _without_credentials(record["url"])
+    fragment = []
+    if source := record.get("vcs_info"):
+        url = f"{source['vcs']}+{url}@{source['commit_id']}"
+    elif url.startswith("file:"):
+        url = _file_url(Path(url2pathname(urlsplit(url).path)))
+    elif digest := record.get("archive_info", {}).get("hashes", {}).get("sha256"):
+        fragment.append(f"sha256={digest}")
+    if "subdirectory" in record:
+        fragment.append(f"subdirectory={record['subdirectory']}")
+    if not fragment:
+        return url
+    separator = "&" if "#" in url else "#"
+    return url + separator + "&".join(fragment)
+
+
+def named_origin(given: str) -> str:
+    """The URL for what --from names. No message here repeats a URL, which may hold a secret."""
+    if ":" not in given or Path(given).exists():
+        return _file_url(Path(given).expanduser())
+    scheme = given.partition("://")[0]
+    if not _SCHEMES.fullmatch(scheme) or not re.fullmatch(r"[^\s\[\]]+", given):
+        raise InputError("--from takes a wheel, a folder, or a URL such as git+https://HOST/enginegate.git@COMMIT.")
+    if _without_credentials(given) != given.partition("#")[0]:
+        raise InputError("--from is committed, so it takes no credentials or query. Leave those to git or .netrc.")
+    return given
+
+
+def is_local(origin: str) -> bool:
+    return origin.startswith(("file:", "git+file:"))
+
+
+def _file_url(path: Path) -> str:
+    if path.is_file() and path.name.endswith((".whl", ".tar.gz")):
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        return f"{path.resolve().as_uri()}#sha256={digest}"
+    if (path / "ci/enginegate").is_dir():
+        return path.resolve().as_uri()
+    raise InputError(f"{path} is neither a wheel of enginegate nor a checkout of it. {_ASK}")
+
+
+def _without_credentials(url: str) -> str:
+    """The URL without its login, query or fragment.
+
+    A token may stand as the user or in the query. Only ssh needs its user, and that is no secret.
+    """
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2]
+    user = f"{parts.username}@" if parts.username and parts.scheme.endswith("ssh") else ""
+    return f"{parts.scheme}://{user}{host}{parts.path}"

@@ -4,10 +4,13 @@ import ast
 import inspect
 import itertools
 import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from enginegate.errors import InputError
 from enginegate.plan.records import Record
 from enginegate.plan.schema import FORMAT_VERSION, Catalogue, SuiteFile
 from enginegate.plan.settings import Settings
@@ -17,41 +20,66 @@ from enginegate.run.select.runners import CiFile
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+"""JSON Schema's name for each of pydantic's bounds."""
 _RECORDS: dict[str, type[Record]] = {"models": Catalogue, "suite": SuiteFile, "native": NativeFile, "ci": CiFile}
+_KINDS = {"suite": "models", "native": "native"}
+"""The `kind` that a suite.yaml has, under the name of its schema."""
 
 
 def schema_files() -> dict[str, str]:
-    """The text of each, under its file name."""
+    """The text of each schema, under its file name."""
     return {f"{name}.schema.json": json.dumps(_schema(name), indent=1) + "\n" for name in _RECORDS}
+
+
+def write_schemas(folder: Path) -> Iterator[Path]:
+    """Write the schemas one by one, and yield the path of each when it is written."""
+    for name, text in schema_files().items():
+        path = folder / name
+        try:
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {path} ({error.strerror}). Name the folder of models.yaml.") from None
+        yield path
 
 
 def _schema(name: str) -> Schema:
     schema = _RECORDS[name].model_json_schema(schema_generator=_AsWritten)
     fields = schema["properties"]
     fields["version"] = {"const": FORMAT_VERSION}
-    if name in ("suite", "native"):
-        fields["kind"] = {"const": "native" if name == "native" else "models"}
+    if name in _KINDS:
+        fields["kind"] = {"const": _KINDS[name]}
     if name == "suite":
         _name_the_axes(schema)
     return {"$schema": _AsWritten.schema_dialect, **schema, "title": f"enginegate: {name}"}
 
 
 def _name_the_axes(schema: Schema) -> None:
-    """The records take any mapping in these places, and the planner checks it against Settings."""
+    """List the axes wherever a suite names them.
+
+    The records take any mapping in these places, and the planner checks it against Settings.
+    """
     settings = Settings.model_json_schema(schema_generator=_AsWritten)["properties"]
     axes = {"model": {"type": "string"}, **settings, "tp": {"anyOf": [settings["tp"], {"const": AUTO}]}}
     definitions = schema["$defs"]
     definitions |= {f"axis.{name}": axis for name, axis in axes.items()}
-    one = {name: {"$ref": f"#/$defs/axis.{name}"} for name in axes}
+    one_value_each = {name: {"$ref": f"#/$defs/axis.{name}"} for name in axes}
+    definitions["Match"] = _mapping({name: _one_or_several(axis) for name, axis in one_value_each.items()})
+    match = {"$ref": "#/$defs/Match"}
 
-    def mapping(fields: Schema) -> Schema:
-        return {"type": "object", "properties": fields, "additionalProperties": False}
+    matrix = definitions["Matrix"]["properties"]
+    matrix["axes"] = match
+    matrix["exclude"]["items"] = match
 
-    definitions["Match"] = mapping({name: _one_or_several(axis) for name, axis in one.items()})
-    matrix, rule = (definitions[name]["properties"] for name in ("Matrix", "Rule"))
-    matrix["axes"] = matrix["exclude"]["items"] = rule["when"] = {"$ref": "#/$defs/Match"}
-    rule["set"] = mapping(one)
-    schema["properties"]["smoke"]["items"] = mapping(one | {"backends": matrix["backends"]}) | {"required": ["model"]}
+    rule = definitions["Rule"]["properties"]
+    rule["when"] = match
+    rule["set"] = _mapping(one_value_each)
+
+    smoke_case = _mapping(one_value_each | {"backends": matrix["backends"]})
+    schema["properties"]["smoke"]["items"] = smoke_case | {"required": ["model"]}
+
+
+def _mapping(fields: Schema) -> Schema:
+    return {"type": "object", "properties": fields, "additionalProperties": False}
 
 
 def _one_or_several(item: Schema) -> Schema:
@@ -72,15 +100,22 @@ class _AsWritten(GenerateJsonSchema):
         return super().str_schema(schema) | {"type": ["string", "number"]}
 
     def function_before_schema(self, schema: Any) -> Schema:
-        inner, function = super().function_before_schema(schema), schema["function"]["function"]
-        if function.__name__ == "_listed" and inner.get("items"):
+        """Allow what a field's validator also takes: one item for a list, or an alias for a value."""
+        inner = super().function_before_schema(schema)
+        validator = schema["function"]["function"]
+        if validator.__name__ == "_listed" and inner.get("items"):
             return _one_or_several(inner["items"])
-        if aliases := list(inspect.getclosurevars(function).nonlocals.get("aliases", ())):
-            return {"anyOf": [inner, {"enum": aliases + [json.loads(a) for a in aliases if a in ("true", "false")]}]}
+        closure = inspect.getclosurevars(validator).nonlocals
+        if aliases := list(closure.get("aliases", ())):
+            booleans = [json.loads(alias) for alias in aliases if alias in ("true", "false")]
+            return {"anyOf": [inner, {"enum": aliases + booleans}]}
         return inner
 
     def model_schema(self, schema: Any) -> Schema:
-        """Editors show the string that follows a field. pydantic could read those, but at every start."""
+        """Describe each field by the string that follows it, for editors to show.
+
+        pydantic could read those, but at every start.
+        """
         made = super().model_schema(schema)
         (record,) = ast.parse(inspect.getsource(schema["cls"])).body
         assert isinstance(record, ast.ClassDef)
