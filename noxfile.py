@@ -86,5 +86,5 @@ def pins(session: nox.Session) -> None:
     excluded = scratch_file(session, "excluded.txt", ["tensorrt"])
     for line in PINNED_LINES:
         group = f"line-{line.replace('.', '-')}"
-        options = f"--constraint={limits}", f"--excludes={excluded}"
+        options = (f"--constraint={limits}", f"--excludes={excluded}")
         pipeline.pin(session, [group], *options, pins=Path(f"ci/constraints-{line}.txt"))

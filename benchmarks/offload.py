@@ -12,8 +12,8 @@ from enginegate.backends.torch.spec import TORCH
 from enginegate.gates import probes
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
-from enginegate.harness.loader import reference_worker
 from enginegate.harness.reference import ReferenceHandle
+from enginegate.harness.remote import reference_worker
 from enginegate.harness.session import Session
 from enginegate.modeling.synthetic import make_miniature
 from enginegate.plan.case import Case

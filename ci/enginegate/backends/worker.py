@@ -102,10 +102,10 @@ def collect() -> list[Completion]:
     """Wait for what was submitted. An error raised in the background becomes that request's."""
     futures = list(_futures)
     _futures.clear()
-    return [completion_of(future) for future in futures]
+    return [_completion_of(future) for future in futures]
 
 
-def completion_of(future: Future[Completion]) -> Completion:
+def _completion_of(future: Future[Completion]) -> Completion:
     if error := future.exception():
         return Completion(error=repr(error))
     return future.result()

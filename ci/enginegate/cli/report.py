@@ -5,14 +5,10 @@ from argparse import Namespace
 
 from enginegate.errors import ExitCode
 from enginegate.report.files import write_report
-from enginegate.report.merge import gather, nothing_changed
+from enginegate.report.merge import UNCHANGED, gather, nothing_changed
 from enginegate.report.results import counts, exit_code, verdict
 from enginegate.report.terminal import Terminal
 from enginegate.tools.ci.from_reports import annotations, append_step_summary
-
-__all__ = ["UNCHANGED", "main", "nothing_changed"]
-
-UNCHANGED = "NOT TESTED: no case that can run has an input that changed."
 
 
 def main(arguments: Namespace) -> ExitCode:

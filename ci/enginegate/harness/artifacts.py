@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typing_extensions import TypeVarTuple, Unpack
 
@@ -14,24 +14,18 @@ from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.artifacts.model_files import EXPORT_CONFIG, exported_formats
 from enginegate.artifacts.sources import locate, locate_adapter
-from enginegate.backends import worker as engine_worker
 from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
 from enginegate.errors import CheckFailed, EngineOutOfMemory, OutOfMemory
+from enginegate.harness.remote import engine_worker, synthetic, this_rank
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
-from enginegate.launch.remote import RemoteModule, name_of
-from enginegate.launch.this_rank import import_ahead
+from enginegate.launch.remote import name_of
 from enginegate.launch.worker import WorkerLost
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement, build_gb
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
-
-if TYPE_CHECKING:
-    from enginegate.modeling import synthetic
-else:
-    synthetic = RemoteModule("enginegate.modeling.synthetic")
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -222,7 +216,7 @@ class Artifacts:
                 session.loader.make_room(case, self._placement.gpus[: step.gpus], gigabytes)
             try:
                 if step.imports:
-                    session.call(case, "start-up", worker, import_ahead, step.imports)
+                    session.call(case, "start-up", worker, this_rank.import_ahead, step.imports)
                 session.call(case, "build", worker, function, *arguments, out)
             except WorkerLost as error:
                 failure = EngineOutOfMemory if isinstance(error, OutOfMemory) else CheckFailed

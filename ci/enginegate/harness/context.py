@@ -14,7 +14,7 @@ from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.in_flight import InFlight
-from enginegate.harness.loader import reference_worker
+from enginegate.harness.remote import reference_worker
 from enginegate.harness.session import Session
 from enginegate.harness.stopwatch import Phase
 from enginegate.harness.workers import Workers

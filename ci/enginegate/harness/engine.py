@@ -12,7 +12,6 @@ from typing_extensions import TypeVarTuple, Unpack
 
 from enginegate.artifacts.model_files import layer_weight_count
 from enginegate.backends import refusal
-from enginegate.backends import worker as engine_worker
 from enginegate.contract import Ability, Completion, Count, Job, Profile, RankReport, Request
 from enginegate.errors import CheckFailed, EngineDied, GateError, OutOfMemory, ServerBusy, Unsupported
 from enginegate.gates import evidence, fidelity
@@ -20,6 +19,7 @@ from enginegate.gates.probing import BUDGETS, Probe, ProbeContext, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.harness.in_flight import InFlight
+from enginegate.harness.remote import engine_worker
 from enginegate.launch.worker import TooSlow, Worker, WorkerLost
 from enginegate.plan.settings import Settings
 
@@ -134,7 +134,7 @@ class EngineHandle:
         self, function: Callable[[Unpack[Arguments]], Returned] | str, *arguments: Unpack[Arguments]
     ) -> list[Returned]:
         """Call a function of `backends.worker`, or the one of that name, on every rank."""
-        if isinstance(function, str):
+        if isinstance(function, str) and ":" not in function:
             function = getattr(engine_worker, function)
         worker = self.worker()
         with self._watching():

@@ -59,7 +59,7 @@ class InFlight(BaseModel):
             raise InputError(f"{dotted(('in_flight', *keys))}: {message}") from None
 
     def saved(self) -> dict[str, Any]:
-        """As plain JSON values. Paths and numpy's numbers become text, which `read` takes."""
+        """The record as plain JSON values. Paths and numpy's numbers become text, which `read` takes."""
         fields = {"version": VERSION, **dict(self), "requests": [asdict(request) for request in self.requests]}
         plain: dict[str, Any] = json.loads(json.dumps(fields, default=str))
         return plain
@@ -69,6 +69,7 @@ class InFlight(BaseModel):
         return self.model_copy(update={"requests": tuple(self.requests[number - 1] for number in numbers)})
 
     def advice(self, case: str) -> str:
+        """What a failure's message says of these requests."""
         if len(self.requests) == 1:
             kept = f"The request in flight is saved in the report: {describe(self.requests[0])}."
         else:

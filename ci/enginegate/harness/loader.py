@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from enginegate.backends import timing
-from enginegate.backends import worker as engine_worker
 from enginegate.backends.spec import BackendSpec
 from enginegate.contract import Job, Profile, RankReport
 from enginegate.errors import CheckFailed
-from enginegate.launch.remote import RemoteModule
+from enginegate.harness.remote import engine_worker, reference_worker
 from enginegate.launch.worker import Worker, WorkerLost
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Gpu, used_memory_gb
@@ -22,11 +21,6 @@ from enginegate.plan.placement import engine_gb
 if TYPE_CHECKING:
     from enginegate.harness.context import CaseContext
     from enginegate.harness.session import Session
-    from enginegate.modeling.reference import worker as reference_worker
-else:
-    reference_worker = RemoteModule("enginegate.modeling.reference.worker")
-
-__all__ = ["Loader", "reference_worker"]
 
 
 class Loader:

@@ -16,7 +16,7 @@ from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict, with_known_gaps
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, rank_evidence
-from enginegate.harness.loader import reference_worker
+from enginegate.harness.remote import reference_worker
 from enginegate.harness.scoring import NO_EXPORT, Scored, Scorers, Unscored, scored_outputs, unscored_outputs
 from enginegate.plan.schema import Task
 

@@ -125,7 +125,7 @@ class Journal:
 
     def __init__(self, out: Path) -> None:
         self.path = out / JOURNAL
-        self.ledger = JournalState()
+        self.state = JournalState()
         self.setbacks: dict[str, list[str]] = {}
         """In a resumed run, why each check's earlier tries got no verdict."""
         try:
@@ -149,7 +149,7 @@ class Journal:
             self._require_same_inputs(earlier.inputs, inputs)
             end_of_whole_lines = self.path.read_bytes().rfind(b"\n") + 1
             os.ftruncate(self.lock, end_of_whole_lines)
-            self.ledger = earlier
+            self.state = earlier
             self.setbacks = earlier.setbacks()
             run = earlier.runs[0]
         else:
@@ -187,7 +187,7 @@ class Journal:
         return True
 
     def _write(self, name: str, **fields: Any) -> None:
-        self.ledger.apply({"event": name} | fields)
+        self.state.apply({"event": name} | fields)
         line = json.dumps({"event": name} | redact(fields)).encode() + b"\n"
         try:
             while line:

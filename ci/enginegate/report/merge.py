@@ -15,6 +15,8 @@ from enginegate.report.results import RED, Facts, Result, of_cases, problem
 from enginegate.report.runs import SHORT_COMMIT, RunRecord
 from enginegate.report.stale import JOURNAL
 
+UNCHANGED = "NOT TESTED: no case that can run has an input that changed."
+"""What to say when `nothing_changed`."""
 MAX_PLOTS = 2000
 """Of passed checks. Plots are most of a report's bulk, and neither junit.xml nor the page could hold many more."""
 _SHARDS_NAMED = 20

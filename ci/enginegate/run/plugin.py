@@ -16,13 +16,13 @@ import pytest
 from enginegate.artifacts import fingerprint
 from enginegate.artifacts.datasets import read_prompts
 from enginegate.artifacts.imports import loose_modules
-from enginegate.backends import worker as engine_worker
 from enginegate.contract import Adapter, Prompt
 from enginegate.errors import CheckFailed, Inconclusive, InputError, Unsupported
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.context import CaseContext, CheckRecord
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
+from enginegate.harness.remote import engine_worker
 from enginegate.harness.session import Session
 from enginegate.harness.speed.gate import Speed
 from enginegate.helpers import HelperFixtures

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 
 from enginegate.errors import GateError
-from enginegate.launch.process.tree import end_all
+from enginegate.launch.process.ending import end_all
 from enginegate.plan.planner import Plan
 from enginegate.report.journal import Journal
 from enginegate.report.results import Result, of_cases, problem, verdict
@@ -78,19 +78,19 @@ def left_running(journal: Journal, processes: Sequence[psutil.Process], suspects
     """End what tests started and forgot, which may hold a GPU or a port, and blame the check that started each."""
     # A process's birth is counted from the boot, whose own time is known only to a second.
     boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    ledger = journal.ledger
+    state = journal.state
     names: dict[str, list[str]] = {}
     for process in processes:
         with contextlib.suppress(psutil.Error):
             born = process.create_time() - psutil.boot_time() + boot + _TICK_SECONDS
-            before = [check for check in suspects or ledger.started if ledger.started[check] <= born]
+            before = [check for check in suspects or state.started if state.started[check] <= born]
             names.setdefault(before[-1] if before else "(run)", []).append(f"{process.name()} ({process.pid})")
     end_all(processes)
     for check, left in names.items():
-        suite = ledger.planned[check].suite if check in ledger.planned else "enginegate"
+        suite = state.planned[check].suite if check in state.planned else "enginegate"
         message = f"it left {', '.join(left)} running, which enginegate has ended."
         # Under the check's own key, so that a resumed run repeats the check instead of forgetting this.
-        key = check if check in ledger.finished else f"{check} (clean-up)"
+        key = check if check in state.finished else f"{check} (clean-up)"
         blame = problem(suite, f"{check.rpartition('::')[2]} (clean-up)", message)
-        with contextlib.suppress(GateError):  # with a full disk, the ledger has it all the same
-            journal.finish(key, [*ledger.finished.get(key, ()), blame])
+        with contextlib.suppress(GateError):  # with a full disk, the state has it all the same
+            journal.finish(key, [*state.finished.get(key, ()), blame])

@@ -36,11 +36,11 @@ class ResultSink:
 
     def results(self, stopped: str | None) -> list[Result]:
         """One for each planned check. `stopped` says why the run ended early, which makes the unfinished errors."""
-        return self.journal.ledger.results(stopped)
+        return self.journal.state.results(stopped)
 
     def start(self, check: str, at: float) -> None:
         self.journal.start(check, at)
-        self.terminal.running(self.journal.ledger.planned[check].name)
+        self.terminal.running(self.journal.state.planned[check].name)
 
     def finish(self, check: str, result: Result, bad_input: bool = False) -> None:
         self.bad_input |= bad_input
@@ -51,7 +51,7 @@ class ResultSink:
 
     def abandon(self, check: str, why: str) -> None:
         """Make a check an error, unless it has finished."""
-        state = self.journal.ledger
+        state = self.journal.state
         if check not in state.finished:
             how = "cut off" if check in state.started else "not run"
             self.finish(check, replace(state.planned[check], outcome="errored", message=f"{how}: {why}"))
@@ -78,7 +78,7 @@ class ResultsPlugin:
         self._bad_input = False
 
     def is_waived_away(self, item: pytest.Item) -> bool:
-        return bool(self._waivers.skip_reason(self._journal.ledger.planned[item.nodeid]))
+        return bool(self._waivers.skip_reason(self._journal.state.planned[item.nodeid]))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
@@ -94,7 +94,7 @@ class ResultsPlugin:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._journal.plan({item.nodeid: self._blank(item) for item in session.items})
-        left = [item for item in session.items if item.nodeid not in self._journal.ledger.finished]
+        left = [item for item in session.items if item.nodeid not in self._journal.state.finished]
         if kept := len(session.items) - len(left):
             self._terminal.say(f"resuming: {kept} checks are kept, {len(left)} are left", "bold")
         session.items[:] = left
@@ -107,7 +107,7 @@ class ResultsPlugin:
         self._gates.session.pool.used.clear()
         self._gates.session.stopwatch.lap()
         self._gates.session.pool.incidents.retried[:] = self._journal.setbacks.get(nodeid, ())
-        self._result = self._journal.ledger.planned[nodeid]
+        self._result = self._journal.state.planned[nodeid]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:

@@ -56,12 +56,12 @@ class Reuse:
         except (CannotFingerprint, OSError) as reason:
             if self._replay:
                 self._sink.say(f"--reuse replays nothing, because {reason}", "yellow")
-        session.items[:] = [item for item in session.items if item.nodeid not in self._sink.journal.ledger.finished]
+        session.items[:] = [item for item in session.items if item.nodeid not in self._sink.journal.state.finished]
         return (yield)
 
     def keep_passes(self) -> None:
         """Store the cases that passed. Call this once nothing more can be held against a check."""
-        planned = Counter(blank.facts.get("case") for blank in self._sink.journal.ledger.planned.values())
+        planned = Counter(blank.facts.get("case") for blank in self._sink.journal.state.planned.values())
         files = CaseFiles(self._store)
         with contextlib.suppress(OSError):
             if not self._running or self._suites_at_start != self._suites():
@@ -73,7 +73,7 @@ class Reuse:
                         self._keep(running, files)
 
     def _keep(self, running: _Running, files: CaseFiles) -> None:
-        state = self._sink.journal.ledger
+        state = self._sink.journal.state
         results = {check: state.finished.get(check, []) for check in running.checks}
         if not all(len(own) == 1 and _is_clean(own[0]) for own in results.values()):
             return
@@ -95,7 +95,7 @@ class Reuse:
         session = self._gates.session
         if session.backend.uses_server:
             raise CannotFingerprint("a server's code is out of sight")
-        record = self._sink.journal.ledger.runs[0]
+        record = self._sink.journal.state.runs[0]
         self._suites_at_start = self._suites()
         return [
             fingerprint.installed(session.backend.name, self._store),
@@ -140,7 +140,7 @@ class Reuse:
                 return False
         except (OSError, GateError):  # the case will say what is wrong with them
             return False
-        planned = self._sink.journal.ledger.planned
+        planned = self._sink.journal.state.planned
         for check in checks:
             if check in results and not self._waivers.skip_reason(planned[check]):
                 facts = results[check].facts | planned[check].facts | {"reused": passed.run}

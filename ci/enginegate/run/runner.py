@@ -115,7 +115,7 @@ class PlanRun:
         narrowing = {"runner": options.runner, "changed_since": options.changed_since, "plan": work.plan.digest}
         resume.begin_journal(journal, record.model_copy(update=narrowing), work.plan, self._session, options)
         unfinished = f"{KILLED}, or is still going. `enginegate report` on this folder reads its journal"
-        write_report(journal.ledger.results(unfinished), options.out, journal.ledger.runs)
+        write_report(journal.state.results(unfinished), options.out, journal.state.runs)
         return ResultSink(journal, self._terminal)
 
     def _read_waivers(self) -> Waivers:
@@ -172,7 +172,7 @@ class PlanRun:
             journal.finish(runner.suite, runner.results())
 
         # Each step builds on those before it, so the journal keeps, and a resumed run repeats, a suite as a whole.
-        left = [runner for runner in self._work.native if runner.suite not in journal.ledger.finished]
+        left = [runner for runner in self._work.native if runner.suite not in journal.state.finished]
         for runner in left:
             journal.plan({runner.suite: problem(runner.suite, "(suite)", "")})
             record(runner)
@@ -192,7 +192,7 @@ class PlanRun:
             idle = self._narrowed and all(one.outcome == "skipped" and one.suite in plan.partial for one in results)
         results += reconcile.set_aside(plan)
         notes = () if ending.stopped else tuple(waivers.notes(results))
-        record = sink.journal.ledger.runs[0].finished().model_copy(update={"idle": idle, "waiver_notes": notes})
+        record = sink.journal.state.runs[0].finished().model_copy(update={"idle": idle, "waiver_notes": notes})
         return Conclusion(results, record)
 
     def _untested(self, results: list[Result], bad_input: bool) -> list[Result]:

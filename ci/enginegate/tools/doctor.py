@@ -6,24 +6,18 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from enginegate.artifacts.sources import is_local
 from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec, choose_backend
 from enginegate.errors import INSTALL_HINT, GateError
+from enginegate.harness.remote import loading
 from enginegate.launch.mpirun import find_mpirun
-from enginegate.launch.remote import RemoteModule
 from enginegate.launch.worker import Worker
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine, installed_version
 from enginegate.run.options import PlanOptions
 from enginegate.run.planning import make_plan
-
-if TYPE_CHECKING:
-    from enginegate.modeling import loading
-else:
-    loading = RemoteModule("enginegate.modeling.loading")
 
 Diagnosis = tuple[str, str, str]
 """A row of the table: what was looked at, its state, and the details."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from enginegate.backends import worker as engine_worker
 from enginegate.errors import CheckFailed
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
+from enginegate.harness.remote import engine_worker
 from enginegate.harness.runtime.common import conclude, differ, judged, send, short_requests
 from enginegate.plan.machine import gpu_processes
 

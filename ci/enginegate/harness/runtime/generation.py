@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from enginegate.backends import worker as engine_worker
 from enginegate.contract import Completion, Guide, Iteration, Output, Scores, Tokens
 from enginegate.gates import probes
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
+from enginegate.harness.remote import engine_worker
 from enginegate.harness.runtime.common import completions_of, conclude, differ, judged, send, short_requests, tokens_of
 
 _LOGIT_TOLERANCE = 1e-3

@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from enginegate.backends import worker as engine_worker
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.engine import EngineHandle
+from enginegate.harness.remote import engine_worker
 from enginegate.harness.runtime.common import completions_of, conclude, differ, judged, send, short_requests
 from enginegate.plan.machine import Gpu, Machine
 from enginegate.plan.placement import WEIGHT_SHARE_OF_MEMORY, smallest_tp

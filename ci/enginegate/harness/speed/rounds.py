@@ -82,7 +82,7 @@ class EnginePair:
                 self._end()
 
     def two_rounds(self) -> list[Round]:
-        """Time the engines in the order A B B A, so that a steady drift cancels. The sides of a round get the same prompts."""
+        """Time the engines in the order A B B A, so that a steady drift cancels. Both get the same prompts."""
         job = self._sides[ENGINE].job
         names = list(self._sides)
         # Threads that a CPU kernel starts would inherit the one core.

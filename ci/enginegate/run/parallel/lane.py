@@ -1,7 +1,6 @@
 """The program of a lane, in the forked process, and the messages that it exchanges with the controller."""
 
 import contextlib
-import ctypes
 import signal
 import threading
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,8 @@ from enginegate.artifacts.store import Store
 from enginegate.errors import CheckFailed, GateError
 from enginegate.harness.artifacts import Artifacts
 from enginegate.launch.leases import Leases
+from enginegate.launch.process.parent import adopt_orphans, die_with_parent
+from enginegate.launch.process.signals import STOP_SIGNALS, handle_stop_signals, swallow_signals
 from enginegate.plan.placement import Placement
 from enginegate.report.results import Result
 from enginegate.run.plugin import GatePlugin, case_of
@@ -23,9 +24,12 @@ from enginegate.run.recording import ResultsPlugin
 
 @dataclass(frozen=True)
 class RunCase:
+    """Run the checks of a case on these GPUs."""
+
     case: str
     placement: Placement
     build_failure: str | None
+    """Why its build failed, if another lane has tried that already."""
 
 
 @dataclass(frozen=True)
@@ -40,34 +44,57 @@ class Vacate:
     """End the workers."""
 
 
+Order = RunCase | Prepare | Vacate
+"""What the controller asks of a lane. The lane answers with any of the records below, and last with `Done`."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """A check has begun."""
+
+    check: str
+    at: float
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A check has its result."""
+
+    check: str
+    result: Result
+    bad_input: bool
+
+
+@dataclass(frozen=True)
+class Said:
+    """A line for the terminal."""
+
+    text: str
+    style: str
+
+
 @dataclass(frozen=True)
 class Done:
+    """The order has been carried out."""
+
     build_failure: str | None = None
 
 
-Order = RunCase | Prepare | Vacate
-
-
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-
-
 class Relay:
-    """Stands in for the scribe, since only the controller writes the journal and the terminal."""
+    """Stands in for the result sink, since only the controller writes the journal and the terminal."""
 
     def __init__(self, link: Connection, number: int) -> None:
-        self._link, self._number, self._sending = link, number, threading.Lock()
+        self._link = link
+        self._number = number
+        self._sending = threading.Lock()
 
     def start(self, check: str, at: float) -> None:
-        self.send(("start", check, at))
+        self.send(Started(check, at))
 
     def finish(self, check: str, result: Result, bad_input: bool) -> None:
-        self.send(("finish", check, replace(result, facts=result.facts | {"lane": self._number}), bad_input))
+        self.send(Finished(check, replace(result, facts=result.facts | {"lane": self._number}), bad_input))
 
-    def say(self, text: str, style: str = "") -> None:
-        self.send(("say", text, style))
-
-    def send(self, message: object) -> None:
+    def send(self, message: Started | Finished | Said | Done) -> None:
         with self._sending:
             self._link.send(message)
 
@@ -77,30 +104,28 @@ def serve(
     number: int,
     cores: int,
     gates: GatePlugin,
-    recorder: ResultsPlugin,
+    results: ResultsPlugin,
     checks: Mapping[str, Sequence[pytest.Item]],
 ) -> None:
-    """Obey orders until the link closes. Starts with `STOPS` blocked."""
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that what its tests leave is blamed on them
-    recorder.scribe = relay = Relay(link, number)
+    """Obey orders until the link closes. Starts with the stop signals blocked."""
+    die_with_parent()
+    adopt_orphans()  # so that what its tests leave is blamed on them
+    relay = Relay(link, number)
+    results.listener = relay
     gates.session = replace(
         gates.session,
-        store=Store(gates.session.store.root, lambda text: relay.say(text, "dim")),
-        say=lambda text: relay.say(text, "yellow"),
+        store=Store(gates.session.store.root, lambda text: relay.send(Said(text, "dim"))),
+        say=lambda text: relay.send(Said(text, "yellow")),
         leases=Leases(),  # the controller's must outlast this session
         cores=cores,
     )
-    for stop in STOPS:
-        if stop == signal.SIGTERM or signal.getsignal(stop) != signal.SIG_IGN:
-            signal.signal(stop, _interrupt)
+    handle_stop_signals(_interrupt)
     with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError), contextlib.ExitStack() as fixtures:
         # pytest has no public way to tear down what an interrupted test had set up.
-        (first, *_), *_ = checks.values()
-        fixtures.callback(first.session._setupstate.teardown_exact, None)
+        any_item = next(iter(checks.values()))[0]
+        fixtures.callback(any_item.session._setupstate.teardown_exact, None)
         with gates.session:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             while True:
                 relay.send(_obey(link.recv(), gates, checks))
 
@@ -108,8 +133,9 @@ def serve(
 def _obey(order: Order, gates: GatePlugin, checks: Mapping[str, Sequence[pytest.Item]]) -> Done:
     session = gates.session
     if isinstance(order, RunCase):
-        session.assigned, items = order.placement, checks[order.case]
+        session.assigned = order.placement
         gates.build_failure = order.build_failure
+        items = checks[order.case]
         for item, following in zip(items, [*items[1:], None], strict=True):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
     elif isinstance(order, Prepare):
@@ -122,12 +148,11 @@ def _obey(order: Order, gates: GatePlugin, checks: Mapping[str, Sequence[pytest.
         except GateError:
             pass  # no fault of the engine's, and the case meets it again in its turn
     else:
-        session.pool.close()
+        session.loader.release_all()
     return Done()
 
 
 def _interrupt(*_: Any) -> None:
-    """Ctrl-C reaches a lane twice: from the terminal, and from the controller."""
-    for stop in STOPS:
-        signal.signal(stop, lambda *_: None)
+    """Stop, but only once. Ctrl-C reaches a lane twice: from the terminal, and from the controller."""
+    swallow_signals(STOP_SIGNALS)
     raise KeyboardInterrupt

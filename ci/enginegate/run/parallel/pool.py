@@ -17,7 +17,7 @@ import psutil
 from enginegate.launch.process.ending import GRACE_SECONDS, terminate_then_kill, wait_until
 from enginegate.launch.process.signals import STOP_SIGNALS
 from enginegate.launch.process.tree import leaked_processes
-from enginegate.run.parallel.lane import Done, Order, Vacate
+from enginegate.run.parallel.lane import Done, Finished, Order, Said, Started, Vacate
 from enginegate.run.recording import ResultSink
 
 _STOP_SECONDS = 5.0
@@ -147,7 +147,7 @@ class LanePool:
         return [lane for lane in lanes if lane.link in ready]
 
     def _hear(self, lane: Lane) -> Done | None:
-        """Take one message: the answer to an order, a crash's traceback, or a call for the result sink."""
+        """Take one message: the answer to an order, a crash's traceback, or news for the result sink."""
         assert lane.link
         message = lane.link.recv()
         match message:
@@ -155,10 +155,13 @@ class LanePool:
                 return message
             case str():
                 lane.crash_message = message
-            case (method, *arguments):
-                if method == "start":
-                    lane.checks.append(arguments[0])
-                getattr(self._sink, method)(*arguments)
+            case Started(check, at):
+                lane.checks.append(check)
+                self._sink.start(check, at)
+            case Finished(check, result, bad_input):
+                self._sink.finish(check, result, bad_input)
+            case Said(text, style):
+                self._sink.say(text, style)
         return None
 
     def _fork(self, lane: Lane) -> None:

@@ -129,7 +129,7 @@ def _engine_options(path: Path | None, backend: BackendSpec) -> dict[str, Any]:
             parse(Settings, backend.settings_in({name: value}), lambda _: "")
         except InputError as error:
             raise file.error((name,), str(error).removeprefix("--engine-options: ")) from None
-    if "dtype" in backend.settings_in(file.data):
+    if "dtype" in backend.settings_in({"dtype": file.data.get("dtype")}):
         return file.data | {"dtype": Settings(dtype=file.data["dtype"]).dtype}
     return file.data
 

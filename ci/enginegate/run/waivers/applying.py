@@ -156,7 +156,13 @@ def _may_concern(waiver: Waiver, suite: str, suites: Sequence[str]) -> bool:
 
 def _nightly_case_ids(folder: Path, suite: str, backend: str, shape_of: Callable[[Model], Shape]) -> list[str]:
     planner = Planner(
-        folder, tier="nightly", backend=backend, machine=Machine(), shape_of=shape_of, refusal=lambda _: None
+        folder,
+        tier="nightly",
+        backend=backend,
+        machine=Machine(),
+        shape_of=shape_of,
+        refusal=lambda _: None,
+        uses_server=True,
     )
     plan = planner.plan([suite])
     # Whether `tp: auto` is possible depends on the machine.
@@ -194,6 +200,8 @@ def _tests(suite: Path) -> Iterator[tuple[str, str, bool]]:
             if isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
                 parametrized = any("parametrize" in ast.dump(mark) for mark in node.decorator_list)
                 yield file.name, node.name, parametrized
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id.startswith("test_"):
+                yield file.name, node.id, True  # made by a call, such as `checks.standard`
             elif isinstance(node, ast.alias):
                 name = node.asname or node.name
                 if name.startswith("test"):

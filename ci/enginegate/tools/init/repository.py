@@ -57,7 +57,7 @@ def _repository_files(fitting: Fitting, origin: str) -> dict[str, str]:
     for name, suite in fitting.suites.items():
         tests = _template("suite.py")
         if name in _OWN_TESTS:
-            tests += "\n\n" + _template(f"{_OWN_TESTS[name]}.py")
+            tests += _template(f"{_OWN_TESTS[name]}.py")
         files[f"suites/{name}/suite.yaml"] = _yaml(suite, "../suite.schema.json")
         files[f"suites/{name}/test_{name}.py"] = tests
     return files | {f"suites/{name}": text for name, text in schema_files().items()}

@@ -119,7 +119,7 @@ class Trials:
             results = ResultsPlugin(gates, ResultSink(journal, self._terminal), lambda _: "", unwaived)
             if run_pytest(gates.plan, [self, gates, results], None):
                 raise SetupError("the search was interrupted.")
-        for result in journal.ledger.results(None):
+        for result in journal.state.results(None):
             if result.outcome in ("passed", "failed"):
                 # Another gate's failure is another defect, or comes from cutting a probe short.
                 before = _failed_gates(self._failed)

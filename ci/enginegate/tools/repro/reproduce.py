@@ -44,10 +44,7 @@ def reproduce(original: Original, recorded: RecordedCommand, options: ReproOptio
         return ExitCode.PASSED
 
     backend = choose_backend(recorded.run.backend)
-    if recorded.check:
-        whole = plan_of(make_case(recorded.check, backend))
-    else:
-        whole = make_plan(recorded.run, backend, machine)
+    whole = _recorded_plan(recorded, backend, machine)
     case = _case(whole, original, options)
     if reason := obstacle(case, backend):
         raise InputError(f"{case.id}: {reason}.")
@@ -76,6 +73,12 @@ def _show_differences(original: Original, machine: Machine, terminal: Terminal) 
         terminal.table(("differs", "there", "here"), rows)
     else:
         terminal.say("This machine differs in nothing that the report records.")
+
+
+def _recorded_plan(recorded: RecordedCommand, backend: BackendSpec, machine: Machine) -> Plan:
+    if recorded.check:
+        return plan_of(make_case(recorded.check, backend))
+    return make_plan(recorded.run, backend, machine)
 
 
 def _case(plan: Plan, original: Original, options: ReproOptions) -> Case:
