@@ -6,7 +6,9 @@ from enginegate.errors import CheckFailed
 from enginegate.gates import probes
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
+from enginegate.launch.worker import WorkerOutOfMemory
 from enginegate.plan.machine import Gpu
+from enginegate.plan.placement import Placement
 
 GPUS = [Gpu("GPU-0", "H100", 80, 90)]
 
@@ -39,6 +41,23 @@ def test_an_engine_that_crashes_as_it_makes_room_fails(open_case, session):
     EngineHandle(context).worker().call("builtins:exec", crash, timeout=60)
     with pytest.raises(CheckFailed, match="failed as it was unloaded"):
         session.loader.make_room(context.case, GPUS, 100)
+
+
+def test_an_engine_that_runs_out_of_memory_gets_the_gpu_to_itself_once(open_case, session, monkeypatch):
+    context = open_case("llama")
+    context.placement = Placement(tuple(GPUS))
+    reference_was_running = []
+
+    def full(*_):
+        reference_was_running.append(reference.alive)
+        raise WorkerOutOfMemory("CUDA out of memory")
+
+    reference = context.workers.reference()
+    monkeypatch.setattr(session.loader, "load_engine", full)
+    monkeypatch.setattr(session.loader, "_taking_turns", False)
+    with pytest.raises(CheckFailed, match="the engine failed: CUDA out of memory"):
+        EngineHandle(context).worker()
+    assert reference_was_running == [True, False]
 
 
 def test_a_checkpoint_in_the_cases_precision_is_not_copied(open_case, llama):

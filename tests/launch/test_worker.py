@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from enginegate.errors import SetupError
+from enginegate.errors import OutOfMemory, SetupError
 from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.worker import Incidents, Limits, TooSlow, Worker, WorkerLost, WorkerPool
 
@@ -60,6 +60,14 @@ def test_ranks_order_sets_alike(pool, monkeypatch):
 def test_a_rank_that_runs_out_of_memory_is_named(pool):
     with pytest.raises(WorkerLost, match="rank 1 of 2 raised MemoryError"):
         pool.get("engine", 2, ENVIRONMENT).call("behaviours:exhaust_memory", timeout=30)
+
+
+def test_a_full_gpu_is_an_error_class_and_other_errors_are_not_of_it(pool):
+    with pytest.raises(OutOfMemory):
+        pool.get("engine", 1, ENVIRONMENT).call("builtins:exec", "raise OSError('CUDA out of memory')", timeout=30)
+    with pytest.raises(WorkerLost) as raised:
+        pool.get("engine", 1, ENVIRONMENT).call("builtins:exec", "raise OSError('no such file')", timeout=30)
+    assert not isinstance(raised.value, OutOfMemory)
 
 
 def test_silence_is_a_hang_and_slowness_is_not(tmp_path):

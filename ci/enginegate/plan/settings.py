@@ -87,6 +87,10 @@ class Settings(Record):
         """The settings that are not at their defaults: of these axes, or with none given, of all."""
         return [axis for axis in axes or _DEFAULTS if getattr(self, axis) != _DEFAULTS[axis]]
 
+    def trtllm_only(self) -> list[str]:
+        """The changed settings that only TensorRT-LLM has. Public for backends written before `honours`."""
+        return self.changed("runtime", "gemm_plugin", "attention_plugin", "context_fmha", "build_workers")
+
     def replace(self, **changes: Any) -> "Settings":
         """A copy with some settings changed, and checked as a suite's would be."""
         return Settings.model_validate({**self.__dict__, **changes})
