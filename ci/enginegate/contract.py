@@ -63,7 +63,7 @@ Gap = Literal["penalties", "seeds", "repeated prompts", "LongRoPE", "sampled dra
 
 @dataclass(frozen=True)
 class Chat:
-    """(role, content) turns, for the model's chat template."""
+    """A prompt of (role, content) turns, for the model's chat template."""
 
     turns: tuple[tuple[str, str], ...]
 
@@ -73,12 +73,16 @@ Prompt = Tokens | str | Chat
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA or prompt-tuning adapter: its name in reports, and its folder in peft's format."""
+
     name: str
     path: Path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """How an engine is to choose each token. The defaults take the likeliest."""
+
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0
@@ -89,12 +93,16 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Guide:
+    """A pattern that the output must follow. `text` is the schema, regular expression or grammar."""
+
     kind: Literal["json", "schema", "regex", "grammar"]
     text: str = ""
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt for an engine, with how to continue it and what to report."""
+
     prompt: Prompt
     max_tokens: int
     sampling: Sampling = Sampling()
@@ -146,6 +154,8 @@ class Scores:
 
 @dataclass(frozen=True)
 class Output:
+    """One generated sequence. A beam search gives one for each beam."""
+
     tokens: Tokens
     """An end or stop token is the last of these, but is not in `text`."""
     text: str
@@ -159,6 +169,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Completion:
+    """An engine's answer to one `Request`."""
+
     prompt_tokens: Tokens = ()
     outputs: tuple[Output, ...] = ()
     """One for each beam, best first."""
@@ -187,6 +199,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Iteration:
+    """What an engine's scheduler did in one step."""
+
     number: int
     prefill_tokens: int
     decoding_requests: int
@@ -341,6 +355,8 @@ class Query:
 
 @dataclass(frozen=True)
 class Answer:
+    """The reference's reply to a `Query`: one row for each position, and one column for each token in `ids`."""
+
     logprobs: Floats
     normaliser: Floats
     """Adding it to a row of `logprobs` gives logits."""

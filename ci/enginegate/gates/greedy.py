@@ -6,6 +6,7 @@ the likelihood ratio of more noise against the control's, which exceeds 1/a with
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,57 +21,65 @@ OUTLIERS = 0.02
 _GUMBEL = math.sqrt(6) / math.pi
 """Gumbel noise of deviation 1 turns an argmax into a softmax at this temperature."""
 _WRONG_RATIOS = 4.0 * 2.0 ** np.arange(15)
+"""How many times noisier than the control a wrong engine may be. Each is taken as equally likely."""
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
-_ERRORS = FLOOR * 2.0 ** np.arange(0, 16, 0.25)
+"""Gauss-Hermite quadrature, which averages over a healthy sequence's own level of noise."""
+_SIMULATED_ERRORS = FLOOR * 2.0 ** np.arange(0, 16, 0.25)
+"""The typical errors, in nats, of the engines that `GreedyTest.sensitivity` simulates."""
 _TRIALS = 15
+"""How many engines it simulates with each error."""
 _LIMIT = -math.log(ALPHA)
+"""The largest log likelihood ratio that passes."""
+
+
+class _Step(NamedTuple):
+    """One generated token: its sequence, the reference's scores of that sequence, and its row in both."""
+
+    trace: Trace
+    scores: Scores
+    row: int
 
 
 class GreedyTest:
+    """The likelihood-ratio test on one run's greedy tokens. It takes each output's trace and the reference's scores."""
+
     def __init__(self, outputs: Sequence[tuple[Trace, Scores]], spread: float) -> None:
         self._steps = _distinct_steps(outputs)
-        # The reference's likeliest tokens, then the engine's own if it is none of them.
-        rows, picks = [], []
         width = min(scores.ids.shape[1] for _, scores in outputs)
-        for _, scores, step in self._steps:
-            listed = np.flatnonzero(scores.ids[step, 1:width] == scores.ids[step, 0])
-            rows.append([*scores.logprobs[step, 1:width], -np.inf if len(listed) else scores.logprobs[step, 0]])
-            picks.append(listed[0] if len(listed) else width - 1)
-        self._logprobs, self._picks = np.array(rows), np.array(picks)
-        self._noise = FLOOR + np.array([max(t.control[n], np.median(t.control)) for t, _, n in self._steps])
+        self._logprobs, self._picks = _candidates(self._steps, width)
+        controls = [max(trace.control[row], np.median(trace.control)) for trace, _, row in self._steps]
+        self._noise = FLOOR + np.array(controls)
 
-        units: dict[Hashable, int] = {}
-        self._units = np.array([units.setdefault(trace.unit, len(units)) for trace, _, _ in self._steps])
-        worst = np.full_like(self._noise, self._noise.max())
-        healthy = MARGIN * np.exp(spread * _NODES)
+        unit_numbers: dict[Hashable, int] = {}
+        for step in self._steps:
+            unit_numbers.setdefault(step.trace.unit, len(unit_numbers))
+        self._units = np.array([unit_numbers[step.trace.unit] for step in self._steps])
+
+        worst_noise = np.full_like(self._noise, self._noise.max())
+        healthy_ratios = MARGIN * np.exp(spread * _NODES)
         self._healthy = np.logaddexp(
-            math.log(1 - OUTLIERS) + self._chances(self._noise, healthy),
-            math.log(OUTLIERS) + self._chances(worst, healthy),
+            math.log(1 - OUTLIERS) + self._chances(self._noise, healthy_ratios),
+            math.log(OUTLIERS) + self._chances(worst_noise, healthy_ratios),
         )
         self._wrong = self._chances(self._noise, _WRONG_RATIOS)
 
     def problems(self) -> list[str]:
         """The worst slice, if any is over the limit."""
-        groups: dict[str, list[int]] = {}
-        for index, (trace, _, step) in enumerate(self._steps):
-            phase = "decode" if trace.decoding[step] else "prefill"
-            adapter = [f"adapter {trace.adapter}"] if trace.adapter else []
-            for name in ("overall", phase, trace.probe, trace.name, f"batch of {trace.batch}", *adapter):
-                groups.setdefault(name, []).append(index)
-        evidence = {name: self._evidence(self._picks, np.array(members)) for name, members in groups.items()}
+        slices = self._slices()
+        evidence = {name: self._evidence(self._picks, np.array(members)) for name, members in slices.items()}
         name = max(evidence, key=lambda name: evidence[name])
         if evidence[name] <= _LIMIT:
             return []
-        members = groups[name]
-        index = max(members, key=lambda n: self._steps[n][0].engine[self._steps[n][2]] / self._noise[n])
-        trace, _, step = self._steps[index]
-        last = self._logprobs.shape[1] - 1
-        rank = f"rank {self._picks[index] + 1}" if self._picks[index] < last else f"a rank beyond {last}"
+        members = slices[name]
+        worst = max(members, key=self._gap_over_noise)
+        trace, _, row = self._steps[worst]
+        listed = self._logprobs.shape[1] - 1
+        rank = f"rank {self._picks[worst] + 1}" if self._picks[worst] < listed else f"a rank beyond {listed}"
         return [
             f"{name}: {np.count_nonzero(self._picks[members])} of {len(members)} greedy tokens are not the "
             f"reference's, which is e^{evidence[name]:.0f} times likelier with more noise than the control's (the "
-            f"limit is e^{_LIMIT:.0f}). The worst, {trace.name} at position {trace.positions[step]}, has {rank} and "
-            f"lies {trace.engine[step]:.2g} nats below the best, where the control errs by {self._noise[index]:.2g}"
+            f"limit is e^{_LIMIT:.0f}). The worst, {trace.name} at position {trace.positions[row]}, has {rank} and "
+            f"lies {trace.engine[row]:.2g} nats below the best, where the control errs by {self._noise[worst]:.2g}"
         ]
 
     def summary(self) -> str:
@@ -82,11 +91,28 @@ class GreedyTest:
         """The least typical error at which most simulated engines fail on these positions."""
         draws = np.random.default_rng(0).standard_normal((_TRIALS, *self._logprobs.shape))
         everything = np.arange(len(self._picks))
-        for error in _ERRORS[self._noise.min() < _ERRORS]:
-            picks = (self._logprobs + error * draws).argmax(axis=2)
-            if np.median([self._evidence(trial, everything) for trial in picks]) > _LIMIT:
+        for error in _SIMULATED_ERRORS[self._noise.min() < _SIMULATED_ERRORS]:
+            trials = (self._logprobs + error * draws).argmax(axis=2)
+            if np.median([self._evidence(picks, everything) for picks in trials]) > _LIMIT:
                 return float(error)
         return math.inf
+
+    def _slices(self) -> dict[str, list[int]]:
+        """The indices of the steps in each slice."""
+        slices: dict[str, list[int]] = {}
+        for index, (trace, _, row) in enumerate(self._steps):
+            phase = "decode" if trace.decoding[row] else "prefill"
+            names = ["overall", phase, trace.probe, trace.name, f"batch of {trace.batch}"]
+            if trace.adapter:
+                names.append(f"adapter {trace.adapter}")
+            for name in names:
+                slices.setdefault(name, []).append(index)
+        return slices
+
+    def _gap_over_noise(self, index: int) -> float:
+        """How far a step's token lies below the reference's best, in units of the control's error there."""
+        trace, _, row = self._steps[index]
+        return float(trace.engine[row] / self._noise[index])
 
     def _chances(self, noise: Floats, ratios: Floats) -> Floats:
         """The log chance of each candidate: by step, candidate and ratio."""
@@ -95,22 +121,45 @@ class GreedyTest:
         return chances
 
     def _evidence(self, picks: NDArray[np.int64], members: NDArray[np.int64]) -> float:
+        """The log of how much likelier the picks at the steps `members` are from a wrong engine than a healthy one."""
         # A healthy sequence has a level of noise of its own, which all of its tokens share.
         by_unit = np.zeros((self._units.max() + 1, len(_NODES)))
         np.add.at(by_unit, self._units[members], self._healthy[members, picks[members]])
         healthy = np.logaddexp.reduce(by_unit + np.log(_WEIGHTS / _WEIGHTS.sum()), axis=1).sum()
-        wrong = np.logaddexp.reduce(self._wrong[members, picks[members]].sum(axis=0)) - math.log(len(_WRONG_RATIOS))
+        by_ratio = self._wrong[members, picks[members]].sum(axis=0)
+        wrong = np.logaddexp.reduce(by_ratio) - math.log(len(_WRONG_RATIOS))
         return float(wrong - healthy)
 
 
-def _distinct_steps(outputs: Sequence[tuple[Trace, Scores]]) -> list[tuple[Trace, Scores, int]]:
-    """A sequence that loops, or is sent twice, meets the same near tie again, which is one piece of evidence.
+def _distinct_steps(outputs: Sequence[tuple[Trace, Scores]]) -> list[_Step]:
+    """The outputs' steps, without repeats.
 
-    A repeat counts only if the engine then chose otherwise.
+    A sequence that loops, or is sent twice, meets the same near tie again, which is one piece of evidence. A repeat
+    counts only if the engine then chose otherwise.
     """
-    steps: dict[Hashable, tuple[Trace, Scores, int]] = {}
+    steps: dict[Hashable, _Step] = {}
     for trace, scores in outputs:
-        for step, ids in enumerate(scores.ids):
-            before = scores.ids[step - 1, 0] if step else None
-            steps.setdefault((trace.unit, before, *ids[:3]), (trace, scores, step))
+        for row, ids in enumerate(scores.ids):
+            previous = scores.ids[row - 1, 0] if row else None
+            chosen_and_best_two = ids[:3]
+            steps.setdefault((trace.unit, previous, *chosen_and_best_two), _Step(trace, scores, row))
     return list(steps.values())
+
+
+def _candidates(steps: Sequence[_Step], width: int) -> tuple[Floats, NDArray[np.int64]]:
+    """At each step, the reference's log-probabilities of `width` candidates, and which of them the engine picked.
+
+    The candidates are the reference's likeliest tokens, then the engine's own if it is none of them.
+    """
+    logprobs = []
+    picks = []
+    for _, scores, row in steps:
+        likeliest = scores.logprobs[row, 1:width]
+        matches = np.flatnonzero(scores.ids[row, 1:width] == scores.ids[row, 0])
+        if len(matches):
+            logprobs.append([*likeliest, -np.inf])
+            picks.append(matches[0])
+        else:
+            logprobs.append([*likeliest, scores.logprobs[row, 0]])
+            picks.append(width - 1)
+    return np.array(logprobs), np.array(picks)

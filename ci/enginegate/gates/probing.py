@@ -23,6 +23,25 @@ from enginegate.contract import (
 from enginegate.plan.schema import Tier
 from enginegate.plan.settings import Settings
 
+OUTPUT_ROOM = 16
+"""A prompt that is cut to fit the engine leaves room for this many generated tokens, if so many are wanted."""
+_LAST_RESORT_ROOM = 4
+"""The room that is made for the output when a probe sends a prompt that fills the whole context."""
+_TEXT_STARTS = 16
+"""A text starts at one of the first so many tokens of a passage."""
+_FEWEST_USEFUL_SCORES = 3
+"""With fewer, a top-k that the scores cover would be greedy."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A named script that sends requests to an engine. Those that come with enginegate are in `gates.probes`."""
+
+    name: str
+    script: Callable[["ProbeContext"], object]
+    varies: bool = True
+    """Whether running the script again sends other text."""
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -38,18 +57,17 @@ class Budget:
         return 4 * self.prompt
 
 
-_FEWEST_USEFUL_SCORES = 3
-"""With fewer, a top-k that the scores cover would be greedy."""
-
 BUDGETS: dict[Tier, Budget] = {
-    "smoke": Budget(272, 48, 17),
-    "pr": Budget(1040, 160, 33),
-    "nightly": Budget(8208, 512, 257),
+    "smoke": Budget(prompt=272, decode=48, batch=17),
+    "pr": Budget(prompt=1040, decode=160, batch=33),
+    "nightly": Budget(prompt=8208, decode=512, batch=257),
 }
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One request that a probe sent, and the engine's answer."""
+
     probe: str
     number: int
     request: Request
@@ -66,6 +84,8 @@ class Sample:
 
 @dataclass
 class Run:
+    """All that some probes got from one engine, which is what the gates judge."""
+
     settings: Settings
     weights_only: bool = False
     samples: list[Sample] = field(default_factory=list)
@@ -82,12 +102,18 @@ class Run:
 
 
 def length_limits(facts: ModelFacts, settings: Settings, profile: Profile) -> tuple[int, int]:
-    """The longest sequence and the longest prompt."""
+    """The longest sequence and the longest prompt that the model, the settings and the engine all allow."""
     length = min(facts.max_positions, settings.max_seq_len, profile.max_length or settings.max_seq_len)
-    return length, min(filter(None, (length, settings.max_input_len, profile.max_prompt)))
+    prompt = min(limit for limit in (length, settings.max_input_len, profile.max_prompt) if limit)
+    return length, prompt
 
 
 class ProbeContext:
+    """What a probe's script works with: seeded text, the engine's limits, and `send`.
+
+    It fits each request to the engine, and records in the run what came back and what could not be reached.
+    """
+
     def __init__(
         self,
         probe: str,
@@ -100,24 +126,32 @@ class ProbeContext:
     ) -> None:
         self.encode = encode
         """The reference's tokenizer."""
-        self.facts, self.settings, self.budget = facts, run.settings, budget
+        self.facts = facts
+        self.settings = run.settings
+        self.budget = budget
         self.max_length, self.max_prompt = length_limits(facts, run.settings, run.profile)
         self.block_tokens = max(BLOCK_TOKENS, run.profile.block_tokens)
         """A prefix of this length fills at least one of the engine's cache blocks."""
         self.longest_seeded_prompt = run.profile.longest_seeded_prompt or self.max_prompt
         self.random = random.Random(f"{probe} {seed}")
-        self._probe, self._run, self._generate = probe, run, generate
+        self._probe = probe
+        self._run = run
+        self._generate = generate
         self._sent = 0
 
     def text(self, length: int) -> Tokens:
         """That many tokens of ordinary text."""
-        tokens = list(self.random.choice(self.facts.passages)[self.random.randrange(16) :])
+        passages = self.facts.passages
+        first = self.random.choice(passages)
+        start = self.random.randrange(_TEXT_STARTS)
+        tokens = list(first[start:])
         while len(tokens) < length:
-            for passage in self.random.sample(self.facts.passages, len(self.facts.passages)):
+            for passage in self.random.sample(passages, len(passages)):
                 tokens += passage
         return self.cut(tuple(tokens), length)
 
     def prompt(self, length: int) -> Tokens:
+        """Like `text`, but it starts with what the tokenizer puts before any text."""
         return self.cut(self.facts.start + self.text(length), length)
 
     def cut(self, tokens: Tokens, length: int) -> Tokens:
@@ -136,9 +170,9 @@ class ProbeContext:
         return next(token for token in self.facts.passages[0] if token not in self.facts.fragments)
 
     def request(self, length: int, max_tokens: int, **options: Any) -> Request:
-        return Request(
-            self.prompt(min(length, self.max_prompt, self.max_length - min(max_tokens, 16))), max_tokens, **options
-        )
+        """A request with a new prompt of `length` tokens, or of as many as the engine has room for."""
+        longest = min(self.max_prompt, self.max_length - min(max_tokens, OUTPUT_ROOM))
+        return Request(self.prompt(min(length, longest)), max_tokens, **options)
 
     def send(self, *requests: Request, shares_prefix: bool = False) -> Sequence[Completion]:
         """Send as one batch the requests that the engine can serve, and keep the results for the gates."""
@@ -146,20 +180,17 @@ class ProbeContext:
         plain = [request for request in requests if not request.logit_bias]
         if biased and plain and not self.lacks("logit bias") and self.lacks("mixed biases"):
             return [*self.send(*plain, shares_prefix=shares_prefix), *self.send(*biased)]
-        fitted = [request for request in map(self._fit, requests) if self._possible(request)]
-        completions = self._generate(fitted) if fitted else []
-        if at_once := min((done.at_once for done in completions if done.at_once), default=None):
-            self.unreached(f"{len(fitted)} requests at once (held to {at_once})")
-        missing = [Completion(error="the engine returned no result")] * (len(fitted) - len(completions))
-        for request, completion in zip(fitted, [*completions, *missing], strict=False):
-            self._sent += 1
-            for part in completion.unreached:
-                self.unreached(part)
-            if completion.unreached and not completion.outputs:
-                continue
-            served = completion.served or request
-            self._run.samples.append(Sample(self._probe, self._sent, served, completion, len(fitted), shares_prefix))
-        return [*completions, *missing]
+        batch = [request for request in map(self._fit, requests) if self._possible(request)]
+        if not batch:
+            return []
+        completions = list(self._generate(batch))
+        if held_to := [completion.at_once for completion in completions if completion.at_once]:
+            self.unreached(f"{len(batch)} requests at once (held to {min(held_to)})")
+        while len(completions) < len(batch):
+            completions.append(Completion(error="the engine returned no result"))
+        for request, completion in zip(batch, completions, strict=False):
+            self._record(request, completion, len(batch), shares_prefix)
+        return completions
 
     @property
     def samples(self) -> list[Sample]:
@@ -167,23 +198,29 @@ class ProbeContext:
         return [sample for sample in self._run.samples if sample.probe == self._probe]
 
     def or_greedy(self, sampling: Sampling) -> Sampling:
-        """For a probe that samples only to get varied text."""
+        """`sampling` if the engine can do it, or else greedy. For a probe that samples only to get varied text."""
         return sampling if self._possible(Request((), 1, sampling)) else Sampling()
 
     def again_greedily(self, max_tokens: int, *requests: Request) -> None:
-        """Where no scores came back only greedy tokens show an error, so send a probe with few of them some more."""
+        """Send these prompts again, greedily, if the probe has got no scores back.
+
+        Without scores only greedy tokens show an error, so a probe with few of them needs more.
+        """
         if not any(output.scores for sample in self.samples for output in sample.completion.outputs):
             self.send(*(Request(request.prompt, max_tokens, adapter=request.adapter) for request in requests))
 
     def unreached(self, boundary: str) -> None:
+        """Note something that the probe could not test, which the verdict then mentions."""
         if boundary not in self._run.unreached:
             self._run.unreached.append(boundary)
 
     def room(self, length: int, max_tokens: int) -> int:
         """How many of `max_tokens` may follow a prompt of this length."""
+        end = self.max_length
         # A sequence that crosses LongRoPE's limit has no one right answer: its cached keys used the other table.
-        limit = self.facts.rope_limit
-        end = min(self.max_length, limit + 1) if limit and length <= limit else self.max_length
+        rope_limit = self.facts.rope_limit
+        if rope_limit and length <= rope_limit:
+            end = min(end, rope_limit + 1)
         return max(1, min(max_tokens, end - length))
 
     def lacks(self, ability: Ability) -> bool:
@@ -192,10 +229,20 @@ class ProbeContext:
             self.unreached(f"{ability} ({reason})")
         return bool(reason)
 
+    def _record(self, request: Request, completion: Completion, batch: int, shares_prefix: bool) -> None:
+        self._sent += 1
+        for part in completion.unreached:
+            self.unreached(part)
+        if completion.unreached and not completion.outputs:
+            return
+        served = completion.served or request
+        self._run.samples.append(Sample(self._probe, self._sent, served, completion, batch, shares_prefix))
+
     def _possible(self, request: Request) -> bool:
-        return not any(map(self.lacks, abilities_for(request)))
+        return not any(self.lacks(ability) for ability in abilities_for(request))
 
     def _fit(self, request: Request) -> Request:
+        """The request, brought within the engine's limits."""
         if request.score_prompt and self.lacks("prompt scores"):
             request = replace(request, score_prompt=False)
         request = replace(request, sampling=self._fit_sampling(request.sampling))
@@ -205,7 +252,7 @@ class ProbeContext:
         if len(prompt) > self.max_prompt:
             prompt = self.cut(prompt, self.max_prompt)
         if len(prompt) >= self.max_length:
-            prompt = self.cut(prompt, self.max_length - 4)
+            prompt = self.cut(prompt, self.max_length - _LAST_RESORT_ROOM)
         return replace(request, prompt=prompt, max_tokens=self.room(len(prompt), request.max_tokens))
 
     def _fit_sampling(self, sampling: Sampling) -> Sampling:
@@ -217,11 +264,3 @@ class ProbeContext:
         if _FEWEST_USEFUL_SCORES <= profile.most_scores < TOP_LOGPROBS:
             sampling = replace(sampling, top_k=min(sampling.top_k, profile.most_scores - 1))
         return sampling
-
-
-@dataclass(frozen=True)
-class Probe:
-    name: str
-    script: Callable[[ProbeContext], object]
-    varies: bool = True
-    """Whether running the script again sends other text."""

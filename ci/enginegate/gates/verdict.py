@@ -1,4 +1,13 @@
-"""What a gate concluded."""
+"""Where a check's verdict is decided.
+
+1. Each gate, a `judge_*` function in this package, turns what was measured into a `Finding`: passed, failed or
+   inconclusive. The main one is `fidelity.judge_fidelity`.
+2. `Verdict.outcome` joins the findings of one check. It is failed if any failed, and passed if there are some and
+   all passed. Otherwise it is inconclusive.
+3. `Verdict.require` raises unless it passed, which makes it the test's result.
+
+The constants below share a case's allowance of false alarms among the gates' statistical tests. See docs/gates.md.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,55 +20,18 @@ from enginegate.errors import CheckFailed, Inconclusive
 GateOutcome = Literal["passed", "failed", "inconclusive"]
 
 CASE_FALSE_ALARMS = 1e-4
+"""How often a healthy engine may fail a case, over all of the case's tests."""
 ACCURACY_ALPHA = 1e-5
 """The level of a task's test, which has few examples and so gets more of the allowance. Two tasks fit."""
 TESTS_PER_CASE = 800
+"""How many other statistical tests share the rest of the allowance."""
 ALPHA = (CASE_FALSE_ALARMS - 2 * ACCURACY_ALPHA) / TESTS_PER_CASE
 """The level of every other statistical test. It is fixed, so no verdict depends on what else ran."""
 Z = NormalDist().inv_cdf(1 - ALPHA)
+"""The same level in standard errors: about 5.2."""
 
-
-@dataclass(frozen=True)
-class Finding:
-    gate: str
-    outcome: GateOutcome
-    summary: str
-    figures: Mapping[str, float] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, gate: str, problems: Sequence[str], otherwise: str) -> "Finding":
-        """Failed, with the first few problems, if there are any."""
-        if not problems:
-            return cls(gate, "passed", otherwise)
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        return cls(gate, "failed", "; ".join(problems[:3]) + more)
-
-    def __str__(self) -> str:
-        return f"{self.gate}: {self.summary}"
-
-
-class Verdict:
-    def __init__(self, findings: Iterable[Finding]) -> None:
-        self.findings = tuple(findings)
-        self.required = False
-        """The plugin requires any verdict that a test asked for and then did not."""
-
-    @property
-    def outcome(self) -> GateOutcome:
-        outcomes = {finding.outcome for finding in self.findings}
-        if "failed" in outcomes:
-            return "failed"
-        return "passed" if outcomes == {"passed"} else "inconclusive"
-
-    def require(self) -> None:
-        """Fail the test, or make it an error when the gate could not see."""
-        self.required = True
-        if (outcome := self.outcome) != "passed":
-            message = "\n".join(str(finding) for finding in self.findings if finding.outcome == outcome)
-            raise (CheckFailed(message) if outcome == "failed" else Inconclusive(message or "nothing was measured"))
-
-
-_SIGNS: dict[Gap, tuple[str, ...]] = {
+_PROBLEMS_SHOWN = 3
+_GAP_SIGNS: dict[Gap, tuple[str, ...]] = {
     "penalties": ("a repetition penalty",),
     "seeds": (" seed",),
     "repeated prompts": ("before what its tokens spell",),
@@ -69,9 +41,64 @@ _SIGNS: dict[Gap, tuple[str, ...]] = {
 """The words by which a gate's problem shows that it may be that gap."""
 
 
+@dataclass(frozen=True)
+class Finding:
+    """What one gate concluded, in words for the reader and in figures for the report."""
+
+    gate: str
+    outcome: GateOutcome
+    summary: str
+    figures: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, gate: str, problems: Sequence[str], otherwise: str) -> "Finding":
+        """Failed, with the first few problems, if there are any. If not, passed with the summary `otherwise`."""
+        if not problems:
+            return cls(gate, "passed", otherwise)
+        summary = "; ".join(problems[:_PROBLEMS_SHOWN])
+        if len(problems) > _PROBLEMS_SHOWN:
+            summary += f"; and {len(problems) - _PROBLEMS_SHOWN} more"
+        return cls(gate, "failed", summary)
+
+    def __str__(self) -> str:
+        return f"{self.gate}: {self.summary}"
+
+
+class Verdict:
+    """The findings of one check, and the outcome that they give together."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = tuple(findings)
+        self.required = False
+        """Whether `require` was called. If a test asks for a verdict and does not call it, the plugin does."""
+
+    @property
+    def outcome(self) -> GateOutcome:
+        outcomes = {finding.outcome for finding in self.findings}
+        if "failed" in outcomes:
+            return "failed"
+        if outcomes == {"passed"}:
+            return "passed"
+        return "inconclusive"
+
+    def require(self) -> None:
+        """Fail the test, or make it an error when the gate could not see."""
+        self.required = True
+        outcome = self.outcome
+        if outcome == "passed":
+            return
+        message = "\n".join(str(finding) for finding in self.findings if finding.outcome == outcome)
+        if outcome == "failed":
+            raise CheckFailed(message)
+        raise Inconclusive(message or "nothing was measured")
+
+
 def with_known_gaps(finding: Finding, gaps: Mapping[Gap, str]) -> Finding:
-    """A known gap is still a wrong answer, but its reader should not have to find the cause again."""
-    notes = [note for gap, note in gaps.items() if any(sign in finding.summary for sign in _SIGNS[gap])]
+    """Add to a failure the note on each known gap of the engine that may explain it.
+
+    A known gap is still a wrong answer, but its reader should not have to find the cause again.
+    """
+    notes = [note for gap, note in gaps.items() if any(sign in finding.summary for sign in _GAP_SIGNS[gap])]
     if finding.outcome != "failed" or not notes:
         return finding
     return replace(finding, summary="\n".join([finding.summary, *notes]))
