@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from enginegate.gates.student_t import t_quantile
 from enginegate.harness.speed.measuring import MeasurementLoop
 from enginegate.harness.speed.records import Key
-from enginegate.harness.speed.statistics import Estimate, SpeedChange, against_runs, estimate, t_quantile
+from enginegate.harness.speed.statistics import Estimate, SpeedChange, against_runs, estimate
 from enginegate.speed import Workload
 
 KEY = Key(case="a", backend="torch", cpu="x", cores=2, workload=Workload())
@@ -19,31 +20,33 @@ def rounds(random, loss, noise, bias=0.0, drift=0.0):
     """`loss` is one share for every metric, or one for each."""
     clock, shift = iter(range(10**6)), np.log1p(loss) + random.normal(0, bias)
 
-    def figures(side):
+    def figures(role):
         stall = random.exponential(0.5) * (random.random() < 0.03)
-        logs = random.normal(0, noise, 3) + stall + drift * next(clock) + shift * (side == "engine")
+        logs = random.normal(0, noise, 3) + stall + drift * next(clock) + shift * (role == "engine")
         return dict(zip(METRICS, np.exp(logs * [1, 1, -1]).tolist(), strict=True))
 
     orders = (("engine", "baseline"), ("baseline", "engine"))
-    return lambda: [{side: figures(side) for side in order} for order in orders]
+    return lambda: [{role: figures(role) for role in order} for order in orders]
 
 
-def sit(more, **fields):
-    sitting = MeasurementLoop(key=KEY, tolerance=0.05, **fields)
-    sitting.take_rounds(more, math.inf)
-    return sitting.measurement()
+def measure(more, **fields):
+    loop = MeasurementLoop(key=KEY, tolerance=0.05, **fields)
+    loop.take_rounds(more, math.inf)
+    return loop.measurement()
 
 
 def interleaved(runs, loss, noise=0.02, allowed=0.01, **faults):
     random = np.random.default_rng(0)
-    return Counter(sit(rounds(random, loss, noise, **faults), against="b", bias=allowed).verdict for _ in range(runs))
+    return Counter(
+        measure(rounds(random, loss, noise, **faults), against="b", bias=allowed).verdict for _ in range(runs)
+    )
 
 
 def stored(runs, loss, spread, accepted=10):
     random, verdicts = np.random.default_rng(0), Counter()
     for _ in range(runs // 10):
-        past = [sit(rounds(random, 0, 0.005, spread)).run for _ in range(accepted)]
-        verdicts.update(sit(rounds(random, loss, 0.005, spread), history=past).verdict for _ in range(10))
+        past = [measure(rounds(random, 0, 0.005, spread)).run for _ in range(accepted)]
+        verdicts.update(measure(rounds(random, loss, 0.005, spread), history=past).verdict for _ in range(10))
     return verdicts
 
 
@@ -59,7 +62,7 @@ def test_stalls_do_not_move_an_estimate():
 
 
 @pytest.mark.parametrize(
-    ("change", "word"),
+    ("change", "outcome"),
     [
         (SpeedChange(0.05, 0.01, 0.09), "slower"),
         (SpeedChange(0.05, -0.01, 0.11), "cannot tell"),
@@ -69,8 +72,8 @@ def test_stalls_do_not_move_an_estimate():
         (SpeedChange(math.nan, math.nan, math.nan), "cannot tell"),
     ],
 )
-def test_words(change, word):
-    assert change.word(0.05) == word
+def test_words(change, outcome):
+    assert change.outcome(0.05) == outcome
 
 
 def test_interleaved_rounds_part_five_percent_from_nothing():
@@ -97,8 +100,8 @@ def test_a_stored_baseline_allows_for_how_its_own_runs_differ():
 @pytest.mark.parametrize("spread", [0.01, 0.04])
 def test_false_alarms_stay_rare_on_a_host_whose_runs_differ(spread):
     draws = np.random.default_rng(0).normal(0, spread, (3000, 11))
-    words = Counter(against_runs(Estimate(now), past, 1).word(0.05) for now, *past in draws)
-    assert words["slower"] <= 0.015 * len(draws)  # 1%, and three standard errors of the count
+    outcomes = Counter(against_runs(Estimate(now), past, 1).outcome(0.05) for now, *past in draws)
+    assert outcomes["slower"] <= 0.015 * len(draws)  # 1%, and three standard errors of the count
 
 
 def test_one_accepted_run_shows_a_gross_loss_and_proves_no_pass():
@@ -107,6 +110,6 @@ def test_one_accepted_run_shows_a_gross_loss_and_proves_no_pass():
 
 
 def test_a_spent_budget_still_reaches_the_first_look():
-    sitting = MeasurementLoop(key=KEY, tolerance=0.05, against="b")
-    sitting.take_rounds(rounds(np.random.default_rng(0), 0, 1), 0)
-    assert len(sitting.rounds) == 8
+    loop = MeasurementLoop(key=KEY, tolerance=0.05, against="b")
+    loop.take_rounds(rounds(np.random.default_rng(0), 0, 1), 0)
+    assert len(loop.rounds) == 8

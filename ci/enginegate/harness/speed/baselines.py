@@ -20,11 +20,15 @@ MOST_RUNS = 30
 
 
 class Baseline(Record):
+    """Every accepted run of one key, in the order of acceptance."""
+
     key: Key
     runs: Annotated[tuple[TimedRun, ...], Field(min_length=1)]
 
 
 class Baselines(Record):
+    """The contents of baselines.json."""
+
     version: Version = FORMAT_VERSION
     baselines: tuple[Baseline, ...] = ()
 
@@ -40,7 +44,8 @@ class Baselines(Record):
         return parse(cls, data, lambda keys: f"{path}: {dotted(keys)}".rstrip(": "))
 
     def write(self, suites: Path) -> None:
-        path, draft = suites / FILE, suites / f".{FILE}.new"
+        path = suites / FILE
+        draft = suites / f".{FILE}.new"
         try:
             draft.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
             draft.replace(path.resolve())
@@ -48,43 +53,61 @@ class Baselines(Record):
             raise InputError(f"{path}: cannot be written ({error.strerror}).") from None
 
     def history(self, key: Key) -> tuple[TimedRun, ...]:
-        """A merge of two branches may have left a key twice."""
+        """Every accepted run of this key. A merge of two branches may have left the key in the file twice."""
         return tuple(run for baseline in self.baselines if baseline.key == key for run in baseline.runs)
 
     def accept(self, measurements: Sequence[Measurement], fresh: bool = False) -> "Baselines":
-        """A run that is slower or faster than its baseline starts a new one, which the others given here then join."""
+        """These baselines with the measurements' runs added.
+
+        A run that is slower or faster than its baseline starts a new one, which the others given here then join.
+        """
         histories = {baseline.key: self.history(baseline.key) for baseline in self.baselines}
-        for key in dict.fromkeys(measurement.key for measurement in measurements):
-            history = histories.get(key, ())
-            known = {run.measured for run in history}
-            new = {m.run.measured: m for m in measurements if m.key == key and m.run.measured not in known}
-            moved = fresh or any(_moved(measurement, history) for measurement in new.values())
-            runs = [new[when].run for when in sorted(new)]
-            histories[key] = history + tuple(
-                run.model_copy(update={"restarts": moved and not index}) for index, run in enumerate(runs)
-            )
+        by_key: dict[Key, list[Measurement]] = {}
+        for measurement in measurements:
+            by_key.setdefault(measurement.key, []).append(measurement)
+        for key, offered in by_key.items():
+            histories[key] = _extended(histories.get(key, ()), offered, fresh)
         ordered = sorted(histories, key=lambda key: key.model_dump_json())
         return Baselines(baselines=tuple(Baseline(key=key, runs=histories[key]) for key in ordered))
 
 
 def in_force(history: Sequence[TimedRun]) -> Sequence[TimedRun]:
+    """The runs that a new one is compared with: the latest, back to the last restart."""
     start = max((index for index, run in enumerate(history) if run.restarts), default=0)
     return history[start:][-MOST_RUNS:]
 
 
 def changes(figures: Mapping[str, Figure], history: Sequence[TimedRun]) -> dict[str, SpeedChange]:
-    """Of the metrics that the baseline has."""
+    """How each figure differs from the baseline, for the metrics that the baseline has."""
     runs = in_force(history)
-    earlier = {name: [run.figures[name].cost(name).mean for run in runs if name in run.figures] for name in figures}
-    return {name: against_runs(figures[name].cost(name), past, len(figures)) for name, past in earlier.items() if past}
+    found = {}
+    for metric, figure in figures.items():
+        earlier = [run.figures[metric].cost(metric).mean for run in runs if metric in run.figures]
+        if earlier:
+            found[metric] = against_runs(figure.cost(metric), earlier, len(figures))
+    return found
 
 
 def lost(figures: Mapping[str, Figure], history: Sequence[TimedRun]) -> list[str]:
-    return sorted({name for run in in_force(history) for name in run.figures} - set(figures))
+    """The metrics that the baseline has and these figures lack."""
+    stored = {metric for run in in_force(history) for metric in run.figures}
+    return sorted(stored - set(figures))
+
+
+def _extended(history: tuple[TimedRun, ...], offered: Sequence[Measurement], fresh: bool) -> tuple[TimedRun, ...]:
+    """One key's history, followed by the offered runs that it lacks, oldest first."""
+    known = {run.measured for run in history}
+    new = {measurement.run.measured: measurement for measurement in offered if measurement.run.measured not in known}
+    restart = fresh or any(_moved(measurement, history) for measurement in new.values())
+    added = []
+    for index, when in enumerate(sorted(new)):
+        added.append(new[when].run.model_copy(update={"restarts": restart and index == 0}))
+    return (*history, *added)
 
 
 def _moved(measurement: Measurement, history: Sequence[TimedRun]) -> bool:
+    """Whether the run is slower or faster than its baseline, or lacks one of its metrics."""
     found = changes(measurement.run.figures, history).values()
     # Whoever accepts a run vouches for it, so a gain counts against a blurred baseline too.
-    words = {replace(change, blur=0).word(measurement.tolerance) for change in found}
-    return bool(words & {"slower", "faster"} or lost(measurement.run.figures, history))
+    outcomes = {replace(change, blur=0).outcome(measurement.tolerance) for change in found}
+    return "slower" in outcomes or "faster" in outcomes or bool(lost(measurement.run.figures, history))

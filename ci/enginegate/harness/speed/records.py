@@ -11,9 +11,12 @@ from enginegate.plan.records import Record
 from enginegate.plan.schema import FORMAT_VERSION, Version
 from enginegate.plan.settings import Count, Positive
 
+_LARGEST_LOG = 20
+"""A change is capped here, so that the end of a very wide interval does not overflow as a share."""
+
 
 class Key(Record):
-    """Timings compare only where all of this is equal."""
+    """What was timed, how, and on which hardware. Timings compare only where all of this is equal."""
 
     case: str
     backend: str
@@ -27,11 +30,15 @@ class Key(Record):
     workload: Workload
 
     def hardware(self) -> str:
-        host = f"{self.gpus} x {self.gpu}, " * bool(self.gpus) + f"{self.cpu} ({self.cores} cores)"
+        host = f"{self.cpu} ({self.cores} cores)"
+        if self.gpus:
+            host = f"{self.gpus} x {self.gpu}, {host}"
         return f"{self.server} from {host}" if self.server else host
 
 
 class Figure(Record):
+    """One metric of one run, in the metric's own unit."""
+
     value: PositiveFloat
     error: NonNegativeFloat = 0.0
     """The standard error within the run, as a share of the value."""
@@ -39,13 +46,18 @@ class Figure(Record):
 
     @classmethod
     def of(cls, found: Estimate) -> "Figure":
-        return cls(value=float(f"{math.exp(found.mean):.6g}"), error=round(found.error, 6), freedom=found.freedom)
+        """From an estimate of the metric's logarithm, rounded for storing."""
+        value = float(f"{math.exp(found.mean):.6g}")
+        return cls(value=value, error=round(found.error, 6), freedom=found.freedom)
 
     def cost(self, metric: str) -> Estimate:
+        """The figure as a logarithm, signed so that more is worse."""
         return Estimate(sign_of(metric) * math.log(self.value), self.error, self.freedom)
 
 
 class TimedRun(Record):
+    """The figures of one measurement, which is all that a baseline keeps of it."""
+
     measured: str
     """When, in UTC. It also tells one run from another."""
     commit: str = ""
@@ -55,7 +67,7 @@ class TimedRun(Record):
 
 
 class SpeedComparison(Record):
-    """Each is a share by which the engine is worse than its baseline."""
+    """One metric's verdict. Each number is a share by which the engine is worse than its baseline."""
 
     verdict: SpeedOutcome
     change: float
@@ -64,14 +76,20 @@ class SpeedComparison(Record):
 
     @classmethod
     def of(cls, change: SpeedChange, tolerance: float) -> "SpeedComparison":
-        mean, low, high = (round(math.expm1(min(log, 20)), 5) for log in (change.mean, change.low, change.high))
-        return cls(verdict=change.word(tolerance), change=mean, low=low, high=high)
+        return cls(
+            verdict=change.outcome(tolerance),
+            change=_as_share(change.mean),
+            low=_as_share(change.low),
+            high=_as_share(change.high),
+        )
 
     def __str__(self) -> str:
         return f"{self.change:+.1%} ({self.low:+.1%} to {self.high:+.1%})"
 
 
 class Measurement(Record):
+    """All that a report keeps of one speed check."""
+
     version: Version = FORMAT_VERSION
     key: Key
     run: TimedRun
@@ -86,3 +104,7 @@ class Measurement(Record):
     disturbed: str = ""
     """Why the figures are not to be trusted."""
     history: tuple[TimedRun, ...] = ()
+
+
+def _as_share(log_ratio: float) -> float:
+    return round(math.expm1(min(log_ratio, _LARGEST_LOG)), 5)

@@ -1,6 +1,5 @@
 """From rounds of timings to a verdict with an interval. All sums are of logarithms, where a slowdown is a shift."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,20 +7,40 @@ from typing import Literal
 
 import numpy as np
 
+from enginegate.gates.student_t import t_quantile
+
 SpeedOutcome = Literal["faster", "same", "slower", "cannot tell"]
 
 ERROR_RATE = 0.01
 """The most often that an unchanged engine is called slower, over all metrics and looks, and that one which is slower
 by the whole tolerance passes."""
 LOOKS = (8, 12, 18, 26, 40, 60, 100, 200)
-"""The numbers of rounds at which the gate may stop. They are even, so each side has gone first equally often."""
+"""The numbers of rounds at which the gate may stop. They are even, so each engine has gone first equally often."""
 TRIM = 0.2
-PRIOR_SPREAD, PRIOR_RUNS = 0.01, 2
-"""Runs are taken to differ by this much, with the weight of so many runs, until a baseline's own runs say more."""
+"""The share of the rounds that an estimate leaves out at each end."""
+PRIOR_SPREAD = 0.01
+"""Runs are taken to differ by this much until a baseline's own runs say more."""
+PRIOR_RUNS = 2
+"""That assumption has the weight of so many runs."""
+BIAS_DOMINATES = 4
+"""An interleaved interval is final once the allowance for bias is this many times the rounds' own part.
+
+Two copies of one engine can differ for as long as they live. More rounds narrow only their own part, which by then is
+under a fifth of the sum.
+"""
+SCATTER_DOMINATES = 3
+"""An interval against a stored baseline is final once the accepted runs' part is this many times the rounds' own.
+
+More rounds do not narrow the scatter of those runs. The two parts add in squares, so by then even endless rounds would
+narrow the interval by only about 5%.
+"""
+_WORST_FIRST: tuple[SpeedOutcome, ...] = ("slower", "cannot tell", "faster", "same")
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean, with its standard error and that error's degrees of freedom."""
+
     mean: float
     error: float = 0.0
     freedom: int = 1
@@ -29,7 +48,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class SpeedChange:
-    """Above 0 is worse."""
+    """How one metric differs from its baseline, as a log ratio with an interval. Above 0 is worse."""
 
     mean: float
     low: float
@@ -40,63 +59,89 @@ class SpeedChange:
     """The part of the interval above the mean that comes from a stored baseline, and that no rounds remove."""
 
     def too_blurred(self, tolerance: float) -> bool:
-        """Only an apparent gain could then pass, and a shared host's fast spell looks just like one."""
+        """Whether the stored baseline is too wide to pass an engine that equals it.
+
+        Only an apparent gain could then pass, and a shared host's fast spell looks just like one.
+        """
         return self.blur >= math.log1p(tolerance)
 
-    def word(self, tolerance: float) -> SpeedOutcome:
+    def outcome(self, tolerance: float) -> SpeedOutcome:
+        """The verdict on this metric, as in the table of docs/speed.md."""
         limit = math.log1p(tolerance)
-        if self.low > 0 and self.mean > limit / 2:
+        noticeable = limit / 2
+        if self.low > 0 and self.mean > noticeable:
             return "slower"
-        if not self.high < limit or self.too_blurred(tolerance):
+        loss_ruled_out = self.high < limit
+        if not loss_ruled_out or self.too_blurred(tolerance):
             return "cannot tell"
-        return "faster" if self.high < 0 and self.mean < -limit / 2 else "same"
+        if self.high < 0 and self.mean < -noticeable:
+            return "faster"
+        return "same"
 
 
-def overall(words: Iterable[SpeedOutcome]) -> SpeedOutcome:
-    found = set(words)
-    order: tuple[SpeedOutcome, ...] = ("slower", "cannot tell", "faster", "same")
-    return next((word for word in order if word in found), "cannot tell")
+def overall(outcomes: Iterable[SpeedOutcome]) -> SpeedOutcome:
+    """The worst metric decides. With no metric, the gate cannot tell."""
+    return min(outcomes, key=_WORST_FIRST.index, default="cannot tell")
 
 
 def estimate(values: Sequence[float]) -> Estimate:
     """The trimmed mean with Yuen's standard error, which a few stalls do not move. It takes two values or more."""
-    ordered, cut = np.sort(values), int(TRIM * len(values))
+    ordered = np.sort(values)
+    cut = int(TRIM * len(values))
     kept = ordered[cut : len(ordered) - cut]
-    squares = np.var(np.clip(ordered, kept[0], kept[-1])) * len(ordered)
-    return Estimate(float(kept.mean()), math.sqrt(squares / (len(kept) * (len(kept) - 1))), len(kept) - 1)
+    winsorized = np.clip(ordered, kept[0], kept[-1])
+    squares = np.var(winsorized) * len(ordered)
+    freedom = len(kept) - 1
+    return Estimate(float(kept.mean()), math.sqrt(squares / (len(kept) * freedom)), freedom)
 
 
 def paired(differences: Sequence[float], metrics: int, bias: float) -> SpeedChange:
-    """`bias` is how much two equal engines may differ for their whole lives, which no number of rounds would show."""
+    """The change between two interleaved engines, from their difference in each round.
+
+    `bias` is how much two equal engines may differ for their whole lives, which no number of rounds would show.
+    """
     found = estimate(differences)
-    below, above = (found.error * t_quantile(tail / len(LOOKS), found.freedom) for tail in _tails(metrics))
-    return SpeedChange(found.mean, found.mean - below - bias, found.mean + above + bias, final=4 * above < bias)
+    below, above = _margins(found.error, found.freedom, metrics, looks=len(LOOKS))
+    return SpeedChange(
+        mean=found.mean,
+        low=found.mean - below - bias,
+        high=found.mean + above + bias,
+        final=BIAS_DOMINATES * above < bias,
+    )
 
 
 def against_runs(found: Estimate, runs: Sequence[float], metrics: int) -> SpeedChange:
     """One run against earlier ones, whose scatter says how far a new run of the same engine may fall."""
-    squares = float(np.var(runs)) * len(runs)
-    # The assumed spread counts for less as the runs prove to differ by more.
-    weight = PRIOR_RUNS / max(1, squares / max(1, len(runs) - 1) / PRIOR_SPREAD**2)
-    variance = (weight * PRIOR_SPREAD**2 + squares) / (weight + len(runs) - 1)
-    freedom = round(weight + len(runs) - 1, 1)
-    spread, mean = math.sqrt(variance * (1 + 1 / len(runs))), found.mean - float(np.mean(runs))
+    mean = found.mean - float(np.mean(runs))
+    spread, freedom = _spread_of_a_new_run(runs)
     # Only the rounds' part differs from one look to the next.
-    within = [found.error * t_quantile(tail / len(LOOKS), found.freedom) for tail in _tails(metrics)]
-    between = [spread * t_quantile(tail, freedom) for tail in _tails(metrics)]
-    below, above = map(math.hypot, within, between)
-    return SpeedChange(mean, mean - below, mean + above, final=3 * within[1] < between[1], blur=between[1])
+    rounds_below, rounds_above = _margins(found.error, found.freedom, metrics, looks=len(LOOKS))
+    runs_below, runs_above = _margins(spread, freedom, metrics, looks=1)
+    return SpeedChange(
+        mean=mean,
+        low=mean - math.hypot(rounds_below, runs_below),
+        high=mean + math.hypot(rounds_above, runs_above),
+        final=SCATTER_DOMINATES * rounds_above < runs_above,
+        blur=runs_above,
+    )
 
 
-def _tails(metrics: int) -> tuple[float, float]:
-    """Any one metric can fail a check, so they share that error. A pass needs them all, so each has the whole."""
-    return ERROR_RATE / metrics, ERROR_RATE
+def _spread_of_a_new_run(runs: Sequence[float]) -> tuple[float, float]:
+    """The standard deviation of a new run around the mean of these, and its degrees of freedom."""
+    squares = float(np.var(runs)) * len(runs)
+    observed_variance = squares / max(1, len(runs) - 1)
+    # The assumed spread counts for less as the runs prove to differ by more.
+    prior_weight = PRIOR_RUNS / max(1, observed_variance / PRIOR_SPREAD**2)
+    freedom = prior_weight + len(runs) - 1
+    variance = (prior_weight * PRIOR_SPREAD**2 + squares) / freedom
+    return math.sqrt(variance * (1 + 1 / len(runs))), round(freedom, 1)
 
 
-@functools.cache
-def t_quantile(tail: float, freedom: float) -> float:
-    """What Student's t exceeds with this probability. The controller has no scipy."""
-    # With t = sqrt(freedom) / tan(angle), the density is a power of the angle's sine.
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    mass = np.cumsum(np.sin((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) / math.tan(np.interp(2 * tail * mass[-1], np.append(0, mass), edges))
+def _margins(error: float, freedom: float, metrics: int, looks: int) -> tuple[float, float]:
+    """How far an interval reaches below and above its mean.
+
+    Any one metric can fail a check, so they share that error rate. A pass needs them all, so each has the whole.
+    """
+    below = error * t_quantile(ERROR_RATE / metrics / looks, freedom)
+    above = error * t_quantile(ERROR_RATE / looks, freedom)
+    return below, above

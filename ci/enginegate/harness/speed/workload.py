@@ -13,14 +13,20 @@ from enginegate.plan.records import Record
 from enginegate.plan.schema import Tier
 from enginegate.plan.settings import Count, Positive
 
-ENGINE, BASELINE = "engine", "baseline"
+ENGINE = "engine"
+"""The role of the engine under test."""
+BASELINE = "baseline"
+"""The role of the engine that it is interleaved with."""
 Round = dict[str, dict[str, float]]
-"""Each side's figures."""
+"""One round's figures, by role and then by metric."""
 MEMORY = "peak GPU memory"
 _LEAST_MS = 1e-6
+"""The time per output token is a difference, which a stall can make negative. Its logarithm must exist."""
 
 
 class Workload(Record):
+    """The requests of one round: a fixed batch, and then a load from concurrent clients."""
+
     prompt_tokens: Positive = 128
     output_tokens: Annotated[Positive, Field(ge=2)] = 32
     batch: Positive = 8
@@ -30,39 +36,53 @@ class Workload(Record):
     """How many the clients send between them."""
 
     def fresh(self, count: int, tokens: int, vocab: int, beams: int) -> tuple[Request, ...]:
-        """Unseeded, because a server's prefix cache outlives a run."""
+        """Requests with random prompts. They are unseeded, because a server's prefix cache outlives a run."""
         # Special and padding tokens lie at the ends of a vocabulary.
         prompts = np.random.default_rng().integers(vocab // 4, vocab * 3 // 4, (count, self.prompt_tokens))
         return tuple(Request(tuple(prompt), tokens, beams=beams) for prompt in prompts.tolist())
 
     def bursts(self, vocab: int, beams: int, loop: Loop | None) -> dict[str, Burst]:
-        lengths, sent = {"first": 1, "all": self.output_tokens}, max(self.requests, self.clients)
-        # The first only wakes the engine and fills the processor's caches.
+        """What one round sends, in order. The batch and the load each ask for the first token, and then for all."""
+        lengths = {"first": 1, "all": self.output_tokens}
+        # This one only wakes the engine and fills the processor's caches.
         bursts = {"wake": Burst(self.fresh(1, 1, vocab, beams))}
         for name, tokens in lengths.items():
             bursts[f"batch {name}"] = Burst(self.fresh(self.batch, tokens, vocab, beams))
-        for name, tokens in lengths.items():
-            if loop and self.clients:
-                bursts[f"load {name}"] = Burst(self.fresh(sent, tokens, vocab, beams), self.clients, loop)
+        if loop and self.clients:
+            for name, tokens in lengths.items():
+                requests = self.fresh(self._load_requests(), tokens, vocab, beams)
+                bursts[f"load {name}"] = Burst(requests, self.clients, loop)
         return bursts
 
     def figures(self, timings: Mapping[str, Timing]) -> dict[str, float]:
-        """Few engines can stream with true timing, so the first token's time is that of a request for one token."""
+        """One round's metrics, from the timings of its `bursts`.
+
+        Few engines can stream with true timing, so the first token's time is that of a request for one token.
+        """
         figures = {}
-        for mode, count in (("batch", self.batch), ("load", max(self.requests, self.clients))):
-            if f"{mode} all" in timings:
-                first, whole = timings[f"{mode} first"], timings[f"{mode} all"]
-                per_token = 1e3 * (whole.latency - first.latency) / (self.output_tokens - 1)
-                figures[f"{mode} time to first token"] = 1e3 * first.latency
-                figures[f"{mode} time per output token"] = max(per_token, _LEAST_MS)  # a stall can make it negative
-                figures[f"{mode} throughput"] = count * self.output_tokens / whole.seconds
+        for mode, count in (("batch", self.batch), ("load", self._load_requests())):
+            if f"{mode} all" not in timings:
+                continue
+            first = timings[f"{mode} first"]
+            whole = timings[f"{mode} all"]
+            per_token = 1e3 * (whole.latency - first.latency) / (self.output_tokens - 1)
+            figures[f"{mode} time to first token"] = 1e3 * first.latency
+            figures[f"{mode} time per output token"] = max(per_token, _LEAST_MS)
+            figures[f"{mode} throughput"] = count * self.output_tokens / whole.seconds
         # A loss that touches everything shows here first.
         latencies = [timing.latency for name, timing in timings.items() if name != "wake"]
-        return figures | {"overall latency": 1e3 * geometric_mean(latencies)}
+        figures["overall latency"] = 1e3 * geometric_mean(latencies)
+        return figures
+
+    def _load_requests(self) -> int:
+        """At least one for each client."""
+        return max(self.requests, self.clients)
 
     def __str__(self) -> str:
-        load = f", {self.clients} clients" * bool(self.clients)
-        return f"{self.prompt_tokens} tokens in and {self.output_tokens} out, batch {self.batch}{load}"
+        text = f"{self.prompt_tokens} tokens in and {self.output_tokens} out, batch {self.batch}"
+        if self.clients:
+            text += f", {self.clients} clients"
+        return text
 
 
 WORKLOADS: Mapping[Tier, Workload] = {
@@ -73,9 +93,13 @@ WORKLOADS: Mapping[Tier, Workload] = {
 
 
 def unit_of(metric: str) -> str:
-    return "GB" if metric == MEMORY else "tokens/s" if metric.endswith("throughput") else "ms"
+    if metric == MEMORY:
+        return "GB"
+    if metric.endswith("throughput"):
+        return "tokens/s"
+    return "ms"
 
 
 def sign_of(metric: str) -> int:
-    """1 where more is worse."""
+    """1 where more is worse, and -1 where more is better."""
     return -1 if metric.endswith("throughput") else 1
