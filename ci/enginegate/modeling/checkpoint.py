@@ -29,7 +29,9 @@ _RECIPES = {
 
 
 def make_checkpoint(source: Path, settings: Settings, device: str, calibration: Sequence[str], out: Path) -> None:
-    tokenizer, model = load_tokenizer(source), load_model(source, settings.dtype)
+    """Write the model into `out` as the settings ask for it, with its tokenizer."""
+    tokenizer = load_tokenizer(source)
+    model = load_model(source, settings.dtype)
     if settings.quantized:
         quantize(model.to(require_device(device)), tokenizer, settings, calibration)
         _export(model, settings, out)
@@ -66,8 +68,9 @@ def quantize(model: Any, tokenizer: Any, settings: Settings, calibration: Sequen
 
 
 def _undecorate_attention(model: Any) -> None:
-    """ModelOpt 0.37 rebuilds an older attention class from its source, and fails on some whose `forward` is decorated.
+    """Take transformers' deprecation decorator off each attention class's `forward`.
 
+    ModelOpt 0.37 rebuilds an older attention class from its source, and fails on some whose `forward` is decorated.
     The decorator that transformers 4.57 puts there only accepts an argument's former name, which we never use.
     """
     classes = {type(module) for module in model.modules() if type(module).__name__.endswith("Attention")}
@@ -88,7 +91,10 @@ def _export(model: Any, settings: Settings, out: Path) -> None:
 
 
 def _recipe(mtq: Any, model: Any, settings: Settings) -> dict[str, Any]:
-    """Up to 0.42 at least, ModelOpt maps patterns to rules. By 0.49 it lists rules that each name their pattern."""
+    """ModelOpt's configuration for these settings.
+
+    Up to 0.42 at least, ModelOpt maps patterns to rules. By 0.49 it lists rules that each name their pattern.
+    """
     listed = isinstance(mtq.FP8_KV_CFG["quant_cfg"], list)
     recipe: dict[str, Any] = {"quant_cfg": [] if listed else {}, "algorithm": "max"}
 
@@ -105,12 +111,7 @@ def _recipe(mtq: Any, model: Any, settings: Settings) -> dict[str, Any]:
     else:
         raise Unsupported(f"this version of ModelOpt has no {settings.quant} recipe. Install a newer one.")
     if settings.quant in ("int4_awq", "w4a8_awq"):
-        # The export refuses a partial group, which the default of 128 leaves in widths such as 576.
-        group = int4_group([matrix_of(module).shape[1] for module in model.modules() if is_linear(module)])
-        if group is None:
-            raise Unsupported(f"INT4 needs layer widths that are multiples of {INT4_GROUPS[-1]}")
-        for sizes in _block_sizes(recipe):
-            sizes[-1] = group
+        _fit_int4_group(recipe, model)
     if settings.kv_cache and listed:
         recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
     elif settings.kv_cache:
@@ -120,9 +121,23 @@ def _recipe(mtq: Any, model: Any, settings: Settings) -> dict[str, Any]:
     return recipe
 
 
+def _fit_int4_group(recipe: dict[str, Any], model: Any) -> None:
+    # The export refuses a partial group, which the default of 128 leaves in widths such as 576.
+    widths = [matrix_of(module).shape[1] for module in model.modules() if is_linear(module)]
+    group = int4_group(widths)
+    if group is None:
+        raise Unsupported(f"INT4 needs layer widths that are multiples of {INT4_GROUPS[-1]}")
+    for sizes_by_axis in _block_sizes(recipe):
+        sizes_by_axis[-1] = group
+
+
 def _block_sizes(node: Any) -> Iterator[dict[Any, Any]]:
-    if isinstance(node, dict) and "block_sizes" in node:
+    """Every `block_sizes` in a recipe, however deep."""
+    if isinstance(node, list):
+        for child in node:
+            yield from _block_sizes(child)
+    elif isinstance(node, dict) and "block_sizes" in node:
         yield node["block_sizes"]
-    elif isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
+    elif isinstance(node, dict):
+        for child in node.values():
             yield from _block_sizes(child)

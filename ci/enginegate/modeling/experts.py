@@ -32,7 +32,7 @@ class Expert(nn.Module):
 
 
 class ExpertList(nn.ModuleList):
-    """Is called like the fused experts, and can be walked like the list that ModelOpt expects."""
+    """A layer's experts. It is called like the fused experts, and can be walked like the list that ModelOpt expects."""
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         total = torch.zeros_like(hidden)

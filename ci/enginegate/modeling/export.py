@@ -1,6 +1,6 @@
 """Number formats of 8 bits and fewer, and the checkpoints in which ModelOpt exports them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,12 @@ LARGEST = {"fp8": 448.0, "int8": 127.0, "int4": 7.0, "nvfp4": 6 * 448.0}
 NVFP4_BLOCK = 16
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
+_FORMAT_OF_CODES = {FP8: "fp8", torch.int8: "int8", torch.uint8: "int4"}
+_LEAST_DIVISOR = 1e-12
+"""Keeps values that are all zero from being divided by a scale of zero."""
+
+KvScales = dict[int, tuple[torch.Tensor, torch.Tensor]]
+"""For each layer, the scale of its keys and of its values in an FP8 cache."""
 
 
 def widened(codes: torch.Tensor) -> torch.Tensor:
@@ -29,7 +35,9 @@ def widened(codes: torch.Tensor) -> torch.Tensor:
 
 
 def to_codes(values: torch.Tensor, scale: torch.Tensor, number_format: str) -> torch.Tensor:
-    scaled, largest = values.float() / scale, LARGEST[number_format]
+    """The values as FP8 or as integers, in units of the scale. Those beyond the format's range are clipped."""
+    scaled = values.float() / scale
+    largest = LARGEST[number_format]
     if number_format == "fp8":
         return scaled.clamp(-largest, largest).to(FP8)
     return scaled.round().clamp(-largest - 1, largest).to(torch.int8)
@@ -44,43 +52,60 @@ def rounded(values: torch.Tensor, scale: torch.Tensor, number_format: str) -> to
 
 def nearest(groups: torch.Tensor, number_format: str) -> torch.Tensor:
     """Plain rounding, with each row scaled by its own largest value."""
-    return rounded(groups, full_range_scale(groups.abs().amax(dim=1, keepdim=True), number_format), number_format)
+    scales = full_range_scale(groups.abs().amax(dim=1, keepdim=True), number_format)
+    return rounded(groups, scales, number_format)
 
 
 def _rounded_nvfp4(scaled: torch.Tensor) -> torch.Tensor:
+    largest = _FP4_VALUES[-1]
     blocks = scaled.reshape(-1, NVFP4_BLOCK)
-    scales = rounded(blocks.abs().amax(dim=1, keepdim=True) / _FP4_VALUES[-1], torch.ones(()), "fp8")
-    values = (blocks / scales.clamp_min(1e-12)).clamp(-_FP4_VALUES[-1], _FP4_VALUES[-1])
-    step = torch.where(values.abs() < 2, 0.5, torch.where(values.abs() < 4, 1.0, 2.0))
+    scales = rounded(blocks.abs().amax(dim=1, keepdim=True) / largest, torch.ones(()), "fp8")
+    values = (blocks / scales.clamp_min(_LEAST_DIVISOR)).clamp(-largest, largest)
+    # FP4's values are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
+    wide_step = torch.where(values.abs() < 4, 1.0, 2.0)
+    step = torch.where(values.abs() < 2, 0.5, wide_step)
     return ((values / step).round() * step * scales).view(scaled.shape)
 
 
 def int4_group(widths: Sequence[int]) -> int | None:
-    return next((size for size in INT4_GROUPS if all(width % size == 0 for width in widths)), None)
+    """The largest size of group that divides all these widths, if any does."""
+    for size in INT4_GROUPS:
+        if all(width % size == 0 for width in widths):
+            return size
+    return None
 
 
 def full_range_scale(largest_value: torch.Tensor, number_format: str) -> torch.Tensor:
-    return largest_value.float().clamp_min(1e-12) / LARGEST[number_format]
+    """The scale at which this value becomes the format's largest."""
+    return largest_value.float().clamp_min(_LEAST_DIVISOR) / LARGEST[number_format]
+
+
+def unit_kv_scales(layers: Iterable[int]) -> KvScales:
+    """Scales of 1.0 for these layers."""
+    one = torch.ones(())
+    return dict.fromkeys(layers, (one, one))
 
 
 def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
     """ModelOpt keeps row 2i in a byte's low half and row 2i + 1 in its high half."""
     signed = packed.view(torch.int8)
-    return torch.stack(((signed << 4) >> 4, signed >> 4), dim=1).flatten(0, 1)
+    low = (signed << 4) >> 4
+    high = signed >> 4
+    return torch.stack((low, high), dim=1).flatten(0, 1)
 
 
 def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
     """ModelOpt keeps column 2i in a byte's low half and column 2i + 1 in its high half, each with its sign on top."""
     values = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], device=packed.device)
-    return values[torch.stack((packed & 15, packed >> 4), dim=-1).flatten(1).int()]
-
-
-_FORMATS = {FP8: "fp8", torch.int8: "int8", torch.uint8: "int4"}
-_UNPACK = {"int4": unpack_int4, "nvfp4": unpack_fp4}
+    low = packed & 0b1111
+    high = packed >> 4
+    return values[torch.stack((low, high), dim=-1).flatten(1).int()]
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
+    """One linear layer's weights as an export stores them, with the scales that give their values."""
+
     codes: torch.Tensor
     scale: torch.Tensor
     """One for the matrix, for each row, or for each group within a row."""
@@ -92,7 +117,7 @@ class QuantizedMatrix:
 
     @property
     def number_format(self) -> str:
-        return "nvfp4" if self.scale.dtype == FP8 else _FORMATS[self.codes.dtype]
+        return "nvfp4" if self.scale.dtype == FP8 else _FORMAT_OF_CODES[self.codes.dtype]
 
     @property
     def input_format(self) -> str:
@@ -100,16 +125,27 @@ class QuantizedMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """Of the weights, which the 4-bit formats pack two to a byte."""
         rows, columns = self.codes.shape
-        return rows * (2 if self.number_format == "int4" else 1), columns * (2 if self.number_format == "nvfp4" else 1)
+        if self.number_format == "int4":
+            return 2 * rows, columns
+        if self.number_format == "nvfp4":
+            return rows, 2 * columns
+        return rows, columns
 
     def to(self, device: torch.device) -> "QuantizedMatrix":
-        return replace(self, **{name: held.to(device) for name, held in vars(self).items() if held is not None})
+        moved = {name: tensor.to(device) for name, tensor in vars(self).items() if tensor is not None}
+        return replace(self, **moved)
 
     def dequantized(self) -> torch.Tensor:
-        unpack = _UNPACK.get(self.number_format)
-        codes = unpack(self.codes) if unpack else self.codes
-        weight = self._grouped(widened(codes)).mul_(self.scale.float().reshape(-1, 1)).view(self.shape)
+        """The weights in float32."""
+        codes = self.codes
+        if self.number_format == "int4":
+            codes = unpack_int4(codes)
+        elif self.number_format == "nvfp4":
+            codes = unpack_fp4(codes)
+        scales = self.scale.float().reshape(-1, 1)
+        weight = self._grouped(widened(codes)).mul_(scales).view(self.shape)
         if self.second_scale is None:
             return weight
         if self.number_format == "nvfp4":
@@ -122,37 +158,26 @@ class QuantizedMatrix:
         return nearest(groups, self.number_format).view(weight.shape)
 
     def _grouped(self, weight: torch.Tensor) -> torch.Tensor:
+        """The weights with one row for each scale."""
         if self.scale.numel() == 1:
             return weight.reshape(1, -1)
-        per_row = self.scale.numel() // self.shape[0]
-        return weight.reshape(-1, weight.shape[1] if per_row == 1 else self.shape[1] // per_row)
+        rows, columns = self.shape
+        scales_per_row = self.scale.numel() // rows
+        group = weight.shape[1] if scales_per_row == 1 else columns // scales_per_row
+        return weight.reshape(-1, group)
 
 
 class Export:
+    """A quantized checkpoint, read into its `matrices`, its `kv_scales`, and the `others` that are not quantized."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.others: dict[str, torch.Tensor] = {}
         for file in sorted(folder.glob("*.safetensors")):
             self.others |= load_file(file)
         names = [key.removesuffix(".weight_scale") for key in self.others if key.endswith(".weight_scale")]
-        self.matrices = {
-            name: QuantizedMatrix(
-                self.others.pop(f"{name}.weight"),
-                self.others.pop(f"{name}.weight_scale"),
-                self.others.pop(f"{name}.input_scale", None),
-                self.others.pop(f"{name}.pre_quant_scale", None),
-                self.others.pop(f"{name}.weight_scale_2", None),
-            )
-            for name in names
-        }
-        self.kv_scales: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        for key in [key for key in self.others if key.endswith(".k_proj.k_scale")]:
-            value_key = key.replace("k_proj.k_scale", "v_proj.v_scale")
-            self.kv_scales[layer_of(key) or 0] = (self.others.pop(key), self.others.pop(value_key))
-        if exported_formats(folder)[1] and not self.kv_scales:
-            # An FP8 cache with no stored scales means 1.0, as in TensorRT-LLM.
-            one = torch.ones(())
-            self.kv_scales = dict.fromkeys(range(load_config(folder).num_hidden_layers), (one, one))
+        self.matrices = {name: self._take_matrix(name) for name in names}
+        self.kv_scales = self._take_kv_scales()
 
     def skeleton(self, config_folder: Path, dtype: Dtype, attention: Attention, **options: Any) -> Any:
         """The model with zeros where the quantized matrices go, ready for `replace_linears`."""
@@ -160,5 +185,27 @@ class Export:
         weights = self.others | {f"{name}.weight": zero.expand(matrix.shape) for name, matrix in self.matrices.items()}
         if load_config(config_folder).model_type == "gpt2":
             # ModelOpt exports GPT-2's Conv1D layers as linear ones, whether or not it quantized them.
-            weights = {name: w.T if w.ndim == 2 and layer_of(name) is not None else w for name, w in weights.items()}
+            for name, weight in weights.items():
+                if weight.ndim == 2 and layer_of(name) is not None:
+                    weights[name] = weight.T
         return load_model(config_folder, dtype, attention, weights=weights, **options)
+
+    def _take_matrix(self, name: str) -> QuantizedMatrix:
+        return QuantizedMatrix(
+            codes=self.others.pop(f"{name}.weight"),
+            scale=self.others.pop(f"{name}.weight_scale"),
+            input_scale=self.others.pop(f"{name}.input_scale", None),
+            smoothing=self.others.pop(f"{name}.pre_quant_scale", None),
+            second_scale=self.others.pop(f"{name}.weight_scale_2", None),
+        )
+
+    def _take_kv_scales(self) -> KvScales:
+        scales: KvScales = {}
+        for key_name in [name for name in self.others if name.endswith(".k_proj.k_scale")]:
+            value_name = key_name.replace("k_proj.k_scale", "v_proj.v_scale")
+            scales[layer_of(key_name) or 0] = (self.others.pop(key_name), self.others.pop(value_name))
+        _, kv_cache = exported_formats(self.folder)
+        if kv_cache and not scales:
+            # An FP8 cache with no stored scales means 1.0, as in TensorRT-LLM.
+            return unit_kv_scales(range(load_config(self.folder).num_hidden_layers))
+        return scales

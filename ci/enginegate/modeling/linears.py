@@ -26,6 +26,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def matrix_of(module: Any) -> torch.Tensor:
+    """A linear layer's weight as (outputs, inputs)."""
     weight: torch.Tensor = module.weight.detach()
     return weight if isinstance(module, nn.Linear) else weight.T  # GPT-2's Conv1D stores it transposed
 
@@ -35,7 +36,8 @@ class SeparateExperts(nn.Module):
 
     def __init__(self, fused: Any) -> None:
         super().__init__()
-        self.activation, self.num_experts = fused.act_fn, fused.num_experts
+        self.activation = fused.act_fn
+        self.num_experts = fused.num_experts
         self.matrices = nn.ModuleDict()
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -66,14 +68,18 @@ def find_linears(model: Any, names: Iterable[str]) -> Iterator[tuple[str, torch.
     for name in names:
         if name in modules:
             yield name, matrix_of(modules[name]), modules[name].bias
-        elif (expert := EXPERT.fullmatch(name)) and (path := f"{expert['layer']}.mlp.experts") in modules:
+        elif expert := EXPERT.fullmatch(name):
+            fused = modules.get(_fused_path(expert))
+            if fused is None:
+                continue
             index = int(expert["index"])
-            gate, up = modules[path].gate_up_proj[index].chunk(2)
-            matrices = {"gate": gate, "up": up, "down": modules[path].down_proj[index]}
+            gate, up = fused.gate_up_proj[index].chunk(2)
+            matrices = {"gate": gate, "up": up, "down": fused.down_proj[index]}
             yield name, matrices[EXPERT_ROLES[expert["matrix"]]], None
 
 
 def replace_linears(model: Any, names: Iterable[str], make: MakeLinear) -> None:
+    """Put what `make` gives in place of each named layer that this model holds."""
     modules = dict(model.named_modules())
     separate: dict[str, SeparateExperts] = {}
     for name, weight, bias in find_linears(model, names):
@@ -81,9 +87,15 @@ def replace_linears(model: Any, names: Iterable[str], make: MakeLinear) -> None:
         if name in modules:
             model.set_submodule(name, linear)
         elif expert := EXPERT.fullmatch(name):
-            path = f"{expert['layer']}.mlp.experts"
+            path = _fused_path(expert)
             if path not in separate:
                 separate[path] = SeparateExperts(modules[path])
                 model.set_submodule(path, separate[path])
-            separate[path].matrices[f"{EXPERT_ROLES[expert['matrix']]}{expert['index']}"] = linear
+            role = EXPERT_ROLES[expert["matrix"]]
+            separate[path].matrices[f"{role}{expert['index']}"] = linear
     model.eval()
+
+
+def _fused_path(expert: re.Match[str]) -> str:
+    """The name of the module that holds the matrix which `EXPERT` matched."""
+    return f"{expert['layer']}.mlp.experts"

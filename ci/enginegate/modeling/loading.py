@@ -26,6 +26,9 @@ _OPT_IN = (
     "loads only through Python code of its own. If you trust that code, set `trust_remote_code: true` for the "
     "model in models.yaml, or pass --trust-remote-code to `check`."
 )
+_FEWEST_TOKENS = 32
+"""A tokenizer with fewer is taken as a sign that the folder has no tokenizer files."""
+_LONGEST_GIST = 300
 
 
 def require_device(kind: str) -> torch.device:
@@ -38,6 +41,7 @@ def require_device(kind: str) -> torch.device:
 
 
 def try_device(kind: str) -> float:
+    """Compute something on the device, to show that it works."""
     return float(torch.ones(2, device=require_device(kind)).sum())
 
 
@@ -47,10 +51,12 @@ def load_config(folder: Path) -> Any:
     except (OSError, ValueError, ImportError) as error:
         _name_the_opt_in(folder, error)
         raise InputError(f"{folder}: transformers cannot read config.json: {_gist(error)}") from None
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (_own_class(config) and _trusted()):
-        if _own_class(config):
-            raise InputError(f"{folder} {_OPT_IN}")
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config
+    if not _own_class(config):
         raise InputError(f"{folder}: {config.model_type} is not a causal language model.")
+    if not _trusted():
+        raise InputError(f"{folder} {_OPT_IN}")
     return config
 
 
@@ -83,7 +89,8 @@ def load_model(
             raise
         raise InputError(f"{folder}: the weights do not have the shapes that config.json describes.") from None
     # transformers fills a missing weight with random values, and only logs it.
-    if (missing := sorted(loaded["missing_keys"])) and weights != {}:
+    missing = sorted(loaded["missing_keys"])
+    if missing and weights != {}:
         raise InputError(f"{folder}: the checkpoint lacks {len(missing)} weights, such as {missing[0]}.")
     return model.eval().requires_grad_(False)
 
@@ -94,7 +101,7 @@ def load_tokenizer(folder: Path) -> Any:
     except Exception as error:  # each tokenizer format fails in its own way
         _name_the_opt_in(folder, error)
         raise InputError(f"{folder}: cannot load the tokenizer: {_gist(error)} Save it beside the weights.") from None
-    if not tokenizer.encode("a word", add_special_tokens=False) or len(tokenizer) < 32:
+    if not tokenizer.encode("a word", add_special_tokens=False) or len(tokenizer) < _FEWEST_TOKENS:
         raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
     return tokenizer
 
@@ -114,10 +121,15 @@ def decode(tokenizer: Any, tokens: Tokens) -> str:
 
 
 def end_tokens(folder: Path, config: Any) -> Tokens:
-    has_own = (folder / "generation_config.json").is_file()
-    source = transformers.GenerationConfig.from_pretrained(folder) if has_own else config
-    ends = source.eos_token_id if source.eos_token_id is not None else getattr(config, "eos_token_id", None)
-    return () if ends is None else tuple(ends) if isinstance(ends, list) else (ends,)
+    """The tokens that end an output: those in generation_config.json, or else those in config.json."""
+    ends = None
+    if (folder / "generation_config.json").is_file():
+        ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+    if ends is None:
+        ends = getattr(config, "eos_token_id", None)
+    if ends is None:
+        return ()
+    return tuple(ends) if isinstance(ends, list) else (ends,)
 
 
 def rope_limit(config: Any) -> int | None:
@@ -134,6 +146,15 @@ def rope_kind(config: Any) -> str:
     return str(rope.get("rope_type", rope.get("type", "default")))
 
 
+def activate_adapter(peft_model: Any, name: str) -> None:
+    """Make a LoRA adapter the active one, and keep its weights frozen.
+
+    In peft 0.18 the model's own `set_adapter` always makes them trainable. The tuner's can be told not to.
+    """
+    peft_model.base_model.set_adapter(name, inference_mode=True)
+    peft_model.active_adapter = name
+
+
 def _rope(config: Any) -> Any:
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
 
@@ -143,17 +164,21 @@ def _trusted() -> bool:
 
 
 def _name_the_opt_in(folder: Path, error: Exception) -> None:
+    """If the error came from not trusting the model's own code, raise one that says how to trust it."""
     if "trust_remote_code" in str(error) and not _trusted():
         raise InputError(f"{folder} {_OPT_IN}") from None
 
 
 def _own_class(config: Any) -> str | None:
-    name: str | None = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    """The name of the model's class in its own code, if it has such code."""
+    auto_map = getattr(config, "auto_map", None) or {}
+    name: str | None = auto_map.get("AutoModelForCausalLM")
     return name
 
 
 def _model_class(folder: Path, config: Any) -> Any:
-    if not (_trusted() and (name := _own_class(config))):
+    name = _own_class(config)
+    if not name or not _trusted():
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     try:
         own = get_class_from_dynamic_module(name, folder)
@@ -164,13 +189,4 @@ def _model_class(folder: Path, config: Any) -> Any:
 
 
 def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
-
-
-def activate_adapter(peft_model: Any, name: str) -> None:
-    """Make a LoRA adapter the active one, and keep its weights frozen.
-
-    In peft 0.18 the model's own `set_adapter` always makes them trainable. The tuner's can be told not to.
-    """
-    peft_model.base_model.set_adapter(name, inference_mode=True)
-    peft_model.active_adapter = name
+    return " ".join(str(error).split())[:_LONGEST_GIST]

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,33 +24,68 @@ _CHAT_TEMPLATE = (
     "<|begin|>{% for turn in messages %}<|{{ turn.role }}|>{{ turn.content }}<|turn|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-# Ranks differ, alpha is never the rank, and one adapter is rank-stabilised: each catches its own scaling defect.
-_ADAPTER_KINDS = ((8, 16, False), (4, 6, True), (16, 8, False))
+_LOGIT_SPREAD = 2.5
+"""An output layer scaled to this gives logits as spread out as a trained model's."""
+_PHIMOE_EXPERT_SIZE = 0.3
+"""Its router gives each chosen expert a weight of 1, where Mixtral's share one, so its experts' outputs are smaller."""
 VIRTUAL_TOKENS = 8
+"""The length of the tuned prompt."""
+_BLEND = 0.7
+"""Brings the sum of two embeddings back to about the size of one."""
 ADAPTER_STRENGTH = 0.15
 """The size of an adapter's update, relative to the weight that it changes."""
 
 
+@dataclass(frozen=True)
+class _AdapterKind:
+    """The settings of a LoRA adapter that decide by how much its update is multiplied."""
+
+    rank: int
+    alpha: int
+    rank_stabilised: bool = False
+
+    @property
+    def scale(self) -> float:
+        if self.rank_stabilised:
+            return self.alpha / float(self.rank**0.5)
+        return self.alpha / self.rank
+
+
+_ADAPTER_KINDS = (
+    _AdapterKind(rank=8, alpha=16),
+    _AdapterKind(rank=4, alpha=6, rank_stabilised=True),
+    _AdapterKind(rank=16, alpha=8),
+)
+"""Ranks differ, alpha is never the rank, and one adapter is rank-stabilised: each catches its own scaling defect."""
+
+
 def make_miniature(config: dict[str, Any], out: Path) -> None:
+    """Write a model of this configuration with seeded random weights, and a tokenizer trained on the bundled text."""
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
+    head = model.get_output_embeddings().weight
     random = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)
-        if parameter.ndim == 1:
-            values = 0.1 * noise + (0 if name.endswith("bias") else 1)
-        elif layer_of(name) is None:
-            # A head of this size gives logits as spread out as a trained model's.
-            is_head = parameter is model.get_output_embeddings().weight
-            values = noise * (2.5 / parameter.shape[-1] ** 0.5 if is_head else 1)
-        else:
-            fan_in = parameter.shape[0 if config["model_type"] == "gpt2" else -1]
-            values = noise / fan_in**0.5
-            if config["model_type"] == "phimoe" and "down_proj" in name:
-                values *= 0.3  # its router gives each chosen expert a weight of 1, where Mixtral's share one
-        parameter.data.copy_(values)
+        parameter.data.copy_(_initial_values(name, noise, config["model_type"], is_head=parameter is head))
     model.generation_config.eos_token_id = [SPECIAL_TOKENS.index(token) for token in ("<|end|>", "<|turn|>")]
     model.save_pretrained(out)
     _make_tokenizer().save_pretrained(out)
+
+
+def _initial_values(name: str, noise: torch.Tensor, family: str, is_head: bool) -> torch.Tensor:
+    """Scale standard normal noise to suit the parameter of this name."""
+    if noise.ndim == 1:
+        centre = 0 if name.endswith("bias") else 1
+        return 0.1 * noise + centre
+    if is_head:
+        return noise * (_LOGIT_SPREAD / float(noise.shape[-1] ** 0.5))
+    if layer_of(name) is None:
+        return noise
+    fan_in = noise.shape[0] if family == "gpt2" else noise.shape[-1]  # GPT-2's Conv1D stores it transposed
+    values: torch.Tensor = noise / fan_in**0.5
+    if family == "phimoe" and "down_proj" in name:
+        values *= _PHIMOE_EXPERT_SIZE
+    return values
 
 
 def _make_tokenizer() -> Any:
@@ -78,39 +114,60 @@ def _make_tokenizer() -> Any:
 
 
 def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: int, dtype: Dtype, out: Path) -> None:
-    """Write `count` LoRA adapters in peft's format. With no targets they cover every linear layer."""
+    """Write `count` LoRA adapters in peft's format.
+
+    With no targets they cover every linear layer. Unless `only_rank` is 0, they all have that rank.
+    """
     model = load_model(source, "bfloat16")
     linears = {
         name: module for name, module in model.named_modules() if is_linear(module) and layer_of(name) is not None
     }
-    known = {name.rpartition(".")[2] for name in linears}
-    for target in set(targets) - known:
-        raise InputError(f"lora_targets: {unknown('module', target, known)}")
+    known = {_short_name(name) for name in linears}
+    for target in targets:
+        if target not in known:
+            raise InputError(f"lora_targets: {unknown('module', target, known)}")
     chosen = sorted(targets or known)
+    adapted = {name: module for name, module in linears.items() if _short_name(name) in chosen}
     for index in range(count):
-        rank, alpha, stabilised = _ADAPTER_KINDS[index % len(_ADAPTER_KINDS)]
-        rank = only_rank or rank
-        scale = alpha / (rank**0.5 if stabilised else rank)
-        random = torch.Generator().manual_seed(index)
-        tensors = {}
-        for name, module in linears.items():
-            if name.rpartition(".")[2] in chosen:
-                weight = matrix_of(module).float()
-                size = ADAPTER_STRENGTH * weight.square().mean(dim=1, keepdim=True).sqrt() / scale
-                down = torch.randn(rank, weight.shape[1], generator=random) / rank**0.5
-                up = torch.randn(weight.shape[0], rank, generator=random) * size
-                tensors[f"base_model.model.{name}.lora_A.weight"] = down.to(getattr(torch, dtype))
-                tensors[f"base_model.model.{name}.lora_B.weight"] = up.to(getattr(torch, dtype))
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "use_rslora": stabilised}
-        _save_adapter(out / f"adapter{index}", config | {"target_modules": chosen}, tensors)
+        kind = _ADAPTER_KINDS[index % len(_ADAPTER_KINDS)]
+        if only_rank:
+            kind = replace(kind, rank=only_rank)
+        config = {
+            "peft_type": "LORA",
+            "r": kind.rank,
+            "lora_alpha": kind.alpha,
+            "use_rslora": kind.rank_stabilised,
+            "target_modules": chosen,
+        }
+        _save_adapter(out / f"adapter{index}", config, _lora_matrices(adapted, kind, dtype, seed=index))
+
+
+def _short_name(module_name: str) -> str:
+    return module_name.rpartition(".")[2]
+
+
+def _lora_matrices(linears: Mapping[str, Any], kind: _AdapterKind, dtype: Dtype, seed: int) -> dict[str, torch.Tensor]:
+    random = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for name, module in linears.items():
+        weight = matrix_of(module).float()
+        outputs, inputs = weight.shape
+        row_sizes = weight.square().mean(dim=1, keepdim=True).sqrt()
+        up_sizes = ADAPTER_STRENGTH * row_sizes / kind.scale
+        down = torch.randn(kind.rank, inputs, generator=random) / kind.rank**0.5
+        up = torch.randn(outputs, kind.rank, generator=random) * up_sizes
+        tensors[f"base_model.model.{name}.lora_A.weight"] = down.to(getattr(torch, dtype))
+        tensors[f"base_model.model.{name}.lora_B.weight"] = up.to(getattr(torch, dtype))
+    return tensors
 
 
 def make_prompt_adapter(source: Path, out: Path) -> None:
-    """Write a prompt-tuning adapter whose virtual tokens are blends of real ones."""
+    """Write a prompt-tuning adapter whose virtual tokens are each a blend of two real ones."""
     embeddings = load_model(source, "bfloat16").get_input_embeddings().weight
-    picked = torch.randint(len(embeddings), (2, VIRTUAL_TOKENS), generator=torch.Generator().manual_seed(0))
+    pairs = torch.randint(len(embeddings), (2, VIRTUAL_TOKENS), generator=torch.Generator().manual_seed(0))
+    blends = embeddings[pairs].float().sum(dim=0) * _BLEND
     config = {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": VIRTUAL_TOKENS}
-    _save_adapter(out / "tuned_prompt", config, {"prompt_embeddings": embeddings[picked].float().sum(dim=0) * 0.7})
+    _save_adapter(out / "tuned_prompt", config, {"prompt_embeddings": blends})
 
 
 def _save_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
