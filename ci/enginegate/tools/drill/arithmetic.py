@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from enginegate.tools.drill.wrapper import Patches
 
 _sessions: dict[Path, Any] = {}
+"""The ONNX Runtime session of each engine folder that has been exported."""
 
 
 def compiled(patches: Patches) -> None:
@@ -33,19 +34,29 @@ def onnx_runtime(patches: Patches) -> None:
     session = _sessions[patches.folder]
 
     def forward(input_ids: torch.Tensor, attention_mask: Any = None, past_key_values: Any = None, **_: Any) -> Any:
-        new = input_ids[:, None, :, None]
-        rows = past_key_values.update(new, new, 0)[0][:, 0, :, 0]
+        # The ids take the shape of keys: (batch, one head, positions, one channel).
+        as_keys = input_ids[:, None, :, None]
+        all_keys, _values = past_key_values.update(as_keys, as_keys, 0)
+        rows = all_keys[:, 0, :, 0]
         if attention_mask is not None:
             rows = [row[mask.bool()] for row, mask in zip(rows, attention_mask, strict=True)]
-        # The graph was traced for two tokens or more. One more at the end changes nothing before it.
-        states = [session.run(None, {"tokens": torch.cat((row, row[:1]))[None].numpy()})[0] for row in rows]
-        hidden = torch.cat([torch.from_numpy(state[:, -1 - input_ids.shape[1] : -1]) for state in states])
+        hidden = torch.cat([_last_states(session, row, input_ids.shape[1]) for row in rows])
         return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=hidden, past_key_values=past_key_values)
 
     patches.set(body, "forward", forward)
 
 
+def _last_states(session: Any, tokens: torch.Tensor, count: int) -> torch.Tensor:
+    """The hidden states at the last `count` positions of one sequence."""
+    # The graph was traced for two tokens or more. One more at the end changes nothing before it.
+    padded = torch.cat((tokens, tokens[:1]))
+    states = session.run(None, {"tokens": padded[None].numpy()})[0]
+    return torch.from_numpy(states[:, -1 - count : -1])
+
+
 class _Body(torch.nn.Module):
+    """A model without its output layer, as a function of token ids alone, for the ONNX exporter."""
+
     def __init__(self, body: Any) -> None:
         super().__init__()
         self.body = body
@@ -57,7 +68,8 @@ class _Body(torch.nn.Module):
 def _export(body: Any) -> Any:
     import onnxruntime
 
-    example, options = (torch.arange(3, 12)[None],), onnxruntime.SessionOptions()
+    example = (torch.arange(3, 12)[None],)
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with tempfile.TemporaryDirectory() as scratch:

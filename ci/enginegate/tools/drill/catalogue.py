@@ -9,6 +9,7 @@ from enginegate.plan.settings import Settings
 from enginegate.tools.drill.trial import Trial
 
 SMOLLM2 = "smollm2-135m"
+_PLAIN_MINIATURES = ("llama", "phi", "phimoe", "mixtral", "gpt2", "gptj", "glm")
 MODELS = {
     SMOLLM2: Model(
         source="HuggingFaceTB/SmolLM2-135M-Instruct", lora_targets=("q_proj", "k_proj", "v_proj", "down_proj")
@@ -16,11 +17,13 @@ MODELS = {
     "pythia-14m": Model(source="EleutherAI/pythia-14m"),
     "pythia-70m": Model(source="EleutherAI/pythia-70m"),
     "mini-phi3": Model(miniature="phi3", lora_targets=("qkv_proj",)),
-} | {
-    f"mini-{family}": Model(miniature=family) for family in ("llama", "phi", "phimoe", "mixtral", "gpt2", "gptj", "glm")
+    **{f"mini-{family}": Model(miniature=family) for family in _PLAIN_MINIATURES},
 }
+_STAND_INS = {SMOLLM2: "mini-llama", "pythia-70m": "mini-phi"}
+"""The miniature that replaces each model which would need a download."""
 
-_BF16, _FP16 = {"dtype": "bfloat16"}, {"dtype": "float16"}
+_BF16 = {"dtype": "bfloat16"}
+_FP16 = {"dtype": "float16"}
 _KV = _BF16 | {"kv_cache": "fp8"}
 _LORA = _BF16 | {"lora": 3}
 _CHUNKED = _BF16 | {"prefill_chunk": 64}
@@ -30,7 +33,10 @@ _WIDE_BEAMS = _FP16 | {"beams": 9}
 def _defect(name: str, text: str, settings: dict[str, Any], model: str = SMOLLM2, **how: Any) -> Trial:
     """`group.name` is a runtime fault in that module of `faults`; a plain name is an edit in `checkpoints`."""
     group, _, name = name.rpartition(".")
-    how |= {"alteration": f"enginegate.tools.drill.faults.{group}:{name}"} if group else {"edit": name}
+    if group:
+        how["alteration"] = f"enginegate.tools.drill.faults.{group}:{name}"
+    else:
+        how["edit"] = name
     return Trial(name=name, defect=text, model_name=model, model=MODELS[model], settings=Settings(**settings), **how)
 
 
@@ -109,8 +115,9 @@ DEFECTS = (
 
 
 def on_miniatures() -> Iterator[Trial]:
+    """Every defect, in a model that needs no download."""
     for trial in DEFECTS:
-        stand_in = {SMOLLM2: "mini-llama", "pythia-70m": "mini-phi"}.get(trial.model_name, trial.model_name)
+        stand_in = _STAND_INS.get(trial.model_name, trial.model_name)
         yield replace(trial, model_name=stand_in, model=MODELS[stand_in])
 
 
@@ -118,10 +125,8 @@ def behind_vllm() -> Iterator[Trial]:
     """Each defect in a model's own files. They are all in the edited weights, so one rank and no recipe will do."""
     for trial in DEFECTS:
         if trial.edit and trial.edited == "model":
-            text = str(trial.defect).partition(", under")[0]
-            yield replace(
-                trial, defect=text, settings=Settings(dtype=trial.settings.dtype), vllm=True, arithmetic="vLLM"
-            )
+            settings = Settings(dtype=trial.settings.dtype)
+            yield replace(trial, defect=_without_recipe(trial), settings=settings, vllm=True, arithmetic="vLLM")
 
 
 def on_own_model(name: str, model: Model, settings: Settings) -> Iterator[Trial]:
@@ -129,6 +134,11 @@ def on_own_model(name: str, model: Model, settings: Settings) -> Iterator[Trial]
     own = Trial(name="unchanged", model_name=name, model=model, settings=settings, tier="pr")
     yield own
     for trial in DEFECTS:
-        if trial.edit and (trial.edited == "model" or (trial.edited == "export" and settings.quantized)):
-            text = str(trial.defect).partition(", under")[0]
-            yield replace(own, name=trial.name, defect=text, edit=trial.edit, edited=trial.edited)
+        applies = trial.edited == "model" or (trial.edited == "export" and settings.quantized)
+        if trial.edit and applies:
+            yield replace(own, name=trial.name, defect=_without_recipe(trial), edit=trial.edit, edited=trial.edited)
+
+
+def _without_recipe(trial: Trial) -> str:
+    """The defect's description without an ending such as ", under INT8 weights", for a run with other settings."""
+    return str(trial.defect).partition(", under")[0]

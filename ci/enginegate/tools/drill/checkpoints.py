@@ -16,6 +16,8 @@ from enginegate.errors import InputError, NotApplicable
 Tensors = dict[str, torch.Tensor]
 Config = dict[str, Any]
 EDITS: dict[str, Callable[[Config, Tensors], None]] = {}
+"""Each edit by its name. It changes the configuration and the tensors in place."""
+_SHARDS = 3
 _MLP_IN = r"(gate_proj|up_proj|fc1|fc_in|dense_h_to_4h)\.(weight|bias)$"
 _MLP_OUT = r"(down_proj|fc2|fc_out|dense_4h_to_h|mlp\.c_proj|w2)\.weight$"
 _ATTENTION_OUT = r"(o_proj|out_proj|attn\.c_proj|(attention|self_attn)\.dense)\.weight$"
@@ -36,32 +38,48 @@ def apply(source: Path, names: tuple[str, ...], out: Path) -> None:
     if config:
         (out / "config.json").write_text(json.dumps(config, indent=1))
     if "resharded" in names:
-        shards = {name: f"model-0000{n % 3 + 1}-of-00003.safetensors" for n, name in enumerate(sorted(tensors))}
-        (out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+        _save_in_shards(tensors, out)
+    elif config:
+        _save(tensors, out / "model.safetensors")
     else:
-        shards = dict.fromkeys(tensors, "model.safetensors" if config else files[0].name)
-    for shard in set(shards.values()):
-        save_file(
-            {name: t.contiguous() for name, t in tensors.items() if shards[name] == shard},
-            out / shard,
-            {"format": "pt"},
-        )
+        # An adapter has no config.json, and its file keeps its name.
+        _save(tensors, out / files[0].name)
+
+
+def _save_in_shards(tensors: Tensors, out: Path) -> None:
+    file_of = {}
+    for index, name in enumerate(sorted(tensors)):
+        file_of[name] = f"model-{index % _SHARDS + 1:05}-of-{_SHARDS:05}.safetensors"
+    (out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": file_of}))
+    for file in set(file_of.values()):
+        _save({name: tensor for name, tensor in tensors.items() if file_of[name] == file}, out / file)
+
+
+def _save(tensors: Tensors, file: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
 
 
 def _edit(function: Callable[[Config, Tensors], None]) -> None:
+    """Register an edit under its function's name."""
     EDITS[function.__name__] = function
 
 
 def _matching(tensors: Tensors, pattern: str, middle_layer: bool = False) -> list[str]:
+    """The names of the tensors that match. With `middle_layer`, only those of the middle layer that has any."""
     names = sorted(name for name in tensors if re.search(pattern, name))
     if not names:
         raise NotApplicable(f"it has no tensor named like {pattern}")
+    if not middle_layer:
+        return names
     layers = sorted({layer_of(name) or 0 for name in names})
-    return [name for name in names if not middle_layer or layer_of(name) == layers[len(layers) // 2]]
+    middle = layers[len(layers) // 2]
+    return [name for name in names if layer_of(name) == middle]
 
 
 def _change(config: Config, keys: tuple[str, ...], change: Callable[[Any], Any]) -> None:
-    places = [(part, key) for part in (config, config.get("rope_parameters") or {}) for key in keys if part.get(key)]
+    """Change a setting under any of its names, at the top of the configuration or among its RoPE parameters."""
+    parts = (config, config.get("rope_parameters") or {})
+    places = [(part, key) for part in parts for key in keys if part.get(key)]
     if not places:
         raise NotApplicable(f"its config.json has no {keys[0]}")
     for part, key in places:
@@ -104,9 +122,8 @@ def with_long_rope(config: Config, tensors: Tensors) -> None:
 
 def _scale_rope(config: Config, **scaling: Any) -> None:
     config.pop("rope_scaling", None)
-    config["rope_parameters"] = {
-        "rope_theta": config.pop("rope_theta", None) or config["rope_parameters"]["rope_theta"]
-    } | scaling
+    base = config.pop("rope_theta", None) or config["rope_parameters"]["rope_theta"]
+    config["rope_parameters"] = {"rope_theta": base, **scaling}
 
 
 @_edit
@@ -127,6 +144,7 @@ def resharded(config: Config, tensors: Tensors) -> None:
 
 @_edit
 def permuted(config: Config, tensors: Tensors) -> None:
+    """The MLP's units in another order."""
     order = torch.randperm(config["intermediate_size"], generator=torch.Generator().manual_seed(0))
     for pattern, dim in ((_MLP_IN, 0), (_MLP_OUT, 1)):
         for name in _matching(tensors, pattern):
@@ -136,11 +154,12 @@ def permuted(config: Config, tensors: Tensors) -> None:
 @_edit
 def widened(config: Config, tensors: Tensors) -> None:
     """More MLP units, whose outputs count for nothing."""
-    config["intermediate_size"] += 128
+    added = 128
+    config["intermediate_size"] += added
     for name in _matching(tensors, _MLP_IN):
-        tensors[name] = torch.cat((tensors[name], tensors[name][:128]))
+        tensors[name] = torch.cat((tensors[name], tensors[name][:added]))
     for name in _matching(tensors, _MLP_OUT):
-        tensors[name] = torch.nn.functional.pad(tensors[name], (0, 128))
+        tensors[name] = torch.nn.functional.pad(tensors[name], (0, added))
 
 
 # Defects in a model.
@@ -161,7 +180,8 @@ def rope_scaling_dropped(config: Config, tensors: Tensors) -> None:
 
 @_edit
 def long_rope_table_unused(config: Config, tensors: Tensors) -> None:
-    if "long_factor" not in (rope := _rope(config)):
+    rope = _rope(config)
+    if "long_factor" not in rope:
         raise NotApplicable("it has no LongRoPE")
     rope["long_factor"] = rope["short_factor"]
 
@@ -173,19 +193,20 @@ def norm_epsilon(config: Config, tensors: Tensors) -> None:
 
 @_edit
 def window_off_by_one(config: Config, tensors: Tensors) -> None:
-    _window_in_use(config)["sliding_window"] += 1
+    _require_window(config)
+    config["sliding_window"] += 1
 
 
 @_edit
 def window_lost(config: Config, tensors: Tensors) -> None:
-    _window_in_use(config)["sliding_window"] = config["max_position_embeddings"]
+    _require_window(config)
+    config["sliding_window"] = config["max_position_embeddings"]
 
 
-def _window_in_use(config: Config) -> Config:
+def _require_window(config: Config) -> None:
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     if not window or window >= config["max_position_embeddings"]:
         raise NotApplicable("it has no attention window")
-    return config
 
 
 @_edit
@@ -243,4 +264,5 @@ def kv_range_exceeded(config: Config, tensors: Tensors) -> None:
 @_edit
 def adapter_keys_unmatched(config: Config, tensors: Tensors) -> None:
     for name in list(tensors):
-        tensors[name.replace("base_model.model.", "base_model.model.language_model.")] = tensors.pop(name)
+        unmatched = name.replace("base_model.model.", "base_model.model.language_model.")
+        tensors[unmatched] = tensors.pop(name)

@@ -13,58 +13,64 @@ from enginegate.errors import NotApplicable, SetupError
 from enginegate.modeling.loading import end_tokens, load_config
 
 FILE = "model.gguf"
+_PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
+"""llama.cpp's name for each sequence of steps by which a tokenizer splits text."""
 
 
 def write(folder: Path, kind: str, out: Path) -> None:
-    """`kind` is F16, F32 or one of llama-quantize's types."""
+    """Write the model in `folder` as `FILE` in `out`. `kind` is F16, F32 or one of llama-quantize's types."""
     if kind in ("F16", "F32"):
         _convert(folder, out / FILE, half=kind == "F16")
         return
-    _convert(folder, half := out / "half.gguf", half=True)
-    if subprocess.run(["llama-quantize", half, out / FILE, kind], check=False).returncode:
+    unquantized = out / "half.gguf"
+    _convert(folder, unquantized, half=True)
+    if subprocess.run(["llama-quantize", unquantized, out / FILE, kind], check=False).returncode:
         raise SetupError(f"llama-quantize could not make a {kind} file. Its output is in the build worker's log.")
-    half.unlink()
+    unquantized.unlink()
 
 
 def _convert(folder: Path, target: Path, half: bool) -> None:
-    """Norms stay in float32."""
     config = read_json(folder / "config.json")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if config.get("model_type") != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
         raise NotApplicable(f"{folder}: only Llama models with unscaled RoPE can be written as GGUF here.")
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(float(rope.get("rope_theta") or config["rope_theta"]))
     _add_tokenizer(writer, folder, config)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for file in sorted(folder.glob("*.safetensors")):
-        for name, tensor in load_file(file).items():
-            if count := heads.get(name.split(".")[-2]):
-                # transformers rotates a head's two halves against each other, and llama.cpp neighbouring pairs.
-                tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-            values = tensor.to(torch.float16 if half and tensor.ndim > 1 else torch.float32).numpy()
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
+    _add_tensors(writer, folder, config, half)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
+def _add_tensors(writer: Any, folder: Path, config: dict[str, Any], half: bool) -> None:
+    """Norms stay in float32."""
+    rotated_heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for file in sorted(folder.glob("*.safetensors")):
+        for name, tensor in load_file(file).items():
+            module = name.split(".")[-2]
+            if heads := rotated_heads.get(module):
+                # transformers rotates a head's two halves against each other, and llama.cpp neighbouring pairs.
+                tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+            dtype = torch.float16 if half and tensor.ndim > 1 else torch.float32
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.to(dtype).numpy())
+
+
 def _add_tokenizer(writer: Any, folder: Path, config: dict[str, Any]) -> None:
     tokenizer = read_json(folder / "tokenizer.json")
     splitter = tokenizer["pre_tokenizer"] or {}
     steps = tuple(step.get("type") for step in splitter.get("pretokenizers", [splitter]))
-    rules = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}.get(steps)
-    if rules is None:
+    if steps not in _PRE_TOKENIZERS:
         raise NotApplicable(f"{folder}: only GPT-2's and SmolLM's kinds of tokenizer can be written as GGUF here.")
     pieces = {token: (text, gguf.TokenType.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
     for added in tokenizer["added_tokens"]:
@@ -72,13 +78,15 @@ def _add_tokenizer(writer: Any, folder: Path, config: dict[str, Any]) -> None:
         pieces[added["id"]] = (added["content"], kind)
     rows = [pieces.get(token, (f"[PAD{token}]", gguf.TokenType.UNUSED)) for token in range(config["vocab_size"])]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(rules)
+    writer.add_tokenizer_pre(_PRE_TOKENIZERS[steps])
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([kind for _, kind in rows])
-    writer.add_add_bos_token(bool((tokenizer["post_processor"] or {}).get("special_tokens")))
+    post_processor = tokenizer["post_processor"] or {}
+    writer.add_add_bos_token(bool(post_processor.get("special_tokens")))
     # The merges, the chat template, and the first and end tokens.
     special = gguf.SpecialVocab(folder, load_merges=True)
     # llama.cpp stops at three kinds of token, and would run past an end token that only generation_config.json names.
-    ends = [token for token in end_tokens(folder, load_config(folder)) if token != special.special_token_ids.get("eos")]
-    special.special_token_ids |= dict(zip(("eot", "eom"), ends, strict=False))
+    eos = special.special_token_ids.get("eos")
+    other_ends = [token for token in end_tokens(folder, load_config(folder)) if token != eos]
+    special.special_token_ids |= dict(zip(("eot", "eom"), other_ends, strict=False))
     special.add_to_gguf(writer, quiet=True)

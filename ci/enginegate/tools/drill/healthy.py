@@ -16,7 +16,6 @@ from enginegate.tools.drill.trial import Trial
 _DENSE = ("mini-llama", "mini-phi", "mini-phi3", "mini-gpt2", "mini-gptj", "mini-glm")
 _ROUTED = ("mini-mixtral", "mini-phimoe")
 _HALF = ("float16", "bfloat16")
-# Of every 20 runs, so many are of each kind.
 _KINDS = {
     "smollm2": 2,
     "onnx": 3,
@@ -28,9 +27,16 @@ _KINDS = {
     "changed": 1,
     "plain": 3,
 }
-# Each GGUF type, and the nearest recipe of its width.
+"""Of every 20 runs, so many are of each kind."""
+_KIND_STRIDE = 7
+"""Steps through those 20. It shares no factor with 20, so it meets each once, and a short drill gets several kinds."""
+_LAYOUTS = {"mini-llama": ({"tp": 2}, {"pp": 2}), "mini-mixtral": ({"pp": 2}, {"tp": 2}, {"tp": 2, "ep": 2})}
+"""The ways in which a split run may lay out these models."""
+_OTHER_LAYOUTS = ({"tp": 2},)
 _GGUF_TYPES = {"F16": None, "Q8_0": "int8_wo", "Q4_0": "int4_awq"}
+"""Each GGUF type, and the nearest recipe of its width."""
 _RUNS_TO_A_SERVED_ROUND = 100
+"""For each so many healthy runs begun, llama-server serves two models in each GGUF type."""
 _ON_VLLM = (
     ("pythia-14m", "float32"),
     (SMOLLM2, "bfloat16"),
@@ -55,18 +61,19 @@ _ON_LLAMA_SERVER = (
 
 
 def healthy_runs(count: int, seed: int) -> Iterator[Trial]:
-    """Run n is the same whatever the count, and every run has a seed of its own."""
+    """Runs of the kinds in `_KINDS`. Run n is the same whatever the count, and every run has a seed of its own."""
     kinds = [kind for kind, share in _KINDS.items() for _ in range(share)]
     # SmolLM2 runs as it does under each planted defect, so a catch there is not the setting's doing.
-    planted = dict.fromkeys((t.feature, t.settings) for t in DEFECTS if t.model_name == SMOLLM2)
-    twins = iter([*planted] * count)
+    planted = dict.fromkeys((trial.feature, trial.settings) for trial in DEFECTS if trial.model_name == SMOLLM2)
+    twins = itertools.cycle(planted)
     for number in range(count):
-        kind, draw = kinds[number * 7 % len(kinds)], random.Random(f"{seed} {number}")
+        kind = kinds[number * _KIND_STRIDE % len(kinds)]
+        draw = random.Random(f"{seed} {number}")
         if kind == "smollm2":
             feature, settings = next(twins)
             trial = Trial(name="", model_name=SMOLLM2, model=MODELS[SMOLLM2], settings=settings, feature=feature)
         else:
-            trial = _draw(kind, draw)
+            trial = _draw_supported(kind, draw)
         yield replace(trial, name=f"healthy{number}-{kind}", seed=draw.randrange(2**31))
 
 
@@ -116,38 +123,47 @@ def runs_on_servers(count: int, seed: int) -> Iterator[Trial]:
         yield replace(trial, name=f"healthy{number}-{trial.name}", seed=draw.randrange(2**31))
 
 
-def _draw(kind: str, draw: random.Random) -> Trial:
+def _draw_supported(kind: str, draw: random.Random) -> Trial:
+    """Draw runs of this kind until the torch backend supports one."""
     while True:
-        name = draw.choice(_ROUTED if kind == "routed" else (*_DENSE, "pythia-14m"))
-        settings: dict[str, Any] = {
-            "dtype": draw.choice(("float32", *_HALF, *_HALF)),
-            "attention": draw.choice(("fused", "fused", "eager")),
-            "beams": draw.choice((1, 2, 4)),
-            "max_batch_size": draw.choice((3, 8, 16, 16)),
-            "prefill_chunk": draw.choice((0, 0, 48)),
-        }
-        how: dict[str, Any] = {}
-        if kind == "onnx":
-            name, settings["dtype"] = draw.choice(("mini-llama", "mini-gpt2", "pythia-14m")), "float32"
-            settings["attention"] = "fused"
-            how = {"alteration": "enginegate.tools.drill.arithmetic:onnx_runtime", "arithmetic": "ONNX Runtime"}
-        elif kind == "compiled":
-            name, settings["dtype"], settings["attention"] = draw.choice(_DENSE[:2]), draw.choice(_HALF), "fused"
-            how = {"alteration": "enginegate.tools.drill.arithmetic:compiled", "arithmetic": "torch.compile"}
-        elif kind == "split":
-            name = draw.choice(("mini-llama", "mini-phi", "mini-mixtral", "pythia-14m"))
-            layouts = {"mini-llama": ({"tp": 2}, {"pp": 2}), "mini-mixtral": ({"pp": 2}, {"tp": 2}, {"tp": 2, "ep": 2})}
-            settings |= draw.choice(layouts.get(name, ({"tp": 2},)))
-        elif kind == "quantized":
-            settings["quant"] = draw.choice(("fp8", "fp8", "int8_wo", "int8_sq", "int4_awq"))
-            settings["kv_cache"] = draw.choice((None, "fp8")) if name != "pythia-14m" else None
-        elif kind == "adapters":
-            settings |= {"lora": 3, "quant": draw.choice((None, "fp8"))}
-        elif kind == "changed":
-            name = draw.choice(("mini-llama", "mini-phi", "pythia-14m"))
-            how = {"edit": draw.choice(("resharded", "permuted", "widened"))}
-        if name == "pythia-14m":
-            settings["dtype"] = "float32"  # in half precision its gate is blind, which the tests show
-        chosen = Settings(**settings)
-        if not TORCH.unsupported(shape_of(MODELS[name]), chosen):
-            return Trial(name="", model_name=name, model=MODELS[name], settings=chosen, **how)
+        trial = _draw(kind, draw)
+        if not TORCH.unsupported(shape_of(trial.model), trial.settings):
+            return trial
+
+
+def _draw(kind: str, draw: random.Random) -> Trial:
+    """A random model and settings, changed to suit the kind. A seed's runs depend on the order of these draws."""
+    name = draw.choice(_ROUTED if kind == "routed" else (*_DENSE, "pythia-14m"))
+    settings: dict[str, Any] = {
+        "dtype": draw.choice(("float32", *_HALF, *_HALF)),
+        "attention": draw.choice(("fused", "fused", "eager")),
+        "beams": draw.choice((1, 2, 4)),
+        "max_batch_size": draw.choice((3, 8, 16, 16)),
+        "prefill_chunk": draw.choice((0, 0, 48)),
+    }
+    how: dict[str, Any] = {}
+    if kind == "onnx":
+        name = draw.choice(("mini-llama", "mini-gpt2", "pythia-14m"))
+        settings["dtype"] = "float32"
+        settings["attention"] = "fused"
+        how = {"alteration": "enginegate.tools.drill.arithmetic:onnx_runtime", "arithmetic": "ONNX Runtime"}
+    elif kind == "compiled":
+        name = draw.choice(("mini-llama", "mini-phi"))
+        settings["dtype"] = draw.choice(_HALF)
+        settings["attention"] = "fused"
+        how = {"alteration": "enginegate.tools.drill.arithmetic:compiled", "arithmetic": "torch.compile"}
+    elif kind == "split":
+        name = draw.choice(("mini-llama", "mini-phi", "mini-mixtral", "pythia-14m"))
+        settings |= draw.choice(_LAYOUTS.get(name, _OTHER_LAYOUTS))
+    elif kind == "quantized":
+        settings["quant"] = draw.choice(("fp8", "fp8", "int8_wo", "int8_sq", "int4_awq"))
+        settings["kv_cache"] = draw.choice((None, "fp8")) if name != "pythia-14m" else None
+    elif kind == "adapters":
+        settings["lora"] = 3
+        settings["quant"] = draw.choice((None, "fp8"))
+    elif kind == "changed":
+        name = draw.choice(("mini-llama", "mini-phi", "pythia-14m"))
+        how = {"edit": draw.choice(("resharded", "permuted", "widened"))}
+    if name == "pythia-14m":
+        settings["dtype"] = "float32"  # in half precision its gate is blind, which the tests show
+    return Trial(name="", model_name=name, model=MODELS[name], settings=Settings(**settings), **how)

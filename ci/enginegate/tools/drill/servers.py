@@ -18,12 +18,13 @@ _VLLM_ENVIRONMENT = (
 
 
 def vllm_command(model: str, *flags: str) -> tuple[str, ...]:
-    """With the placeholders of a suite's `command`."""
+    """The command that serves the model with vLLM, with the placeholders of a suite's `command`."""
     where = ("--host", "{host}", "--port", "{port}")
     return ("env", *_VLLM_ENVIRONMENT, "vllm", "serve", model, *where, "--enforce-eager", *flags)
 
 
 def vllm_server(settings: Settings) -> Server:
+    """vLLM, serving a case's model with these settings."""
     flags = ["--dtype", "{dtype}", "--served-model-name", "{name}", "--max-num-seqs", "{max_batch_size}"]
     if settings.prefill_chunk:
         flags += ["--enable-chunked-prefill", "--max-num-batched-tokens", "{prefill_chunk}"]
@@ -32,6 +33,7 @@ def vllm_server(settings: Settings) -> Server:
 
 
 def llama_server(file: Path, name: str, settings: Settings) -> Server:
+    """llama.cpp's server, serving a GGUF file under this name."""
     command = ["llama-server", "--host", "{host}", "--port", "{port}", "--ctx-size", "2048"]
     command += ["--model", str(file), "--alias", name]
     if settings.prefill_chunk:

@@ -2,8 +2,9 @@
 
 import json
 import math
+import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,11 +15,18 @@ from enginegate.tools.drill.trial import TrialResult
 
 SCHEMA = 1
 LEAST_CAUGHT = 0.95
+"""A drill fails if the gates catch less than this share of its defects."""
+_BOUND_TAIL = 0.05
+"""The false-alarm rate is bounded with 95% confidence."""
+_BISECTIONS = 40
+_COUNTED_WITHOUT_NUMBER = ("beams", "max_", "prefill", "lora")
+"""The parts of a settings label that count as one feature, whatever number follows."""
 
 
 def save(results: Sequence[TrialResult], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    (out / "drill.json").write_text(json.dumps({"schema": SCHEMA, "runs": list(map(asdict, results))}, indent=1))
+    stored = {"schema": SCHEMA, "runs": [asdict(result) for result in results]}
+    (out / "drill.json").write_text(json.dumps(stored, indent=1))
     (out / "drill.md").write_text(markdown(results), encoding="utf-8")
 
 
@@ -33,72 +41,111 @@ def load(path: Path) -> list[TrialResult]:
 
 
 def exit_code(results: Sequence[TrialResult]) -> ExitCode:
+    """Failed on a false alarm or too few catches. Otherwise there is no verdict if a run broke or none ran."""
     planted, healthy = _split(results)
-    if _alarms(healthy) or _alarms(planted) < LEAST_CAUGHT * sum(r.outcome != "broke" for r in planted):
+    judged = [run for run in planted if run.outcome != "broke"]
+    if _alarms(healthy) or _alarms(planted) < LEAST_CAUGHT * len(judged):
         return ExitCode.FAILED
-    unknown = not planted + healthy or any(result.outcome == "broke" for result in results)
-    return ExitCode.NO_VERDICT if unknown else ExitCode.PASSED
+    nothing_ran = not planted and not healthy
+    if nothing_ran or any(result.outcome == "broke" for result in results):
+        return ExitCode.NO_VERDICT
+    return ExitCode.PASSED
 
 
 def markdown(results: Sequence[TrialResult]) -> str:
     planted, healthy = _split(results)
     lines = []
     if planted:
-        lines += [_row("Defect", "Model", "Settings", "Caught by", *RIVALS), _row(*["---"] * (4 + len(RIVALS)))]
-        for run in planted:
-            ours = f"{run.gate} ({run.check})" if run.outcome == "alarm" else f"**missed** ({run.outcome})"
-            theirs = [("caught" if run.rivals[name] else "missed") if run.rivals else "" for name in RIVALS]
-            lines.append(_row(str(run.defect), run.model, run.settings, ours, *theirs))
-        lines += [_row("**Caught**", "", "", f"**{_alarms(planted)} of {len(planted)}**", *_rivals(planted)), ""]
+        lines += _defect_lines(planted)
     if healthy:
-        decided = [run for run in healthy if run.outcome in ("alarm", "quiet")]
-        lines += [_row("Healthy runs", "Count", "False alarms", *RIVALS), _row(*["---"] * (3 + len(RIVALS)))]
-        lines += [_row("all with a verdict", str(len(decided)), str(_alarms(decided)), *_rivals(decided)), ""]
-        others = Counter(run.outcome for run in healthy)
-        lines.append(
-            f"The false-alarm rate is below {upper_bound(_alarms(decided), len(decided)):.1%} (95% confidence). "
-            f"{others['inconclusive']} more runs were inconclusive and {others['broke']} broke. "
-            f"No slice reached more than {max(run.closest for run in healthy):.0%} of its limit.\n"
-        )
-        mixes = {
-            "Models": Counter(run.model.split()[0] for run in decided),
-            "Precisions": Counter(run.settings.split("-")[0] for run in decided),
-            "Devices": Counter(run.device for run in decided),
-            "Arithmetic": Counter(run.arithmetic for run in decided),
-            "Features": Counter(
-                part.rstrip("0123456789") if part.startswith(("beams", "max_", "prefill", "lora")) else part
-                for run in decided
-                for part in run.settings.split("-")[1:]
-            ),
-        }
-        lines += [
-            f"- {name}: {', '.join(f'{key} {n}' for key, n in mix.most_common())}" for name, mix in mixes.items() if mix
-        ]
+        lines += _healthy_lines(healthy)
     return "\n".join(lines).strip() + "\n"
 
 
 def upper_bound(alarms: int, runs: int) -> float:
-    """Clopper and Pearson's one-sided 95% bound, by bisection."""
-    low, high = 0.0, 1.0
-    for _ in range(40):
+    """Clopper and Pearson's one-sided 95% bound on the rate of alarms, by bisection."""
+    low = 0.0
+    high = 1.0
+    for _ in range(_BISECTIONS):
         rate = (low + high) / 2
-        at_most = sum(math.comb(runs, n) * rate**n * (1 - rate) ** (runs - n) for n in range(alarms + 1))
-        low, high = (rate, high) if at_most > 0.05 else (low, rate)
+        chance_of_so_few = sum(math.comb(runs, n) * rate**n * (1 - rate) ** (runs - n) for n in range(alarms + 1))
+        if chance_of_so_few > _BOUND_TAIL:
+            low = rate
+        else:
+            high = rate
     return high
 
 
+def _defect_lines(planted: Sequence[TrialResult]) -> list[str]:
+    lines = _heading("Defect", "Model", "Settings", "Caught by", *RIVALS)
+    for run in planted:
+        caught_by = f"{run.gate} ({run.check})" if run.outcome == "alarm" else f"**missed** ({run.outcome})"
+        rivals = [_rival_cell(run, name) for name in RIVALS]
+        lines.append(_row(str(run.defect), run.model, run.settings, caught_by, *rivals))
+    lines.append(_row("**Caught**", "", "", f"**{_alarms(planted)} of {len(planted)}**", *_rival_totals(planted)))
+    lines.append("")
+    return lines
+
+
+def _healthy_lines(healthy: Sequence[TrialResult]) -> list[str]:
+    decided = [run for run in healthy if run.outcome in ("alarm", "quiet")]
+    outcomes = Counter(run.outcome for run in healthy)
+    lines = _heading("Healthy runs", "Count", "False alarms", *RIVALS)
+    lines.append(_row("all with a verdict", str(len(decided)), str(_alarms(decided)), *_rival_totals(decided)))
+    lines.append("")
+    lines.append(
+        f"The false-alarm rate is below {upper_bound(_alarms(decided), len(decided)):.1%} (95% confidence). "
+        f"{outcomes['inconclusive']} more runs were inconclusive and {outcomes['broke']} broke. "
+        f"No slice reached more than {max(run.closest for run in healthy):.0%} of its limit.\n"
+    )
+    mixes = {
+        "Models": Counter(run.model.split()[0] for run in decided),
+        "Precisions": Counter(run.settings.split("-")[0] for run in decided),
+        "Devices": Counter(run.device for run in decided),
+        "Arithmetic": Counter(run.arithmetic for run in decided),
+        "Features": Counter(feature for run in decided for feature in _features(run)),
+    }
+    for title, mix in mixes.items():
+        if mix:
+            counts = ", ".join(f"{name} {count}" for name, count in mix.most_common())
+            lines.append(f"- {title}: {counts}")
+    return lines
+
+
+def _features(run: TrialResult) -> Iterator[str]:
+    """The parts of the run's settings label that follow its precision."""
+    for part in run.settings.split("-")[1:]:
+        yield part.rstrip(string.digits) if part.startswith(_COUNTED_WITHOUT_NUMBER) else part
+
+
 def _split(results: Sequence[TrialResult]) -> tuple[list[TrialResult], list[TrialResult]]:
+    """Of the runs that were applicable, those with a planted defect and the healthy ones."""
     ran = [result for result in results if result.outcome != "not applicable"]
-    return [result for result in ran if result.defect], [result for result in ran if not result.defect]
+    planted = [result for result in ran if result.defect]
+    healthy = [result for result in ran if not result.defect]
+    return planted, healthy
 
 
 def _alarms(results: Sequence[TrialResult]) -> int:
     return sum(result.outcome == "alarm" for result in results)
 
 
-def _rivals(results: Sequence[TrialResult]) -> list[str]:
+def _rival_cell(run: TrialResult, rival: str) -> str:
+    if not run.rivals:
+        return ""
+    return "caught" if run.rivals[rival] else "missed"
+
+
+def _rival_totals(results: Sequence[TrialResult]) -> list[str]:
+    """For each other kind of check, how often it raised an alarm."""
     asked = [result.rivals for result in results if result.rivals]
-    return [f"{sum(rivals[name] for rivals in asked)} of {len(asked)}" if asked else "" for name in RIVALS]
+    if not asked:
+        return [""] * len(RIVALS)
+    return [f"{sum(alarms[name] for alarms in asked)} of {len(asked)}" for name in RIVALS]
+
+
+def _heading(*titles: str) -> list[str]:
+    return [_row(*titles), _row(*("---" for _ in titles))]
 
 
 def _row(*cells: str) -> str:

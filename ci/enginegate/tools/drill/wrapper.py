@@ -14,11 +14,17 @@ from enginegate.contract import Job
 
 
 class Patches(contextlib.ExitStack):
+    """What an alteration is given: the parts of a loaded engine, and ways to change them until it is closed."""
+
     def __init__(self, engine: TorchEngine, folder: Path) -> None:
         super().__init__()
-        self.engine, self.runner, self.model, self.folder = engine, engine.runner, engine.runner.model, folder
+        self.engine = engine
+        self.runner = engine.runner
+        self.model = engine.runner.model
+        self.folder = folder
 
     def set(self, owner: Any, name: str, value: Any) -> None:
+        """Replace an attribute."""
         self.enter_context(mock.patch.object(owner, name, value))
 
     def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -26,9 +32,11 @@ class Patches(contextlib.ExitStack):
         original = getattr(owner, name)
 
         def decorate(function: Callable[..., Any]) -> None:
-            self.set(
-                owner, name, functools.wraps(original)(lambda *args, **kwargs: function(original, *args, **kwargs))
-            )
+            @functools.wraps(original)
+            def replacement(*arguments: Any, **options: Any) -> Any:
+                return function(original, *arguments, **options)
+
+            self.set(owner, name, replacement)
 
         return decorate
 
@@ -38,6 +46,8 @@ class Patches(contextlib.ExitStack):
 
 
 class AlteredBackend(TorchBackend):
+    """Hands each engine that it loads to an alteration: a function of `Patches`, named as `module:function`."""
+
     def __init__(self, alteration: str) -> None:
         self._alter = pkgutil.resolve_name(alteration)
 

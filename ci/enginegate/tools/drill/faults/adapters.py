@@ -7,6 +7,9 @@ import torch
 
 from enginegate.tools.drill.wrapper import Patches
 
+_LARGEST_SOUND_BATCH = 4
+"""`first_slot_for_all` shows only above this."""
+
 
 def _after_loading(patches: Patches, change: Callable[[str, Any, str], None]) -> None:
     """Call `change(module name, LoRA layer, slot)` on each layer of each adapter that is loaded."""
@@ -21,18 +24,27 @@ def _after_loading(patches: Patches, change: Callable[[str, Any, str], None]) ->
 
 
 def rslora_flag_ignored(patches: Patches) -> None:
-    _after_loading(patches, lambda _, layer, slot: layer.scaling.update({slot: layer.lora_alpha[slot] / layer.r[slot]}))
+    def scale_by_rank(name: str, layer: Any, slot: str) -> None:
+        layer.scaling[slot] = layer.lora_alpha[slot] / layer.r[slot]
+
+    _after_loading(patches, scale_by_rank)
 
 
 def adapter_mlp_dropped(patches: Patches) -> None:
-    _after_loading(patches, lambda name, layer, slot: layer.scaling.update({slot: 0} if ".mlp." in name else {}))
+    def silence_mlp(name: str, layer: Any, slot: str) -> None:
+        if ".mlp." in name:
+            layer.scaling[slot] = 0
+
+    _after_loading(patches, silence_mlp)
 
 
 def fused_adapter_cut_whole(patches: Patches) -> None:
     """Each of two ranks reads its contiguous half of the stacked B matrix as its own Q, K and V."""
     config = patches.model.config
-    head = config.hidden_size // config.num_attention_heads
-    sizes = [heads * head // 2 for heads in (config.num_attention_heads, *[config.num_key_value_heads] * 2)]
+    head_width = config.hidden_size // config.num_attention_heads
+    query_rows = config.num_attention_heads * head_width // 2
+    key_rows = config.num_key_value_heads * head_width // 2
+    sizes = [query_rows, key_rows, key_rows]
 
     def miscut(_: str, layer: Any, slot: str) -> None:
         weight = layer.lora_B[slot].weight
@@ -45,16 +57,21 @@ def fused_adapter_cut_whole(patches: Patches) -> None:
 def first_slot_for_all(patches: Patches) -> None:
     @patches.around(patches.runner.adapters, "applied")
     def _(applied: Any, rows: list[Any]) -> Any:
-        first = next(filter(None, rows), None)
-        return applied([row and first for row in rows] if len(rows) > 4 else rows)
+        if len(rows) > _LARGEST_SOUND_BATCH:
+            first = next(filter(None, rows), None)
+            rows = [first if adapter else None for adapter in rows]
+        return applied(rows)
 
 
 def adapter_map_memoized(patches: Patches) -> None:
-    """As a CUDA graph keyed by batch size alone would replay it."""
+    """A batch gets the adapters of the first batch of its size, as a CUDA graph keyed by size alone would replay it."""
     captured: dict[int, list[Any]] = {}
-    patches.around(patches.runner.adapters, "applied")(
-        lambda applied, rows: applied(captured.setdefault(len(rows), rows) if len(rows) > 1 else rows)
-    )
+
+    @patches.around(patches.runner.adapters, "applied")
+    def _(applied: Any, rows: list[Any]) -> Any:
+        if len(rows) > 1:
+            rows = captured.setdefault(len(rows), rows)
+        return applied(rows)
 
 
 def evicted_slot_keeps_weights(patches: Patches) -> None:
@@ -65,5 +82,6 @@ def evicted_slot_keeps_weights(patches: Patches) -> None:
     def _(hold: Any, adapters: list[Any]) -> None:
         for adapter in filter(None, adapters):
             if adapter not in slots.held and len(slots.held) == patches.runner.settings.adapter_slots:
-                slots.held[adapter] = slots.held.popitem(last=False)[1]
+                _evicted, slot = slots.held.popitem(last=False)
+                slots.held[adapter] = slot
         hold(adapters)

@@ -9,61 +9,74 @@ from enginegate.backends.torch.cache import PrefixCache, StoredKvCache
 from enginegate.contract import BLOCK_TOKENS
 from enginegate.tools.drill.wrapper import Patches
 
+_SOUND_CACHE_TOKENS = 384
+"""`kv_scale_stride` shows only in the rows of a batch that start beyond this many cached tokens."""
+
 
 def kv_decode_unscaled(patches: Patches) -> None:
     @patches.around(StoredKvCache, "encode")
     def _(encode: Any, cache: StoredKvCache, states: torch.Tensor, scale: torch.Tensor) -> Any:
-        return encode(cache, states, torch.ones_like(scale) if states.shape[-2] == 1 else scale)
+        decoding = states.shape[-2] == 1
+        return encode(cache, states, torch.ones_like(scale) if decoding else scale)
 
 
 def kv_scales_ignored(patches: Patches) -> None:
-    for name in ("encode", "decode"):
-        patches.around(StoredKvCache, name)(
-            lambda code, cache, states, scale: code(cache, states, torch.ones_like(scale))
-        )
+    _drop_scale(patches, "encode")
+    _drop_scale(patches, "decode")
 
 
 def kv_not_descaled(patches: Patches) -> None:
-    patches.around(StoredKvCache, "decode")(
-        lambda decode, cache, codes, scale: decode(cache, codes, torch.ones_like(scale))
-    )
+    _drop_scale(patches, "decode")
+
+
+def _drop_scale(patches: Patches, method_name: str) -> None:
+    @patches.around(StoredKvCache, method_name)
+    def _(method: Any, cache: StoredKvCache, states: torch.Tensor, scale: torch.Tensor) -> Any:
+        return method(cache, states, torch.ones_like(scale))
 
 
 def kv_scale_stride(patches: Patches) -> None:
+    """The later rows of a busy cache are read with the scale of the layer before."""
     scales = [scale for pair in patches.runner.scales.values() for scale in pair]
 
     @patches.around(StoredKvCache, "decode")
     def _(decode: Any, cache: StoredKvCache, codes: torch.Tensor, scale: torch.Tensor) -> Any:
-        states, first_wrong = decode(cache, codes, scale), 384 // codes.shape[-2] + 1
-        neighbour = scales[[other is scale for other in scales].index(True) - 2]
-        states[first_wrong:] *= neighbour / scale
+        states = decode(cache, codes, scale)
+        first_wrong_row = _SOUND_CACHE_TOKENS // codes.shape[-2] + 1
+        place = [other is scale for other in scales].index(True)
+        neighbour = scales[place - 2]  # each layer has two
+        states[first_wrong_row:] *= neighbour / scale
         return states
 
 
 def kv_reused_scaled_twice(patches: Patches) -> None:
     coder = patches.runner.new_cache()
 
+    def scaled_again(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        return coder.encode(coder.decode(codes, scale) * scale, scale)
+
     @patches.around(PrefixCache, "find")
     def _(find: Any, *arguments: Any) -> Any:
-        return (
-            [
-                tuple(
-                    coder.encode(coder.decode(codes, scale) * scale, scale)
-                    for codes, scale in zip(pair, scales, strict=True)
-                )
-                for pair, scales in zip(find(*arguments), patches.runner.scales.values(), strict=False)
-            ]
-            if patches.runner.scales
-            else find(*arguments)
-        )
+        found = find(*arguments)
+        if not patches.runner.scales:
+            return found
+        layers = zip(found, patches.runner.scales.values(), strict=False)
+        return [
+            (scaled_again(keys, key_scale), scaled_again(values, value_scale))
+            for (keys, values), (key_scale, value_scale) in layers
+        ]
 
 
 def prefix_key_lacks_adapter(patches: Patches) -> None:
+    def without_variant(method: Any, cache: PrefixCache, variant: object, *rest: Any) -> Any:
+        return method(cache, None, *rest)
+
     for name in ("find", "keep"):
-        patches.around(PrefixCache, name)(lambda method, cache, _, *rest: method(cache, None, *rest))
+        patches.around(PrefixCache, name)(without_variant)
 
 
 def foreign_block_restored(patches: Patches) -> None:
+    """On every second hit, the last block that is restored is another prompt's."""
     hits = itertools.count(1)
 
     @patches.around(PrefixCache, "find")
@@ -110,7 +123,8 @@ def chunk_sees_only_previous(patches: Patches) -> None:
     @patches.around(patches.runner, "forward")
     def _(forward: Any, adapters: Any, **inputs: Any) -> Any:
         if "attention_mask" not in inputs:
-            start, tokens = inputs["past_key_values"].get_seq_length(), inputs["input_ids"]
+            start = inputs["past_key_values"].get_seq_length()
+            tokens = inputs["input_ids"]
             positions = torch.arange(start + tokens.shape[1], device=tokens.device)[None]
             inputs["attention_mask"] = (positions >= start - patches.runner.settings.prefill_chunk).long()
         return forward(adapters, **inputs)

@@ -9,7 +9,10 @@ from enginegate.tools.drill.wrapper import Patches
 
 _ACCUMULATOR_BITS = 4
 _ACCUMULATED_KEYS = 16
+"""How many keys' values are added to the running sum between two roundings."""
 _TRAINED_LENGTH = 256
+"""The defects of long contexts start beyond this."""
+_LARGE_BATCH = 15
 
 
 def attention_sum_loses_bits(patches: Patches) -> None:
@@ -22,8 +25,9 @@ def attention_sum_loses_bits(patches: Patches) -> None:
             return attend(queries, keys, values, **options)
         total = torch.zeros((), device=values.device)
         for start in range(0, length, _ACCUMULATED_KEYS):
+            positions = slice(start, start + _ACCUMULATED_KEYS)
             block = torch.zeros_like(values)
-            block[..., start : start + _ACCUMULATED_KEYS, :] = values[..., start : start + _ACCUMULATED_KEYS, :]
+            block[..., positions, :] = values[..., positions, :]
             mantissa, exponent = torch.frexp(total + attend(queries, keys, block, **options).float())
             total = torch.ldexp((mantissa * 2**_ACCUMULATOR_BITS).round(), exponent - _ACCUMULATOR_BITS)
         return total.to(values.dtype)
@@ -34,19 +38,26 @@ def large_batch_kernel(patches: Patches) -> None:
 
     @patches.around(functional, "scaled_dot_product_attention")
     def _(attend: Any, queries: torch.Tensor, *rest: Any, **options: Any) -> Any:
-        return attend(queries * 1.1 if len(queries) >= 15 else queries, *rest, **options)
+        if len(queries) >= _LARGE_BATCH:
+            queries = queries * 1.1
+        return attend(queries, *rest, **options)
 
 
 def ntk_keeps_old_keys(patches: Patches) -> None:
     """Past the trained length, decoding grows the rotary base as dynamic NTK does, and cached keys keep the old one."""
     (rotary,) = patches.modules("RotaryEmbedding")
-    original, pairs = rotary.inv_freq, len(rotary.inv_freq)
+    original = rotary.inv_freq
+    pairs = len(original)
 
     @patches.around(rotary, "forward")
     def _(forward: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> Any:
-        length = int(position_ids.max()) + 1 if hidden.shape[1] == 1 else 0
-        growth = max(1.0, 2 * length / _TRAINED_LENGTH - 1)
-        rotary.inv_freq = original / growth ** (torch.arange(pairs, device=original.device) / (pairs - 1))
+        decoding = hidden.shape[1] == 1
+        growth = 1.0
+        if decoding:
+            length = int(position_ids.max()) + 1
+            growth = max(1.0, 2 * length / _TRAINED_LENGTH - 1)
+        exponents = torch.arange(pairs, device=original.device) / (pairs - 1)
+        rotary.inv_freq = original / growth**exponents
         return forward(hidden, position_ids)
 
 
@@ -59,12 +70,17 @@ def routed_scale_omitted(patches: Patches) -> None:
 
 
 def _scale_experts(patches: Patches, factor: float) -> None:
-    for experts in patches.modules("SparseMoeBlock"):
-        patches.enter_context(experts.register_forward_hook(lambda _, __, output: output * factor))
+    def scale(block: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return output * factor
+
+    for block in patches.modules("SparseMoeBlock"):
+        patches.enter_context(block.register_forward_hook(scale))
 
 
 def raw_router_logits(patches: Patches) -> None:
+    def weigh_by_logits(router: Any, inputs: Any, output: Any) -> Any:
+        logits, _, chosen = output
+        return logits, logits.gather(1, chosen), chosen
+
     for router in patches.modules("Router"):
-        patches.enter_context(
-            router.register_forward_hook(lambda _, __, out: (out[0], out[0].gather(1, out[2]), out[2]))
-        )
+        patches.enter_context(router.register_forward_hook(weigh_by_logits))

@@ -7,12 +7,20 @@ from typing import Any
 from enginegate.contract import Request
 from enginegate.tools.drill.wrapper import Patches
 
+_WIDEST_SOUND_BEAM = 8
+"""`beam_flags_cleared` shows only above this width."""
+
 
 def _rewrite(patches: Patches, change: Callable[[Request], Request]) -> None:
-    patches.around(patches.engine, "admit")(lambda admit, request: admit(change(request)))
+    """Change each request as the engine takes it in."""
+
+    @patches.around(patches.engine, "admit")
+    def _(admit: Any, request: Request) -> Any:
+        return admit(change(request))
 
 
 def _discard(patches: Patches, **defaults: Any) -> None:
+    """Put these values in place of each request's own sampling settings."""
     _rewrite(patches, lambda request: replace(request, sampling=replace(request.sampling, **defaults)))
 
 
@@ -29,7 +37,13 @@ def seed_ignored(patches: Patches) -> None:
 
 
 def temperature_ignored(patches: Patches) -> None:
-    _rewrite(patches, lambda r: replace(r, sampling=replace(r.sampling, temperature=float(r.sampling.temperature > 0))))
+    """Any request that is not greedy is sampled at a temperature of 1."""
+
+    def change(request: Request) -> Request:
+        temperature = 1.0 if request.sampling.temperature > 0 else 0.0
+        return replace(request, sampling=replace(request.sampling, temperature=temperature))
+
+    _rewrite(patches, change)
 
 
 def end_token_ignored(patches: Patches) -> None:
@@ -42,7 +56,13 @@ def only_first_end_token(patches: Patches) -> None:
 
 def beam_flags_cleared(patches: Patches) -> None:
     """A finished beam goes on, up to a safety cap."""
-    _rewrite(patches, lambda r: replace(r, stop_tokens=(), max_tokens=r.max_tokens + 4) if r.beams > 8 else r)
+
+    def change(request: Request) -> Request:
+        if request.beams <= _WIDEST_SOUND_BEAM:
+            return request
+        return replace(request, stop_tokens=(), max_tokens=request.max_tokens + 4)
+
+    _rewrite(patches, change)
 
 
 def beam_scored_as_parent(patches: Patches) -> None:
@@ -53,12 +73,14 @@ def beam_scored_as_parent(patches: Patches) -> None:
         found = search(row)
         longest = max(len(output.tokens) for output in found.outputs)
         rescored = [
-            replace(o, cumulative_logprob=o.cumulative_logprob * len(o.tokens) / longest) for o in found.outputs
+            replace(output, cumulative_logprob=output.cumulative_logprob * len(output.tokens) / longest)
+            for output in found.outputs
         ]
-        return replace(found, outputs=tuple(sorted(rescored, key=lambda output: -output.cumulative_logprob)))
+        rescored.sort(key=lambda output: -output.cumulative_logprob)
+        return replace(found, outputs=tuple(rescored))
 
 
 def added_token_split(patches: Patches) -> None:
-    patches.around(patches.runner.tokenizer, "encode")(
-        lambda encode, text, **options: encode(text, split_special_tokens=True, **options)
-    )
+    @patches.around(patches.runner.tokenizer, "encode")
+    def _(encode: Any, text: str, **options: Any) -> Any:
+        return encode(text, split_special_tokens=True, **options)

@@ -16,6 +16,8 @@ def ten_times_slower(patches: Patches) -> None:
 
 
 def _stretch(patches: Patches, share: float) -> None:
+    """Make each batch take longer by this share of its own time."""
+
     @patches.around(patches.engine, "_generate")
     def _(generate: Callable[..., Any], *arguments: Any) -> Any:
         started = time.perf_counter()
