@@ -58,7 +58,9 @@ def _write_model(config: dict, out: Path, dtype: str) -> None:
         )
         for name, weight in model.named_parameters():
             # Logits as spread out as a trained model's, and layers that each add a little to the residual.
-            gain = 2.5 if "lm_head" in name else 0.25 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+            gain = 0.25 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+            if "lm_head" in name:
+                gain = 2.5
             if weight.ndim == 2:
                 weight.normal_(std=1 if "embed" in name else gain / weight.shape[1] ** 0.5)
     model.save_pretrained(out, max_shard_size="4GB")
@@ -68,13 +70,15 @@ def _write_model(config: dict, out: Path, dtype: str) -> None:
 def main(config: dict, scratch: Path, flags: list[str]) -> int:
     make_model(config, scratch / "model")
     os.sync()
-    rows, status = [], 0
+    rows = []
+    status = 0
     for name, settings in RUNS.items():
         command = ["enginegate", "check", str(scratch / "model"), "--backend=torch", f"--out={scratch / name}"]
         variables = os.environ | {"ENGINEGATE_CACHE": str(scratch / "store")}
         started = time.monotonic()
         status |= subprocess.run([sys.executable, "-m", *command, *settings, *flags], env=variables).returncode
-        seconds, stages = time.monotonic() - started, Counter[str]()
+        seconds = time.monotonic() - started
+        stages = Counter[str]()
         checks = json.loads((scratch / name / "summary.json").read_text())["cases"]
         for check in checks:
             stages.update(check.get("stages", {}))

@@ -22,7 +22,9 @@ from enginegate.report.results import Result
 from enginegate.report.runs import start_run
 
 CASES_IN_FILE = 200
-SECONDS, GIGABYTES, GROWTH = 20, 1.0, 1.5
+SECONDS = 20
+GIGABYTES = 1.0
+GROWTH = 1.5
 GATES = ("fidelity", "sampling", "stopping")
 
 
@@ -46,7 +48,9 @@ def plot(rng: random.Random) -> dict[str, object]:
 def check(number: int, rng: random.Random, foreign: bool) -> Result:
     """As large as a real one, with 3% red and 4% skipped."""
     (outcome,) = rng.choices(("passed", "failed", "errored", "skipped"), (93, 2, 1, 4))
-    suite, model, configuration = f"suite{number // 1000 % 5}", f"model-{number // 5 % 10}", f"fp16-v{number // 50}"
+    suite = f"suite{number // 1000 % 5}"
+    model = f"model-{number // 5 % 10}"
+    configuration = f"fp16-v{number // 50}"
     case = f"{suite}-{model}-{configuration}"
     message = {"passed": "", "skipped": "needs 2 GPUs"}.get(outcome, f"cause {'abcdef'[number % 6]}\n" + "log\n" * 300)
     figures = {name: rng.random() for name in ("error", "control", "sensitivity", "worst_ratio", "worst_limit")}
@@ -77,7 +81,9 @@ def check(number: int, rng: random.Random, foreign: bool) -> Result:
 
 
 def write_inputs(folder: Path, cases: int, foreign: bool) -> None:
-    rng, files, first = random.Random(0), cases // CASES_IN_FILE, start_run(["enginegate", "run"], Machine())
+    rng = random.Random(0)
+    files = cases // CASES_IN_FILE
+    first = start_run(["enginegate", "run"], Machine())
     for index in range(files):
         run = first.model_copy(update={"id": f"run{index}", "shard": (index + 1, files)}).finished()
         results = [check(index * CASES_IN_FILE + n, rng, foreign) for n in range(CASES_IN_FILE)]
@@ -92,7 +98,9 @@ def merge(folder: Path, cases: int, foreign: bool) -> tuple[float, float, float]
     command = [sys.executable, "-m", "enginegate", "report", str(folder / "in"), "--out", str(folder / "out")]
     started = time.monotonic()
     _, _, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    wall, cpu, peak = time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    wall = time.monotonic() - started
+    cpu = usage.ru_utime + usage.ru_stime
+    peak = usage.ru_maxrss * 1024 / 1e9
     with (folder / "out/summary.json").open() as summary:
         head = summary.read(1000)
     assert json.loads(head[head.index('"counts":') + 9 : head.index("}") + 1])["tests"] == cases
@@ -126,7 +134,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000, help="the largest merge")
     parser.add_argument("--foreign", action="store_true", help="cases with no facts, as other producers write them")
-    arguments, figures = parser.parse_args(), []
+    arguments = parser.parse_args()
+    figures = []
     for cases in (arguments.cases // 4, arguments.cases // 2, arguments.cases):
         with tempfile.TemporaryDirectory() as folder:
             figures.append(merge(Path(folder), cases, arguments.foreign))

@@ -38,7 +38,8 @@ def with_a_full_gpu(context: CaseContext) -> bool:
     """The engine's process takes all free memory, so the reference can start only once the engine has gone."""
     with context.session:
         engine = EngineHandle(context)
-        run, worker = engine.run(probes.ragged_batch()), engine.worker()
+        run = engine.run(probes.ragged_batch())
+        worker = engine.worker()
         worker.call("builtins:exec", FILL, timeout=60)
         outcome = ReferenceHandle(context).judge(run).outcome
         print(f"full GPU: {outcome}; the engine was {'kept' if worker.alive else 'released'}", flush=True)
@@ -53,7 +54,8 @@ def with_a_cap(context: CaseContext) -> bool:
         run = EngineHandle(context).run(probes.ragged_batch(), probes.evicted_adapters(context.artifacts.adapters))
         started = time.monotonic()
         verdict = ReferenceHandle(context).judge(run)
-        seconds, (offloaded, peak) = time.monotonic() - started, context.ask_reference(reference_worker.memory)
+        seconds = time.monotonic() - started
+        (offloaded, peak) = context.ask_reference(reference_worker.memory)
         print(f"cap {cap_gb} GB: offloaded {offloaded}, peak {peak / 1e9:.2f} GB, {verdict.outcome} in {seconds:.0f} s")
         print(f"  {verdict.findings[0]}", flush=True)
         return verdict.outcome == "passed" and offloaded == (cap_gb is not None)

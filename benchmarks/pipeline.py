@@ -29,7 +29,8 @@ from enginegate.plan.planner import cover_pairs
 from enginegate.plan.suite import read_catalogue
 
 HERE = Path(__file__).resolve().parent
-FAMILIES, MORE_FAMILIES = ("llama", "phi", "gpt2"), ("phi3", "glm")
+FAMILIES = ("llama", "phi", "gpt2")
+MORE_FAMILIES = ("phi3", "glm")
 PRECISIONS = ("float32", "float16", "bfloat16")
 RECIPES = ("int8_wo", "int8_sq", "int4_awq")
 PRETRAINED = "pythia-14m"
@@ -50,6 +51,8 @@ STEPS = {
 
 @dataclass(frozen=True)
 class Timed:
+    """One run's wall time, and the checks in its summary.json."""
+
     seconds: float
     checks: list[dict]
 
@@ -116,7 +119,8 @@ def run(scratch: Path, name: str, suites: Path, without: str, *flags: str, store
 
 def sampled(whole: dict[str, list[dict]], size: int) -> dict[str, list[dict]]:
     """From each suite in proportion, since quantized cases cost more."""
-    total, chance = sum(map(len, whole.values())), random.Random(0)
+    total = sum(map(len, whole.values()))
+    chance = random.Random(0)
     return {suite: chance.sample(cases, max(1, round(size * len(cases) / total))) for suite, cases in whole.items()}
 
 
@@ -141,12 +145,13 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many images set it, and the warm-up would then keep nothing
     subprocess.run([sys.executable, "-c", WARM_UP], check=True, capture_output=True)
     wide = not arguments.small
-    families = FAMILIES + MORE_FAMILIES * wide
+    families = FAMILIES + MORE_FAMILIES if wide else FAMILIES
     for family in families:  # as folders, like models that have been downloaded
         make_miniature(miniature_config(family), scratch / "models" / family)
     locate(read_catalogue(HERE.parent / "suites")[PRETRAINED])
     whole = matrices(families, wide)
-    suites, seconds = write_suites(scratch / "suites", scratch / "models", whole), {}
+    suites = write_suites(scratch / "suites", scratch / "models", whole)
+    seconds = {}
     fast = run(scratch, "enginegate", suites, "")
     describe_work(fast)
     again = run(scratch, "reuse", suites, "", "--reuse", store="enginegate")

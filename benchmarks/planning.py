@@ -17,7 +17,8 @@ AXES = {
     "max_batch_size": [1, 4, 16, 32, 64],
     "block_reuse": [True, False],
 }
-CASES_A_MODEL, REPEATS = 1000, 3
+CASES_A_MODEL = 1000
+REPEATS = 3
 
 
 def plan(suites: Path, tier: str) -> tuple[float, int]:

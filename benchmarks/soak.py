@@ -39,7 +39,8 @@ def processes(run: str) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            found += [process] * (process.environ().get("SOAK_RUN") == run)
+            if process.environ().get("SOAK_RUN") == run:
+                found.append(process)
     return found
 
 
@@ -81,15 +82,18 @@ def one_run(
     folder: Path, chance: random.Random, delay: float | None, engine: bool, jobs: int
 ) -> tuple[str | None, list[str], float]:
     """What was killed, what went wrong, and the seconds from the start of the journal to the end of make."""
-    run, out = f"soak{uuid.uuid4().hex[:8]}", folder / "reports/suites/soak"
+    run = f"soak{uuid.uuid4().hex[:8]}"
+    out = folder / "reports/suites/soak"
     for stale in ("reports", "store/v1/soak"):
         shutil.rmtree(folder / stale, ignore_errors=True)
     (folder / "finished").write_text("")
-    variables = {"SOAK_RUN": run, "SOAK_ENGINE": "1" * engine, "TMPDIR": str(folder / "tmp")}
+    variables = {"SOAK_RUN": run, "SOAK_ENGINE": "1" if engine else "", "TMPDIR": str(folder / "tmp")}
     variables["ENGINEGATE_CACHE"] = str(folder / "store")
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     variables["PYTHONPATH"] = os.pathsep.join([str(folder / "suites"), str(HERE.parent / "ci")])
-    before, problems, killed = set(Path("/dev/shm").glob("enginegate-*")), [], None
+    before = set(Path("/dev/shm").glob("enginegate-*"))
+    problems = []
+    killed = None
     make = subprocess.Popen(
         ["make", "soak", f"NOX={sys.executable} -m nox --no-venv", f"ARGS=--jobs={jobs}"],
         cwd=folder,
@@ -123,7 +127,8 @@ def one_run(
 def judge_report(folder: Path, out: Path, status: int, planned: int, jobs: int) -> list[str]:
     """The checks' own signatures say what really passed."""
     try:
-        results, summary = read_junit(out / "junit.xml"), json.loads((out / "summary.json").read_text())
+        results = read_junit(out / "junit.xml")
+        summary = json.loads((out / "summary.json").read_text())
     except (OSError, ValueError):
         return ["invalid report"]
     signed = (folder / "finished").read_text().splitlines()
@@ -133,7 +138,12 @@ def judge_report(folder: Path, out: Path, status: int, planned: int, jobs: int) 
     # The last to sign may have been killed before its result was written. With lanes, that holds for each.
     kept = set(signed[:-1]) <= passed if jobs == 1 else len(set(signed) - passed) <= jobs
     whole = len(results) == summary["counts"]["tests"] and kept
-    return ["false green"] * false_green + ["invalid report"] * (not whole)
+    faults = []
+    if false_green:
+        faults.append("false green")
+    if not whole:
+        faults.append("invalid report")
+    return faults
 
 
 def main() -> int:
@@ -143,7 +153,9 @@ def main() -> int:
     parser.add_argument("--engine", action="store_true", help="also load and judge a miniature at TP 2 in each run")
     parser.add_argument("--jobs", type=int, default=1, help="above 1, a killed controller may also be a lane")
     arguments = parser.parse_args()
-    chance, kills, faults = random.Random(arguments.seed), Counter[str](), Counter[str]()
+    chance = random.Random(arguments.seed)
+    kills = Counter[str]()
+    faults = Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "tmp").mkdir()

@@ -65,16 +65,22 @@ def llama(hidden: int | None, layers: int, dtype: str, models: Path) -> Model:
 
 
 class Trials:
+    """Takes measurements on one session, and keeps the verdict of each."""
+
     def __init__(self, session: Session, suites: Path, arguments: argparse.Namespace) -> None:
         model = llama(arguments.hidden, arguments.layers, arguments.dtype, arguments.keep or suites)
         settings = Settings(dtype=arguments.dtype)
         self._workload = WORKLOADS["smoke"].model_copy(update={"prompt_tokens": arguments.prompt_tokens})
         self._case = Case(id="mini", suite="", model_name="mini", model=model, shape=shape_of(model), settings=settings)
-        self._session, self._suites, self._arguments = session, suites, arguments
-        self.started, self.runs = time.monotonic(), []
+        self._session = session
+        self._suites = suites
+        self._arguments = arguments
+        self.started = time.monotonic()
+        self.runs = []
 
     def run(self, mode: str, engine: str) -> None:
-        started, budget = time.monotonic(), self._arguments.budget
+        started = time.monotonic()
+        budget = self._arguments.budget
         if started - self.started > self._arguments.seconds:
             return
         self._session.backend = TORCH
@@ -84,9 +90,10 @@ class Trials:
         if mode == "interleaved":
             speed.interleave(speed.side(), plain, "the plain engine", self._workload, seconds=2 * budget)
         else:
-            seconds = 0 if mode == "first" else budget / 2 if mode == "history" else budget
+            seconds = {"first": 0, "history": budget / 2}.get(mode, budget)
             speed.against_stored(workload=self._workload, seconds=seconds)
-        (measured,), seconds = speed.measurements, time.monotonic() - started
+        (measured,) = speed.measurements
+        seconds = time.monotonic() - started
         record = {"mode": mode, "engine": engine, "seconds": round(seconds, 2), "rounds": speed.rounds}
         self.runs.append(record | {"measurement": measured})
         worst = max(measured.comparisons.items(), key=lambda item: item[1].low, default=None)

@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from enginegate.errors import GateError, InputError, SetupError
 from enginegate.launch.leases import FOLDER_MODE, FOLDER_VARIABLE, Leases
-from enginegate.launch.process.signals import follow_parent, set_handlers
+from enginegate.launch.process.signals import follow_parent, handle_stop_signals
 from enginegate.plan.machine import Machine
 
 ENGINE_VARIABLE = "ENGINEGATE_CONTAINER"
@@ -187,7 +186,7 @@ def _run(command: Sequence[str]) -> int:
     print(shlex.join(command), flush=True)
     with subprocess.Popen(command) as process:
         # docker and podman pass a signal on to the container, where enginegate then writes its report.
-        set_handlers((signal.SIGINT, signal.SIGTERM), lambda *_: process.terminate())
+        handle_stop_signals(lambda *_: process.terminate())
         return process.wait()
 
 
