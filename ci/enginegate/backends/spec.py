@@ -94,6 +94,10 @@ class BackendSpec(ABC):
     def commands(self, job: Job) -> Sequence[str]:
         """What building and loading would run, for people to read."""
 
+    def known_wrong(self, shape: Shape, settings: Settings) -> str | None:
+        """Why such an engine runs but is known to fail its checks. `init` writes no case for it."""
+        return None
+
     def diagnosis(self) -> str | None:
         """For `doctor`: a worker's `module:function` that lists how the installed engine differs from what we use."""
         return None

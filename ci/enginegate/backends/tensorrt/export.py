@@ -18,7 +18,7 @@ _DENSE_EXPERTS = ("MixtralExperts", "PhimoeExperts")
 """The modules that are exported so that every expert runs on every token."""
 
 
-class _Step(torch.nn.Module):
+class _ExportedStep(torch.nn.Module):
     """A model whose inputs and outputs are all tensors. `past` is each layer's keys, then its values."""
 
     def __init__(self, model: Any) -> None:
@@ -95,7 +95,7 @@ def _trace(model: Any) -> tuple[torch.export.ExportedProgram, int]:
     token_sizes = {0: free, 1: free}
     cache_sizes = [{0: free, 2: free}] * len(cache)
     sizes = (token_sizes, token_sizes, token_sizes, {0: free}, cache_sizes)
-    program = torch.export.export(_Step(model).eval(), example, dynamic_shapes=sizes, strict=False)
+    program = torch.export.export(_ExportedStep(model).eval(), example, dynamic_shapes=sizes, strict=False)
     return program, len(cache) // 2
 
 

@@ -13,6 +13,8 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 _NO_PARALLEL_PLAN = ("gpt2", "gptj")
+_WRONG_STAGES = ("gpt_neox", "phi")
+"""transformers splits these into pipeline stages that give wrong output (docs/backends.md)."""
 _BEAMS_TO_CHECK = 4
 _HONOURED = frozenset(
     {
@@ -54,6 +56,11 @@ class TorchSpec(BackendSpec):
             return "ModelOpt exports no KV cache scales for gptj models"
         if settings.quant == "int4_awq" and (shape.hidden % INT4_GROUPS[-1] or shape.intermediate % INT4_GROUPS[-1]):
             return f"INT4 needs layer widths that are multiples of {INT4_GROUPS[-1]}"
+        return None
+
+    def known_wrong(self, shape: Shape, settings: Settings) -> str | None:
+        if settings.pp > 1 and shape.family in _WRONG_STAGES:
+            return f"transformers' pipeline stages are wrong for {shape.family} models"
         return None
 
     def packages(self, settings: Settings) -> tuple[str, ...]:

@@ -179,8 +179,8 @@ def _without_empty(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _image_is_ready(batch: Batch) -> bool:
-    """TensorRT-LLM comes with the image, so nox must not hide it behind an environment."""
-    return batch.runner.backend == "trtllm"
+    """An engine that comes in its makers' image must not be hidden behind an environment of nox's."""
+    return batch.runner.backend_spec().image() is not None
 
 
 def plan_pipeline(root: Path) -> CiPipeline:

@@ -31,8 +31,6 @@ _MOST_ON_A_CPU = 1e9
 """Parameters. The engine, the reference and the control each hold them, and a hosted runner has 8 to 16 GB."""
 _STAND_IN = "cpu-miniature"
 """The model that tries the pipeline on a CPU, where the real one is too large."""
-_WRONG_STAGES = ("gpt_neox", "phi")
-"""transformers splits these into pipeline stages that give wrong output (docs/backends.md)."""
 
 
 @dataclass(frozen=True)
@@ -146,8 +144,8 @@ class Fitting:
     def _illegal(self, backend: BackendSpec, cell: Cell) -> str | None:
         """Why the model cannot run with these settings, or None if it can."""
         settings = Settings(**cell)
-        if backend.name == "torch" and settings.pp > 1 and self._shape.family in _WRONG_STAGES:
-            return f"transformers' pipeline stages are wrong for {self._shape.family} models"
+        if reason := backend.known_wrong(self._shape, settings):
+            return reason
         return self._shape.impossible(settings) or backend.unsupported(self._shape, settings)
 
 
