@@ -7,6 +7,8 @@ import pytest
 from enginegate import runtime
 from enginegate.backends.torch.spec import TORCH
 from enginegate.harness.engine import EngineHandle
+from enginegate.harness.remote import engine_worker
+from enginegate.harness.session import Session
 from enginegate.tools.drill.trial import altered
 
 
@@ -48,14 +50,14 @@ def test_shutdown_fails_an_engine_that_outlives_its_block(open_case, monkeypatch
 
 
 def test_layout_checks_fail_ranks_that_hold_everything(open_case, monkeypatch):
-    load = EngineHandle._call
+    call = Session.call
 
-    def unsplit(self, worker, function, *arguments, **options):
-        if function == "load":
+    def unsplit(self, case, phase, worker, function, *arguments):
+        if function == engine_worker.load:
             arguments = (*arguments[:3], replace(arguments[3], settings=arguments[3].settings.replace(tp=1)))
-        return load(self, worker, function, *arguments, **options)
+        return call(self, case, phase, worker, function, *arguments)
 
-    monkeypatch.setattr(EngineHandle, "_call", unsplit)
+    monkeypatch.setattr(Session, "call", unsplit)
     engine = EngineHandle(open_case("llama", tp=2))
     assert failed_gates(runtime.automatic_tp(engine)) == {"automatic TP"}
     assert failed_gates(runtime.embedding_splits(engine)) == {"shards"}

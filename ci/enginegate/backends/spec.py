@@ -159,10 +159,6 @@ class BackendSpec(ABC):
         """Settings for `check` where nothing else gives them."""
         return {}
 
-    def settings_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that the user's engine options stand for."""
-        return {}
-
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that an engine already built, and the user's engine options, leave no choice about."""
         if options:

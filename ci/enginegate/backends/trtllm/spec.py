@@ -155,9 +155,6 @@ class TrtllmSpec(BackendSpec):
     def defaults(self, model: Path) -> dict[str, Any]:
         return {"dtype": "bfloat16" if dtype_in(read_json(model / "config.json")) == "bfloat16" else "float16"}
 
-    def settings_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return settings_in(options)
-
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
         settings = settings_in(options)
         built = Built.read(engine) if engine else None

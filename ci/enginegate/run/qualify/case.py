@@ -11,6 +11,7 @@ from enginegate.artifacts.datasets import examples_of, read_prompts
 from enginegate.artifacts.model_files import adapter_config, exported_formats
 from enginegate.artifacts.sources import locate, shape_of
 from enginegate.backends import BackendSpec, refusal
+from enginegate.backends.trtllm.user_files import settings_in
 from enginegate.errors import InputError
 from enginegate.plan.case import Case
 from enginegate.plan.files import YamlFile
@@ -44,7 +45,7 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
     if options.prompts:
         read_prompts(options.prompts)
     tasks = _tasks(options)
-    engine_options = _engine_options(options.engine_options, backend)
+    engine_options = _engine_options(options.engine_options)
     server = _server(options, backend)
     model = Model(source=options.model, trust_remote_code=options.trust_remote_code)
     reference = Model(source=options.reference or options.model, trust_remote_code=options.trust_remote_code)
@@ -116,7 +117,8 @@ def _tasks(options: CheckOptions) -> tuple[Task, ...]:
     return (task,)
 
 
-def _engine_options(path: Path | None, backend: BackendSpec) -> dict[str, Any]:
+def _engine_options(path: Path | None) -> dict[str, Any]:
+    """The file that the user gives trtllm-serve. A backend that takes none refuses it later."""
     if path is None:
         return {}
     file = YamlFile.read(path)
@@ -126,10 +128,10 @@ def _engine_options(path: Path | None, backend: BackendSpec) -> dict[str, Any]:
         if name != spelled(name):
             raise file.error((name,), f"the engine takes option names exactly. Write '{spelled(name)}'.")
         try:
-            parse(Settings, backend.settings_in({name: value}), lambda _: "")
+            parse(Settings, settings_in({name: value}), lambda _: "")
         except InputError as error:
             raise file.error((name,), str(error).removeprefix("--engine-options: ")) from None
-    if "dtype" in backend.settings_in({"dtype": file.data.get("dtype")}):
+    if file.data.get("dtype") not in (None, "auto"):
         return file.data | {"dtype": Settings(dtype=file.data["dtype"]).dtype}
     return file.data
 
