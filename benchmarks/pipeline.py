@@ -37,7 +37,8 @@ PRETRAINED = "pythia-14m"
 KERNELS = ("fused", "eager")
 WORK = ("build", "load", "generate", "reference", "control")
 # Python's bytecode and ModelOpt's CUDA kernels are compiled once on a machine, which no step should pay for.
-WARM_UP = """import torch, enginegate.cli.run, enginegate.backends.torch.backend, enginegate.modeling.reference.worker
+WARM_UP = """import torch, enginegate.cli.run, enginegate.backends.torch.backend
+import enginegate.modeling.reference.reference_worker
 import modelopt.torch.export, modelopt.torch.quantization.extensions as e
 torch.cuda.is_available() and e.get_cuda_ext()"""
 # Each adds one saving to the step before. The words are what pipeline_baseline.py takes away.

@@ -8,11 +8,11 @@ import shutil
 
 import pytest
 
-from enginegate.run.plugin import GatePlugin, case_of
+from enginegate.run.plugin import FixturePlugin, case_of
 
 WITHOUT = os.environ.get("BENCHMARK_WITHOUT", "").split()
 FORGET = """
-from enginegate.modeling.reference import worker
+from enginegate.modeling.reference import reference_worker as worker
 
 worker.release()
 worker._answers.clear()
@@ -20,13 +20,13 @@ worker._tokenizer.cache_clear()
 """
 
 
-def gates_of(config):
-    return next(plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, GatePlugin))
+def fixtures_of(config):
+    return next(plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, FixturePlugin))
 
 
 def pytest_collection_finish(session):
     if "processes" in WITHOUT:
-        own = gates_of(session.config).session
+        own = fixtures_of(session.config).session
         start = own.pool.get
 
         def one_at_a_time(*arguments):
@@ -42,7 +42,7 @@ def pytest_collection_finish(session):
 def pytest_runtest_teardown(item, nextitem):
     if nextitem and case_of(nextitem) is case_of(item):
         return
-    session = gates_of(item.config).session
+    session = fixtures_of(item.config).session
     if "processes" in WITHOUT:
         session.pool.close()
     if "artifacts" in WITHOUT:

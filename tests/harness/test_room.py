@@ -15,7 +15,7 @@ GPUS = [Gpu("GPU-0", "H100", 80, 90)]
 
 def holds(session, role):
     module, name = {"engine": ("backends", "_engine"), "reference": ("modeling.reference", "_models")}[role]
-    question = f"bool(__import__('sys').modules['enginegate.{module}.worker'].{name})"
+    question = f"bool(__import__('sys').modules['enginegate.{module}.{role}_worker'].{name})"
     return session.pool.running(role).call("builtins:eval", question, timeout=60)[0]
 
 
@@ -37,7 +37,7 @@ def test_the_engine_and_then_the_reference_make_room_and_come_back(open_case, se
 @pytest.mark.integration
 def test_an_engine_that_crashes_as_it_makes_room_fails(open_case, session):
     context = open_case("llama")
-    crash = "import os; from enginegate.backends import worker; worker._engine.close = os.abort"
+    crash = "import os; from enginegate.backends import engine_worker as worker; worker._engine.close = os.abort"
     EngineHandle(context).worker().call("builtins:exec", crash, timeout=60)
     with pytest.raises(CheckFailed, match="failed as it was unloaded"):
         session.loader.make_room(context.case, GPUS, 100)

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from enginegate.errors import OutOfMemory, SetupError
+from enginegate.errors import GpuFull, OutOfMemory, SetupError
 from enginegate.launch.mpirun import Mpirun, find_mpirun
-from enginegate.launch.worker import Incidents, Limits, TooSlow, Worker, WorkerLost, WorkerPool
+from enginegate.launch.worker import Incidents, Limits, TooSlow, Worker, WorkerDied, WorkerLost, WorkerPool
 
 ENVIRONMENT = {"PYTHONPATH": f"{Path(__file__).parent}:{Path(__file__).parents[2] / 'ci'}"}
 leftovers = runpy.run_path(str(Path(__file__).with_name("behaviours.py")))["leftovers"]
@@ -65,6 +65,13 @@ def test_a_rank_that_runs_out_of_memory_is_named(pool):
 def test_a_full_gpu_is_an_error_class_and_other_errors_are_not_of_it(pool):
     with pytest.raises(OutOfMemory):
         pool.get("engine", 1, ENVIRONMENT).call("builtins:exec", "raise OSError('CUDA out of memory')", timeout=30)
+    dies = "import os; print('CUDA out of memory', flush=True); os._exit(1)"
+    with pytest.raises(WorkerDied) as died:
+        pool.get("engine", 1, ENVIRONMENT).call("builtins:exec", dies, timeout=30)
+    assert isinstance(died.value, OutOfMemory)
+    server = "from enginegate.errors import SetupError; raise SetupError('its log ends: CUDA out of memory')"
+    with pytest.raises(GpuFull):
+        pool.get("engine", 1, ENVIRONMENT).call("builtins:exec", server, timeout=30)
     with pytest.raises(WorkerLost) as raised:
         pool.get("engine", 1, ENVIRONMENT).call("builtins:exec", "raise OSError('no such file')", timeout=30)
     assert not isinstance(raised.value, OutOfMemory)

@@ -17,7 +17,7 @@ from enginegate.gates.quantization import judge_scales
 from enginegate.gates.traces import distance
 from enginegate.modeling import checkpoint, loading, synthetic
 from enginegate.modeling.export import Export, QuantizedMatrix
-from enginegate.modeling.reference import worker
+from enginegate.modeling.reference import reference_worker as worker
 from enginegate.modeling.reference.model import ReferenceModel
 from enginegate.plan.settings import Settings
 

@@ -19,7 +19,7 @@ TESTS = """
     import os, sys
 
     def test_it(case):
-        sys.path.insert(0, os.path.abspath("elsewhere"))
+        sys.path.insert(0, os.path.join(os.path.dirname(__file__), "..", "..", "elsewhere"))
         import late_helper
         del sys.path[0]
         print("ran", file=open("ran", "a"), flush=True)
@@ -40,7 +40,13 @@ def folder(suites, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     folder = suites("smoke: [{model: own}]", TESTS, MODELS)
     adapter = ("adapter/adapter_config.json", "adapter/adapter_model.bin")
-    others = ("helpers.py", "expected.json", "demo/data/table.csv", "../elsewhere/late_helper.py")
+    others = (
+        "helpers.py",
+        "expected.json",
+        "demo/data/table.csv",
+        "demo/.hidden/a.json",
+        "../elsewhere/late_helper.py",
+    )
     for name in ("own/config.json", "own/model.safetensors", *adapter, *others):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("# one")
@@ -56,6 +62,7 @@ def folder(suites, tmp_path, monkeypatch):
         ("helpers.py", "the suite files"),
         ("expected.json", "the suite files"),
         ("demo/data/table.csv", "the suite files"),
+        ("demo/.hidden/a.json", "the suite files"),
         ("../elsewhere/late_helper.py", "the module elsewhere/late_helper.py"),
     ],
 )
@@ -80,6 +87,56 @@ def test_reuse_runs_again_when_a_module_that_a_test_imports_late_changes(cli, fo
     for text in ("# two", "# six"):
         rewrite(folder / "../elsewhere/late_helper.py", text)
         assert (ran(), ran()) == (2, 0)
+
+
+def test_a_pass_is_not_replayed_for_another_checkouts_module(cli, folder, tmp_path):
+    for name in ("my suites", "elsewhere"):
+        shutil.copytree(tmp_path / name, tmp_path / "other" / name)
+    (tmp_path / "other/elsewhere/late_helper.py").write_text("assert False")
+    for checkout in (tmp_path, tmp_path / "other"):
+        (checkout / "my suites/models.yaml").write_text("models: {own: {miniature: llama}}")
+    assert cli("run", "--suites", folder).returncode == 0
+    assert cli("run", "--suites", "other/my suites", "--reuse").returncode == 1
+
+
+def test_a_module_that_is_saved_during_the_run_gets_no_pass(cli, folder):
+    (folder / "conftest.py").write_text("import os, pathlib\nos.utime('elsewhere/late_helper.py')")
+    assert cli("run", "--suites", folder).returncode == 0
+    Path("elsewhere/late_helper.py").write_text("assert False")
+    assert cli("run", "--suites", folder, "--reuse").returncode == 1
+
+
+def test_a_store_or_an_unreadable_file_in_the_suites_folder_stops_no_resume(cli, folder, monkeypatch):
+    monkeypatch.setenv("ENGINEGATE_CACHE", str(folder / "store"))
+    (folder / "demo/core").symlink_to("/proc/self/mem")  # a file that even root cannot read
+    assert cli("run", "--suites", folder).returncode == 0
+    assert cli("run", "--suites", folder, "--resume").returncode == 0
+
+
+def test_resume_sees_a_local_cnn_dailymail(cli, folder, tmp_path, monkeypatch):
+    (articles := tmp_path / "root/datasets/cnn_dailymail/validation.jsonl").parent.mkdir(parents=True)
+    articles.write_text("# one")
+    monkeypatch.setenv("LLM_MODELS_ROOT", str(tmp_path / "root"))
+    (folder / "demo/suite.yaml").write_text("smoke: [{model: own, quant: int8_wo, calibration_samples: 99}]")
+    assert cli("run", "--suites", folder).returncode == 0
+    rewrite(articles, "# two")
+    assert "the data set cnn_dailymail" in cli("run", "--suites", folder, "--resume").stderr
+
+
+def test_loose_code_beside_installed_wheels_and_editable_code_of_another_name_count(tmp_path, monkeypatch):
+    store = Store(tmp_path / "store")
+    (info := tmp_path / "site/my_kernels-1.dist-info").mkdir(parents=True)
+    (source := tmp_path / "checkout").mkdir()
+    (info / "RECORD").write_text("editable.pth,,")
+    (info / "direct_url.json").write_text(json.dumps({"url": source.as_uri(), "dir_info": {"editable": True}}))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    before = fingerprint.software(store)
+    (tmp_path / "site/helper.py").touch()
+    assert fingerprint.software(store) != before
+    before = fingerprint.packages(["my-kernels"], store)
+    (source / "kern.py").touch()
+    assert fingerprint.packages(["my-kernels"], store) != before
 
 
 @pytest.fixture
@@ -116,7 +173,7 @@ def test_the_store_builds_again_for_a_rebuilt_wheel_and_for_code_that_no_list_na
     (echo / "suites/demo/test_demo.py").write_text("def test_it(engine): assert engine.ranks()")
     (echo / "site/echo/groups.py").write_text("SIZE = 128")
     with (echo / "site/echo/__init__.py").open("a") as backend:
-        backend.write("\ndef later():\n    from . import groups\n")
+        backend.write("\ndef later():\n    from . import groups\n    from .. import above_the_top\n")
     assert (built(), built()) == (True, False)
     (echo / "site/echo-1.0.dist-info/RECORD").write_text("echo/kernels.so,sha256=rebuilt,1")
     assert built()

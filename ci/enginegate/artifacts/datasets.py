@@ -73,9 +73,25 @@ def calibration_samples(count: int) -> list[str]:
 def data_files(tasks: Sequence[Task], settings: Settings) -> list[Path]:
     """The data sets that a case reads, beyond what is bundled."""
     files = [_task_file(task) for task in tasks if task.data != "bundled"]
-    if settings.quantized and settings.calibration_samples > len(calibration_text()):
+    if _calibrates_on_articles(settings):
         files.append(_cnn_dailymail("validation"))
     return files
+
+
+def uses_cnn_dailymail(tasks: Sequence[Task], settings: Settings) -> bool:
+    return _calibrates_on_articles(settings) or any(task.data == "cnn_dailymail" for task in tasks)
+
+
+def local_cnn_dailymail() -> Path | None:
+    """Its folder under LLM_MODELS_ROOT, if it is there."""
+    root = os.environ.get("LLM_MODELS_ROOT")
+    if root and Path(root, "datasets", "cnn_dailymail").is_dir():
+        return Path(root, "datasets", "cnn_dailymail")
+    return None
+
+
+def _calibrates_on_articles(settings: Settings) -> bool:
+    return settings.quantized and settings.calibration_samples > len(calibration_text())
 
 
 def read_prompts(path: Path) -> tuple[Prompt, ...]:
@@ -116,10 +132,8 @@ def _task_file(task: Task) -> Path:
 
 def _cnn_dailymail(split: str) -> Path:
     """The file of a split, from LLM_MODELS_ROOT or else the hub."""
-    if root := os.environ.get("LLM_MODELS_ROOT"):
-        local = Path(root, "datasets", "cnn_dailymail")
-        if local.is_dir():
-            return _split_file(local, split)
+    if local := local_cnn_dailymail():
+        return _split_file(local, split)
     import huggingface_hub as hub
 
     try:

@@ -11,12 +11,11 @@ import json
 import os
 import platform
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from enginegate.artifacts.datasets import data_files
+from enginegate.artifacts.datasets import data_files, local_cnn_dailymail, uses_cnn_dailymail
 from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.imports import PACKAGE_FOLDER, reachable_source
 from enginegate.artifacts.model_files import model_files
@@ -60,7 +59,10 @@ def packages(names: Iterable[str], store: Store) -> dict[str, str]:
         distributions = _variants(normalised)
         content: list[object] = [_record(distribution) for distribution in distributions]
         if folder := _loose_folder(_ENGINE_MODULES.get(normalised, normalised), distributions):
-            content.append(_tree(folder, _code_files(folder), store))
+            folders = [folder]
+        else:  # an editable package whose module has another name
+            folders = [source for one in distributions if (source := _editable_source(one))]
+        content += [_tree(folder, _code_files(folder), store) for folder in folders]
         digests[name] = key_of(content)
     return digests
 
@@ -129,19 +131,24 @@ def suites(folder: Path, store: Store, *, with_planning_files: bool) -> str:
 
     What the planning files say of a case is in the case itself. Without them, adding a case keeps the others' digests.
     """
-    files = [file for file in _files(folder) if with_planning_files or file.name not in _PLANNING_FILES]
+    files = [file for file in suite_files(folder, store) if with_planning_files or file.name not in _PLANNING_FILES]
     return _tree(folder, files, store)
+
+
+def suite_files(folder: Path, store: Store) -> list[Path]:
+    """The files that `suites` covers. Hidden folders count within a suite, but beside the suites they are tools'."""
+    return list(_files(folder, hidden_below_root=True, without=store.root))
 
 
 def imported(files: Iterable[Path], began: float, store: Store) -> dict[str, str]:
     """The digest of each module that tests have loaded since a run `began`, under its path from the current folder."""
     digests = {}
     for file in files:
+        path = os.path.relpath(file)
+        digests[path] = _UNKNOWN
         with contextlib.suppress(OSError):
-            if file.stat().st_ctime < began:
-                digests[os.path.relpath(file)] = store.digests.of(file)
-            elif not file.is_relative_to(tempfile.gettempdir()):  # libraries such as torch write modules there
-                digests[os.path.relpath(file)] = _UNKNOWN  # it may have been edited after it was loaded
+            if file.stat().st_ctime < began:  # or it may have been edited after it was loaded
+                digests[path] = store.digests.of(file)
     return digests
 
 
@@ -216,6 +223,8 @@ def _local_places(case: Case) -> dict[str, Path]:
         places[f"the adapter {adapter.source}"] = local_folder(adapter)
     for task in case.tasks:
         places[f"the data set {task.data}"] = Path(task.data)
+    if uses_cnn_dailymail(case.tasks, case.settings):
+        places["the data set cnn_dailymail"] = local_cnn_dailymail()
     if case.prompts:
         places[f"the prompts in {case.prompts}"] = Path(case.prompts)
     return {name: place for name, place in places.items() if place and place.exists()}
@@ -301,8 +310,8 @@ def _loose_folder(module: str, distributions: Iterable[importlib.metadata.Distri
 
 
 def _tree(root: Path, files: Iterable[Path], store: Store) -> str:
-    digests = store.digests.of_all(files)
-    return key_of(sorted((str(file.relative_to(root)), digest) for file, digest in digests.items()))
+    """The names and content of some files under a folder. One that cannot be read is no test's input either."""
+    return key_of({str(file.relative_to(root)): _digest_or_none(file, store) for file in files})
 
 
 def _digest_or_none(file: Path, store: Store) -> str | None:
@@ -313,21 +322,38 @@ def _digest_or_none(file: Path, store: Store) -> str | None:
 
 
 def _code_files(root: Path) -> Iterator[Path]:
-    for file in _files(root):
+    """The Python files and shared libraries under a folder, but for enginegate's and those that a wheel put there."""
+    wheels = list(importlib.metadata.distributions(path=[str(root)])) if any(root.glob("*.dist-info")) else []
+    if wheels:  # as after `pip install --target`
+        records = "".join(wheel.read_text("RECORD") or "" for wheel in wheels)
+        installed_here = {re.split("[/,]", line)[0] for line in records.splitlines()}
+        others = [path for path in root.iterdir() if path.name not in installed_here and not _is_skipped(path.name)]
+        files = [file for path in others for file in (_files(path) if path.is_dir() else [path])]
+    else:
+        files = list(_files(root))
+    for file in files:
         if (file.suffix == ".py" or ".so" in file.suffixes) and not file.is_relative_to(PACKAGE_FOLDER):
             yield file
 
 
-def _files(root: Path) -> Iterator[Path]:
-    """The files under a folder, but for hidden folders and those that `_known_otherwise` names."""
-    seen = set()
+def _is_skipped(folder: str, with_hidden: bool = False) -> bool:
+    if folder in ("__pycache__", ".git") or (folder.startswith(".") and folder.endswith("_cache")):
+        return True
+    return folder.startswith(".") and not with_hidden
+
+
+def _files(root: Path, hidden_below_root: bool = False, without: Path | None = None) -> Iterator[Path]:
+    """The files under a folder, but for hidden folders, the folder `without`, and what `_known_otherwise` names."""
+    seen = {os.path.realpath(without)} if without else set()
     for parent, folders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
-        if real in seen or _known_otherwise(folders, names, is_root=parent == str(root)):
+        is_root = parent == str(root)
+        if real in seen or _known_otherwise(folders, names, is_root):
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(folder for folder in folders if not folder.startswith(".") and folder != "__pycache__")
+        with_hidden = hidden_below_root and not is_root
+        folders[:] = sorted(folder for folder in folders if not _is_skipped(folder, with_hidden))
         for name in names:
             file = Path(parent, name)
             if file.is_file():

@@ -1,6 +1,7 @@
 """Finds the source files that some code imports: by reading it, or by seeing what it has loaded."""
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import os
@@ -13,6 +14,8 @@ from pathlib import Path
 
 PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
 """Where enginegate's own source lies."""
+_GENERATED = ("torch.", "triton.", "_remote_module_", "transformers_modules.")
+"""Modules that libraries write as they run, from inputs that have fingerprints of their own."""
 
 
 def reachable_source(modules: Iterable[str], libraries: Collection[str]) -> dict[str, Path | None]:
@@ -52,8 +55,11 @@ def loose_modules(loaded_before: Collection[str]) -> dict[str, Path]:
     for name in sys.modules.keys() - loaded_before:
         # Asking a lazy module for an attribute would load it.
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-        if isinstance(file, str) and not file.startswith(known) and Path(file).is_file():
-            found[name] = Path(file).absolute()
+        if not isinstance(file, str) or name.startswith(_GENERATED):
+            continue
+        file = os.path.abspath(file)  # noqa: PTH100 - this takes out `..`, and unlike `resolve` it keeps links
+        if not file.startswith(known) and Path(file).is_file():
+            found[name] = Path(file)
     return found
 
 
@@ -116,9 +122,10 @@ def _imports_in(source: bytes, package: str) -> tuple[str, ...]:
     for statement in _statements(tree):
         if isinstance(statement, ast.Import):
             names += [alias.name for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom) and (package or not statement.level):
-            parent = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
-            names += [parent, *(f"{parent}.{alias.name}" for alias in statement.names)]
+        elif isinstance(statement, ast.ImportFrom):
+            with contextlib.suppress(ImportError):  # a relative import from above the top can load nothing
+                parent = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
+                names += [parent, *(f"{parent}.{alias.name}" for alias in statement.names)]
     return tuple(names)
 
 

@@ -113,7 +113,7 @@ class Artifacts:
             gpus = self._placement.gpus if stage.tied_to_gpu else ()
             inputs = {
                 "backend": backend.name,
-                "weights": previous_key or fingerprint.weights(self.source, self._store),
+                "model files": previous_key or fingerprint.weights(self.source, self._store),
                 "settings": dict(stage.inputs),
                 "calibration": key_of(texts),
                 "adapters": [fingerprint.weights(adapter.path, self._store) for adapter in adapters],

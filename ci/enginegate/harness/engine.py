@@ -87,7 +87,7 @@ class EngineHandle:
         return completions
 
     def profile(self) -> Profile:
-        """The loaded engine's limits, and all that it or its backend lacks."""
+        """The engine's limits, and all that it or its backend lacks. Like every call, it loads the engine first."""
         profile = self.call(engine_worker.profile)[0]
         lacks = {**self.context.session.backend.lacks(self._job), **profile.lacks}
         if profile.evidence is not None:
@@ -133,7 +133,7 @@ class EngineHandle:
     def call(
         self, function: Callable[[Unpack[Arguments]], Returned] | str, *arguments: Unpack[Arguments]
     ) -> list[Returned]:
-        """Call a function of `backends.worker`, or the one of that name, on every rank."""
+        """Call a function of `backends.engine_worker`, or the one of that name, on every rank."""
         if isinstance(function, str) and ":" not in function:
             function = getattr(engine_worker, function)
         worker = self.worker()

@@ -34,7 +34,8 @@ class ReferenceHandle:
 
     def judge(self, run: Run) -> Verdict:
         """Did the engine do what was asked, and compute what its checkpoint says?"""
-        return self._context.conclude(self._findings(run))
+        findings = list(self._findings(run))
+        return self._context.conclude(findings)
 
     def judge_quality(self, run: Run) -> Verdict:
         """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
@@ -200,8 +201,11 @@ class ReferenceHandle:
         """How far the engine and the controls are from `exact` at each position, and its own answers."""
         queries = [item.query for item in scored]
         answers = self._answers(exact, queries)
-        rows = zip(scored, answers, *(self._score(control, queries) for control in controls), strict=True)
-        return [item.trace(answer, controlled) for item, answer, *controlled in rows], answers
+        by_control = [self._score(control, queries) for control in controls]
+        traces = []
+        for index, item in enumerate(scored):
+            traces.append(item.trace(answers[index], [controlled[index] for controlled in by_control]))
+        return traces, answers
 
     def _answers(self, exact: Scorer, queries: Sequence[Query]) -> list[Answer]:
         answers = self._score(exact, queries)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from enginegate.launch.remote import RemoteModule
 
 if TYPE_CHECKING:
-    from enginegate.backends import worker as engine_worker
+    from enginegate.backends import engine_worker
     from enginegate.launch import this_rank
     from enginegate.modeling import loading, synthetic
-    from enginegate.modeling.reference import worker as reference_worker
+    from enginegate.modeling.reference import reference_worker
 else:
-    engine_worker = RemoteModule("enginegate.backends.worker")
+    engine_worker = RemoteModule("enginegate.backends.engine_worker")
     loading = RemoteModule("enginegate.modeling.loading")
-    reference_worker = RemoteModule("enginegate.modeling.reference.worker")
+    reference_worker = RemoteModule("enginegate.modeling.reference.reference_worker")
     synthetic = RemoteModule("enginegate.modeling.synthetic")
     this_rank = RemoteModule("enginegate.launch.this_rank")
 

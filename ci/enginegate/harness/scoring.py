@@ -96,15 +96,15 @@ def scored_outputs(samples: Sequence[Sample]) -> list[Scored]:
     for sample in samples:
         completion = sample.completion
         for beam, output in enumerate(completion.outputs):
-            parts = [completion.prompt_scores] if completion.prompt_scores and beam == 0 else []
-            if parts and (output.scores is None or output.scores.ids.shape[1] != parts[0].ids.shape[1]):
-                alone = parts.pop()
-                query = Query(completion.prompt_tokens[:-1], alone.ids, sample.request.adapter)
+            of_prompt = completion.prompt_scores if beam == 0 else None
+            if of_prompt and (output.scores is None or output.scores.ids.shape[1] != of_prompt.ids.shape[1]):
+                query = Query(completion.prompt_tokens[:-1], of_prompt.ids, sample.request.adapter)
                 if query.tokens:
-                    scored.append(Scored(sample, beam, None, query, alone.logprobs))
+                    scored.append(Scored(sample, beam, None, query, of_prompt.logprobs))
+                of_prompt = None
             if output.scores is None:
                 continue
-            parts.append(output.scores)
+            parts = [of_prompt, output.scores] if of_prompt else [output.scores]
             ids = np.concatenate([part.ids for part in parts])
             query = Query(completion.prompt_tokens + output.tokens[:-1], ids, sample.request.adapter)
             logprobs = np.concatenate([part.logprobs for part in parts])

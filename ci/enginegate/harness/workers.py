@@ -40,7 +40,7 @@ class Workers:
 
     def reference(self) -> Worker:
         """The rank that holds the reference and the controls."""
-        return self._get("reference", 1, 1, "enginegate.modeling.reference.worker")
+        return self._get("reference", 1, 1, "enginegate.modeling.reference.reference_worker")
 
     def _start_the_others(self) -> None:
         """What is being built will be run and judged, so their start need not wait for the build's."""

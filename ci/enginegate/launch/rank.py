@@ -13,7 +13,15 @@ from collections.abc import Callable
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
-from enginegate.errors import INSTALL_HINT, CheckFailed, EngineOutOfMemory, GateError, SetupError, says_out_of_memory
+from enginegate.errors import (
+    INSTALL_HINT,
+    CheckFailed,
+    EngineOutOfMemory,
+    GateError,
+    GpuFull,
+    SetupError,
+    says_out_of_memory,
+)
 from enginegate.launch import this_rank
 from enginegate.launch.messages import ORDERS, SCRATCH, SECRET, STACKS_SIGNAL, Hello, Moved, Raised
 from enginegate.launch.network import dial, listen_on, own_address
@@ -128,8 +136,11 @@ def _describe(error: Exception) -> Raised:
     explained = error if isinstance(error, GateError) else None
     if isinstance(error, ImportError):
         explained = SetupError(f"the worker cannot import what it needs: {error}. {INSTALL_HINT}")
-    if type(error) is CheckFailed and says_out_of_memory(str(error)):  # a backend has quoted its engine's log
-        explained = EngineOutOfMemory(str(error))
+    if says_out_of_memory(str(error)):  # a backend may have quoted its engine's log
+        if type(error) is CheckFailed:
+            explained = EngineOutOfMemory(str(error))
+        elif type(error) is SetupError:
+            explained = GpuFull(str(error))
     return Raised(time.time(), f"{type(error).__name__}: {error}", explained)
 
 

@@ -46,7 +46,11 @@ class WorkerDied(WorkerLost):
 
 
 class WorkerOutOfMemory(WorkerLost, OutOfMemory):
-    """A rank raised or died because its GPU was full."""
+    """A rank raised or hung because its GPU was full."""
+
+
+class WorkerDiedOutOfMemory(WorkerDied, OutOfMemory):
+    """A rank died, and its log says that its GPU was full."""
 
 
 class TooSlow(SetupError):
@@ -221,7 +225,7 @@ class Worker:
         if self._group.kills_for_memory() > kills_before:
             headline += " The kernel killed a process because the host ran out of memory."
         logs = f"{excerpt(self.log(rank))}\n{excerpt(self.log())}"
-        kind = WorkerOutOfMemory if says_out_of_memory(logs) else WorkerDied
+        kind = WorkerDiedOutOfMemory if says_out_of_memory(logs) else WorkerDied
         return kind(f"{headline}\n{logs}")
 
     def _name(self, rank: int) -> str:
@@ -231,7 +235,8 @@ class Worker:
         details = stacks(self._group.ask_for_stacks, {rank: self.log(rank) for rank in range(self.ranks)})
         who = f"rank {', '.join(map(str, late))} of {self.ranks}"
         if silence >= min(self._limits.silence, timeout / 2):
-            return WorkerLost(f"{who} hung: no answer, and no sign of progress for {silence:.0f} s.\n{details}")
+            kind = WorkerOutOfMemory if says_out_of_memory(details) else WorkerLost
+            return kind(f"{who} hung: no answer, and no sign of progress for {silence:.0f} s.\n{details}")
         return TooSlow(f"{who} was still at work at the deadline of {timeout:g} s. Raise the timeout.\n{details}")
 
 

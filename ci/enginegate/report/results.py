@@ -1,4 +1,4 @@
-"""Results, and the one place where they become counts, a verdict and an exit code."""
+"""Results, and how they become counts, a run's verdict and its exit code."""
 
 import re
 from collections import Counter

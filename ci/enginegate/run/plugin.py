@@ -42,7 +42,7 @@ _OPTIONS = (
 )
 
 
-class GatePlugin:
+class FixturePlugin:
     """Runs each test of a suite once for each of the suite's cases, and supplies the fixtures that suites use."""
 
     def __init__(self, session: Session, plan: Plan) -> None:
@@ -189,9 +189,12 @@ class GatePlugin:
 
     def imported_modules(self) -> dict[str, str]:
         """The digest of each module that tests have loaded so far, and that no other fingerprint covers."""
-        files = {*loose_modules(self._modules_before).values(), *self._imported_in_workers}
-        outside = sorted(file for file in files if not file.is_relative_to(self.suites_root))
-        return fingerprint.imported(outside, self._began, self.session.store)
+        files = set(loose_modules(self._modules_before).values()) | self._imported_in_workers
+        return fingerprint.imported(sorted(files - self._suite_files), self._began, self.session.store)
+
+    @functools.cached_property
+    def _suite_files(self) -> set[Path]:
+        return set(fingerprint.suite_files(self.suites_root, self.session.store))
 
     def suite_of(self, path: Path) -> str:
         return next(name for name, folder in self.plan.suites.items() if path.is_relative_to(folder.resolve()))

@@ -13,7 +13,7 @@ from enginegate.plan.case import Case
 from enginegate.report.journal import Journal
 from enginegate.report.results import Facts, Outcome, Result, problem
 from enginegate.report.terminal import Terminal
-from enginegate.run.plugin import GatePlugin, case_of
+from enginegate.run.plugin import FixturePlugin, case_of
 from enginegate.run.waivers.applying import Waivers
 
 
@@ -63,10 +63,12 @@ class ResultSink:
 class ResultsPlugin:
     """The pytest plugin that makes one `Result` of each test, from its outcome and its `CheckRecord`."""
 
-    def __init__(self, gates: GatePlugin, sink: ResultSink, repeat: Callable[[Case], str], waivers: Waivers) -> None:
+    def __init__(
+        self, fixtures: FixturePlugin, sink: ResultSink, repeat: Callable[[Case], str], waivers: Waivers
+    ) -> None:
         self.listener: Listener = sink
         """A lane puts its own here."""
-        self._gates = gates
+        self._fixtures = fixtures
         self._sink = sink
         self._journal = sink.journal
         self._terminal = sink.terminal
@@ -83,11 +85,11 @@ class ResultsPlugin:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed:
             return
-        suite = next((name for name in self._gates.plan.suites if name in Path(report.fspath).parts), "collection")
+        suite = next((name for name in self._fixtures.plan.suites if name in Path(report.fspath).parts), "collection")
         result = problem(suite, report.nodeid, report.longreprtext)
         if report.skipped:
             # A job that declares what it needs must not lose a whole file to a missing package.
-            outcome: Outcome = "errored" if self._gates.session.require_gpu else "skipped"
+            outcome: Outcome = "errored" if self._fixtures.session.require_gpu else "skipped"
             result = replace(result, outcome=outcome, message=f"the whole file was skipped: {_skip_reason(report)}")
         self._journal.finish(report.nodeid, [result])
         self._sink.bad_input |= report.failed
@@ -104,14 +106,14 @@ class ResultsPlugin:
         self._started = round(time.time(), 3)
         self._bad_input = False
         self.listener.start(nodeid, self._started)
-        self._gates.session.pool.used.clear()
-        self._gates.session.stopwatch.lap()
-        self._gates.session.pool.incidents.retried[:] = self._journal.setbacks.get(nodeid, ())
+        self._fixtures.session.pool.used.clear()
+        self._fixtures.session.stopwatch.lap()
+        self._fixtures.session.pool.incidents.retried[:] = self._journal.setbacks.get(nodeid, ())
         self._result = self._journal.state.planned[nodeid]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        self._gates.session.timeout = self._waivers.timeout(self._result)
+        self._fixtures.session.timeout = self._waivers.timeout(self._result)
         if reason := self._waivers.skip_reason(self._result):
             pytest.skip(reason)
 
@@ -120,11 +122,13 @@ class ResultsPlugin:
         """pytest calls this after a test's set-up, its body and its teardown. After the last, the result is sent."""
         report = yield
         result = replace(self._result, seconds=self._result.seconds + report.duration)
+        first_trouble = result.outcome == "passed" and not report.passed
+        failed_after_skip = result.outcome == "skipped" and report.failed
         if hasattr(report, "wasxfail") or item.get_closest_marker("xfail"):
             result = replace(
                 result, outcome="errored", message="xfail would hide errors too. Use a line of waives.txt."
             )
-        elif (result.outcome == "passed" and not report.passed) or (result.outcome == "skipped" and report.failed):
+        elif first_trouble or failed_after_skip:
             outcome, message = self._explain(report, call)
             result = replace(result, outcome=outcome, message=message)
             if call.excinfo and isinstance(call.excinfo.value, NotRun):
@@ -137,7 +141,7 @@ class ResultsPlugin:
 
     def _with_leaks(self, result: Result) -> Result:
         """Blame this check for GPU memory that was never freed, or the next case would run out and get the blame."""
-        leaked = self._gates.session.pool.incidents.leaked
+        leaked = self._fixtures.session.pool.incidents.leaked
         if not leaked:
             return result
         message = f"the driver still holds GPU memory for ended processes {', '.join(map(str, sorted(leaked)))}."
@@ -155,39 +159,40 @@ class ResultsPlugin:
         self._bad_input |= isinstance(error, InputError)
         if isinstance(error, GateError):
             return ("failed" if isinstance(error, CheckFailed) else "errored"), str(error)
+        if call.when == "call" and (error is None or isinstance(error, AssertionError | pytest.fail.Exception)):
+            return "failed", report.longreprtext  # the test's own assertion about the engine
         # Any other exception is a mistake in a test or in enginegate, and says nothing about the engine.
-        wrong = call.when == "call" and (error is None or isinstance(error, AssertionError | pytest.fail.Exception))
-        return ("failed" if wrong else "errored"), report.longreprtext
+        return "errored", report.longreprtext
 
     def _blank(self, item: pytest.Item) -> Result:
-        """A check's result as it is planned."""
-        suite = self._gates.suite_of(item.path)
+        """A check's result as it is planned. Its outcome stands only if the check then runs to its end unharmed."""
+        suite = self._fixtures.suite_of(item.path)
         facts = Facts()
         if case := case_of(item):
             facts = {
                 "case": case.id,
                 "model": case.model_name,
                 "configuration": case.settings.label(),
-                "backend": self._gates.session.backend.name,
+                "backend": self._fixtures.session.backend.name,
                 "repeat": self._repeat(case),
             }
         return Result(suite=suite, classname=f"{suite}.{item.path.stem}", name=item.name, outcome="passed", facts=facts)
 
     def _with_facts(self, result: Result, item: pytest.Item, printed: str) -> Result:
-        pool = self._gates.session.pool
+        pool = self._fixtures.session.pool
         facts = result.facts | {"started": self._started}
         if logs := [f"{log.parent.name}/{log.name}" for worker in pool.used for log in worker.logs]:
             facts["logs"] = logs
         if pool.incidents.retried:
             facts["retries"] = list(pool.incidents.retried)
-        if imported := self._gates.imported_modules():
+        if imported := self._fixtures.imported_modules():
             facts["imported"] = imported
         lines = [printed]
-        context = self._gates.context
+        context = self._fixtures.context
         if context and context.case is case_of(item):
             if context.check.speed:
                 facts["speed"] = context.check.speed
-            if item.nodeid == self._gates.last_checks[context.case.id] and (idle := context.unexercised()):
+            if item.nodeid == self._fixtures.last_checks[context.case.id] and (idle := context.unexercised()):
                 facts["unexercised"] = idle
             if result.outcome != "skipped":
                 facts |= context.check_facts(failed=result.outcome == "failed")

@@ -1,10 +1,12 @@
 """`--reuse`: the pytest plugin that replays stored passes, and stores the passes of this run."""
 
 import contextlib
+import sys
 import time
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
 import pytest
@@ -17,7 +19,7 @@ from enginegate.errors import GateError
 from enginegate.plan.case import Case
 from enginegate.report.redact import redact
 from enginegate.report.results import Facts, Result
-from enginegate.run.plugin import GatePlugin, case_of, is_timed
+from enginegate.run.plugin import FixturePlugin, case_of, is_timed
 from enginegate.run.recording import ResultSink
 from enginegate.run.waivers.applying import Waivers
 
@@ -38,15 +40,17 @@ class _Running:
 class Reuse:
     """Every run stores its passes under the fingerprint of their inputs. Only with `replay` are any used."""
 
-    def __init__(self, gates: GatePlugin, sink: ResultSink, waivers: Waivers, replay: bool) -> None:
-        self._gates = gates
+    def __init__(self, fixtures: FixturePlugin, sink: ResultSink, waivers: Waivers, replay: bool) -> None:
+        self._fixtures = fixtures
         self._sink = sink
         self._waivers = waivers
         self._replay = replay
-        self._store = gates.session.store
+        self._store = fixtures.session.store
         self._began = time.time()
         self._running: list[_Running] = []
         self._suites_at_start = ""
+        self._search_path: list[str] = []
+        """What decides which file a test's import finds."""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -81,25 +85,34 @@ class Reuse:
         if not passes:
             return
         revision = next(filter(None, (result.facts.get("revision") for result in passes.values())), None)
-        digest = files.digest(running.case, revision)  # first, so that the stamps show an edit made while it reads
+        # First, so that the stamps show an edit made while it reads.
+        digest = self._with_search_path(files.digest(running.case, revision), passes.values())
         if files.stamps(running.case) == running.stamps and not files.changed_since(running.case, self._began):
             stored = redact({check: asdict(_timeless(result)) for check, result in passes.items()})
             passed = PassedCase(files=digest, run=state.runs[0].id, checks=running.checks, results=stored)
             self._store.verdicts.put(running.key, passed)
 
+    def _with_search_path(self, digest: str, results: Iterable[Result]) -> str:
+        """A pass that imported loose modules holds only where the same imports would find the same files."""
+        if any("imported" in result.facts for result in results):
+            return key_of([digest, self._search_path])
+        return digest
+
     def _suites(self) -> str:
-        return fingerprint.suites(self._gates.suites_root, self._store, with_planning_files=False)
+        return fingerprint.suites(self._fixtures.suites_root, self._store, with_planning_files=False)
 
     def _common_inputs(self) -> list[object]:
         """What every case's verdict depends on."""
-        session = self._gates.session
+        session = self._fixtures.session
         if session.backend.uses_server:
             raise CannotFingerprint("a server's code is out of sight")
         record = self._sink.journal.state.runs[0]
         self._suites_at_start = self._suites()
+        self._search_path = [str(Path.cwd()), str(self._fixtures.suites_root), *dict.fromkeys(sys.path)]
+        imported_so_far = self._fixtures.imported_modules()
         return [
             fingerprint.installed(session.backend.name, self._store),
-            [self._suites_at_start, repr(session.backend)],
+            [self._suites_at_start, imported_so_far, repr(session.backend)],
             [record.cpu, record.driver, record.cuda, sorted(gpu.name for gpu in record.gpus), record.image, record.ngc],
             [session.require_gpu, session.share_gpu, session.reference_memory_gb],
         ]
@@ -136,7 +149,7 @@ class Reuse:
         if any(fingerprint.changed_imports(one.facts.get("imported", {}), self._store) for one in results.values()):
             return False
         try:
-            if files.digest(case) != passed.files:
+            if self._with_search_path(files.digest(case), results.values()) != passed.files:
                 return False
         except (OSError, GateError):  # the case will say what is wrong with them
             return False
@@ -146,7 +159,7 @@ class Reuse:
                 facts = results[check].facts | planned[check].facts | {"reused": passed.run}
                 self._sink.finish(check, self._waivers.apply(replace(results[check], facts=facts)))
         # Its skipped checks run again, and alone they do not put all of the case to a gate.
-        self._gates.last_checks[case.id] = ""
+        self._fixtures.last_checks[case.id] = ""
         return True
 
 

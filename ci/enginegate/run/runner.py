@@ -24,7 +24,7 @@ from enginegate.run import reconcile, resume
 from enginegate.run.native.runner import NativeRunner
 from enginegate.run.options import RunOptions
 from enginegate.run.parallel.dispatch import Dispatcher
-from enginegate.run.plugin import GatePlugin, run_pytest
+from enginegate.run.plugin import FixturePlugin, run_pytest
 from enginegate.run.recording import ResultSink, ResultsPlugin
 from enginegate.run.reuse import Reuse
 from enginegate.run.stopping import Stopping
@@ -75,7 +75,7 @@ class PlanRun:
         self._options = options
         self._terminal = Terminal(work.verbose)
         self._session = open_session(options, work.backend, work.machine, self._terminal)
-        self._gates = GatePlugin(self._session, work.plan)
+        self._fixtures = FixturePlugin(self._session, work.plan)
         self._stopping = Stopping(options.deadline, lambda: self._session.loader.release_all(at_once=True))
         self._narrowed = bool(options.shard or options.runner or work.plan.set_aside)
         """Other jobs have some of the cases, or some did not change, so only a merged report can judge a suite."""
@@ -86,7 +86,7 @@ class PlanRun:
             sink = self._begin_report(journal)
             waivers = self._read_waivers()
             leaked_processes = guards.enter_context(start_watchdog(self._options.out, journal.lock))
-            reuse = Reuse(self._gates, sink, waivers, replay=self._options.reuse)
+            reuse = Reuse(self._fixtures, sink, waivers, replay=self._options.reuse)
             ending = self._run_checks(sink, waivers, reuse, guards)
             reconcile.left_running(journal, leaked_processes())
             conclusion = self._conclude(sink, waivers, ending)
@@ -151,10 +151,10 @@ class PlanRun:
             self._announce()
         if not work.plan.suites:
             return None
-        results = ResultsPlugin(self._gates, sink, work.repeat, waivers)
-        plugins = [self._gates, results, self._stopping, *work.plugins]
+        results = ResultsPlugin(self._fixtures, sink, work.repeat, waivers)
+        plugins = [self._fixtures, results, self._stopping, *work.plugins]
         if work.of_suites:
-            plugins += [Dispatcher(self._gates, results, sink, self._options.jobs), reuse]
+            plugins += [Dispatcher(self._fixtures, results, sink, self._options.jobs), reuse]
         return run_pytest(work.plan, plugins, self._options.keyword)
 
     def _announce(self) -> None:
@@ -201,12 +201,12 @@ class PlanRun:
         gaps: list[Result] = []
         if plan.suites or not self._narrowed:
             # Only -k may take a case's checks away. A conftest.py that does so must not go unseen.
-            checked = self._gates.checked if options.keyword else {str(one.facts.get("case")) for one in results}
+            checked = self._fixtures.checked if options.keyword else {str(one.facts.get("case")) for one in results}
             gaps += reconcile.untested(plan, results, None if bad_input else checked, options.keyword)
         gaps += wholly_waived([result for result in results + gaps if result.suite not in plan.partial])
         gaps += reconcile.too_few(results, options.min_checks)
         if options.command == "run" and options.tier == "nightly" and not (self._narrowed or options.keyword):
-            gaps += reconcile.never_run(self._gates.idle_tests)
+            gaps += reconcile.never_run(self._fixtures.idle_tests)
         return gaps
 
     def _write_report(self, journal: Journal, conclusion: Conclusion) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Stopping:
         self.reason: str | None = None
         """Why the run was stopped, if it was."""
         self._deadline = deadline
+        self._began = time.monotonic()
         self._end_workers = end_workers
         self._armed = True
         self._timers: list[threading.Timer] = []
@@ -31,7 +33,7 @@ class Stopping:
     def __enter__(self) -> "Stopping":
         self._previous_handlers = handle_stop_signals(self._stop)
         if self._deadline:
-            self._after(self._deadline, self._expire)
+            self._after(self._deadline - (time.monotonic() - self._began), self._expire)  # setting up counts too
         return self
 
     def __exit__(self, *_: Any) -> None:

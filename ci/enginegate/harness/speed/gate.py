@@ -92,9 +92,10 @@ class Speed:
         if (changed.tp, changed.pp) != (case.settings.tp, case.settings.pp):
             raise InputError("a baseline runs on the case's own ranks, so it cannot have another tp or pp.")
         other_server = parse(Server, server) if server else case.server
-        if reason := case.shape.impossible(changed) or refusal(
-            backend, replace(case, settings=changed, server=other_server)
-        ):
+        # Another server is as its owner set it up, so it has to honour only what is asked for here.
+        asked = parse(Settings, settings) if server and backend.uses_server else changed
+        baseline = replace(case, settings=asked, server=other_server)
+        if reason := case.shape.impossible(changed) or refusal(backend, baseline):
             raise Unsupported(f"no such baseline: {reason}")
         if engine and not Path(engine).is_dir():
             raise InputError(f"engine={engine}: no such folder. Name one that holds a built engine.")

@@ -16,7 +16,7 @@ from enginegate.run.parallel import host
 from enginegate.run.parallel.lane import Done, Prepare, RunCase, Vacate, serve
 from enginegate.run.parallel.packing import Demand, Packing, lanes_worth_starting
 from enginegate.run.parallel.pool import Lane, LanePool
-from enginegate.run.plugin import GatePlugin, case_of, is_timed
+from enginegate.run.plugin import FixturePlugin, case_of, is_timed
 from enginegate.run.recording import ResultSink, ResultsPlugin
 
 _PREPARED_AHEAD = 2
@@ -26,8 +26,8 @@ _PREPARED_AHEAD = 2
 class Dispatcher:
     """The pytest plugin that runs cases side by side. Without `jobs`, it takes only the suites that allow that."""
 
-    def __init__(self, gates: GatePlugin, results: ResultsPlugin, sink: ResultSink, jobs: int) -> None:
-        self._gates = gates
+    def __init__(self, fixtures: FixturePlugin, results: ResultsPlugin, sink: ResultSink, jobs: int) -> None:
+        self._fixtures = fixtures
         self._results = results
         self._sink = sink
         self._jobs = jobs
@@ -46,7 +46,7 @@ class Dispatcher:
 
     def _run_side_by_side(self) -> set[str]:
         """Run the cases for which lanes pay, and return their ids."""
-        session = self._gates.session
+        session = self._fixtures.session
         demands = self._demands([case for items in self._checks.values() if (case := self._if_parallel(items))])
         if self._lanes(demands, len(session.machine.gpus)) <= 1:
             return set()
@@ -63,16 +63,16 @@ class Dispatcher:
 
     def _if_parallel(self, items: Sequence[pytest.Item]) -> Case | None:
         """The case of some checks, if it may run beside others."""
-        session = self._gates.session
+        session = self._fixtures.session
         case = case_of(items[0])
         assert case is not None
         # A server is one for all cases, a timing needs the host to itself, and Slurm places ranks on its own.
         alone = case.server or any(map(is_timed, items)) or isinstance(session.machine, Allocation)
-        allowed = self._jobs or case.suite in self._gates.plan.parallel
+        allowed = self._jobs or case.suite in self._fixtures.plan.parallel
         return case if allowed and not alone else None
 
     def _demands(self, cases: Sequence[Case]) -> list[Demand]:
-        session = self._gates.session
+        session = self._fixtures.session
         placed = [(case, self._place(case, session.machine)) for case in cases]
         return [
             host.demand_of(case, placement, session)
@@ -81,11 +81,11 @@ class Dispatcher:
         ]
 
     def _place(self, case: Case, machine: Machine) -> Placement:
-        return self._gates.session.backend.place(case, machine, self._gates.session.share_gpu)
+        return self._fixtures.session.backend.place(case, machine, self._fixtures.session.share_gpu)
 
     def _takes(self, demand: Demand, gpu: Gpu) -> bool:
         """Whether a case can run on GPUs of this kind."""
-        alike = replace(self._gates.session.machine, gpus=(gpu,) * demand.gpus)
+        alike = replace(self._fixtures.session.machine, gpus=(gpu,) * demand.gpus)
         return bool(self._place(demand.case, alike).gpus)
 
     def _lanes(self, demands: Sequence[Demand], gpus: int) -> int:
@@ -95,7 +95,7 @@ class Dispatcher:
         return lanes_worth_starting(len(demands), gpus_in_use, host.cores())
 
     def _run(self, demands: Sequence[Demand], machine: Machine, count: int) -> None:
-        session = self._gates.session
+        session = self._fixtures.session
         cores = host.cores()
         packing = Packing(
             demands, machine, self._place, cores=cores, host_gb=host.memory_gb(), occupied_gb=session.occupied_gb
@@ -105,7 +105,7 @@ class Dispatcher:
         self._sink.say(f"{len(demands)} cases run side by side, in up to {count} lanes", "dim")
         with LanePool(
             count,
-            lambda link, number: serve(link, number, share, self._gates, self._results, self._checks),
+            lambda link, number: serve(link, number, share, self._fixtures, self._results, self._checks),
             self._sink,
         ) as lanes:
             while self._give_orders(lanes, packing):

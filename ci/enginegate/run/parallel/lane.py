@@ -18,7 +18,7 @@ from enginegate.launch.process.parent import adopt_orphans, die_with_parent
 from enginegate.launch.process.signals import STOP_SIGNALS, handle_stop_signals, swallow_signals
 from enginegate.plan.placement import Placement
 from enginegate.report.results import Result
-from enginegate.run.plugin import GatePlugin, case_of
+from enginegate.run.plugin import FixturePlugin, case_of
 from enginegate.run.recording import ResultsPlugin
 
 
@@ -103,7 +103,7 @@ def serve(
     link: Connection,
     number: int,
     cores: int,
-    gates: GatePlugin,
+    fixtures: FixturePlugin,
     results: ResultsPlugin,
     checks: Mapping[str, Sequence[pytest.Item]],
 ) -> None:
@@ -112,29 +112,29 @@ def serve(
     adopt_orphans()  # so that what its tests leave is blamed on them
     relay = Relay(link, number)
     results.listener = relay
-    gates.session = replace(
-        gates.session,
-        store=Store(gates.session.store.root, lambda text: relay.send(Said(text, "dim"))),
+    fixtures.session = replace(
+        fixtures.session,
+        store=Store(fixtures.session.store.root, lambda text: relay.send(Said(text, "dim"))),
         say=lambda text: relay.send(Said(text, "yellow")),
         leases=Leases(),  # the controller's must outlast this session
         cores=cores,
     )
     handle_stop_signals(_interrupt)
-    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError), contextlib.ExitStack() as fixtures:
+    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError), contextlib.ExitStack() as teardown:
         # pytest has no public way to tear down what an interrupted test had set up.
         any_item = next(iter(checks.values()))[0]
-        fixtures.callback(any_item.session._setupstate.teardown_exact, None)
-        with gates.session:
+        teardown.callback(any_item.session._setupstate.teardown_exact, None)
+        with fixtures.session:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             while True:
-                relay.send(_obey(link.recv(), gates, checks))
+                relay.send(_obey(link.recv(), fixtures, checks))
 
 
-def _obey(order: Order, gates: GatePlugin, checks: Mapping[str, Sequence[pytest.Item]]) -> Done:
-    session = gates.session
+def _obey(order: Order, fixtures: FixturePlugin, checks: Mapping[str, Sequence[pytest.Item]]) -> Done:
+    session = fixtures.session
     if isinstance(order, RunCase):
         session.assigned = order.placement
-        gates.build_failure = order.build_failure
+        fixtures.build_failure = order.build_failure
         items = checks[order.case]
         for item, following in zip(items, [*items[1:], None], strict=True):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)

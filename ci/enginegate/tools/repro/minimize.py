@@ -18,7 +18,7 @@ from enginegate.report.journal import Journal
 from enginegate.report.results import Result
 from enginegate.report.runs import RunRecord
 from enginegate.report.terminal import Terminal
-from enginegate.run.plugin import GatePlugin, run_pytest
+from enginegate.run.plugin import FixturePlugin, run_pytest
 from enginegate.run.recording import ResultSink, ResultsPlugin
 from enginegate.run.waivers.applying import Waivers
 
@@ -112,12 +112,12 @@ class Trials:
         if obstacle(case, self._session.backend):
             return None
         self._wanted = self._failed.name.replace(original.id, case.id)
-        gates = GatePlugin(self._session, replace(self._plan, cases=[case]))
+        fixtures = FixturePlugin(self._session, replace(self._plan, cases=[case]))
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(Journal(Path(folder))) as journal:
             journal.begin(RunRecord(id="trial"), {}, resume=False)
             unwaived = Waivers(None, self._session.backend.name, self._session.machine)
-            results = ResultsPlugin(gates, ResultSink(journal, self._terminal), lambda _: "", unwaived)
-            if run_pytest(gates.plan, [self, gates, results], None):
+            results = ResultsPlugin(fixtures, ResultSink(journal, self._terminal), lambda _: "", unwaived)
+            if run_pytest(fixtures.plan, [self, fixtures, results], None):
                 raise SetupError("the search was interrupted.")
         for result in journal.state.results(None):
             if result.outcome in ("passed", "failed"):
