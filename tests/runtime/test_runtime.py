@@ -45,7 +45,7 @@ def test_a_broken_rule_fails(session, open_case, monkeypatch, check, misbehaviou
 
 def test_shutdown_fails_an_engine_that_outlives_its_block(open_case, monkeypatch):
     monkeypatch.setattr(EngineHandle, "__exit__", lambda *_: None)
-    monkeypatch.setattr("enginegate.harness.runtime.failures._RELEASE_SECONDS", 0)
+    monkeypatch.setattr("enginegate.runtime.failures._RELEASE_SECONDS", 0)
     assert failed_gates(runtime.shutdown(EngineHandle(open_case("llama")))) == {"shutdown"}
 
 

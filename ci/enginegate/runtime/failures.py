@@ -10,8 +10,8 @@ from enginegate.errors import CheckFailed
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.remote import engine_worker
-from enginegate.harness.runtime.common import conclude, differ, judged, send, short_requests
 from enginegate.plan.machine import gpu_processes
+from enginegate.runtime.common import conclude, differ, judged, send, short_requests
 
 _WARM_UP_ROUNDS = 2
 _ROUNDS = 20

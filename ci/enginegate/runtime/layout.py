@@ -6,10 +6,10 @@ from pathlib import Path
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.remote import engine_worker
-from enginegate.harness.runtime.common import completions_of, conclude, differ, judged, send, short_requests
 from enginegate.plan.machine import Gpu, Machine
 from enginegate.plan.placement import WEIGHT_SHARE_OF_MEMORY, smallest_tp
 from enginegate.plan.settings import DTYPE_BYTES
+from enginegate.runtime.common import completions_of, conclude, differ, judged, send, short_requests
 
 _JUST_ENOUGH = 1.05
 """Room for a little more than a rank's share of the weights, and far too little for the next smaller split."""

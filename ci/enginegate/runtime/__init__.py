@@ -1,7 +1,7 @@
 """For suites: checks of how an engine behaves as a service. Each takes `engine` and returns a verdict."""
 
-from enginegate.harness.runtime.failures import background_error, bad_request, no_leaks, shutdown, worker_error
-from enginegate.harness.runtime.generation import (
+from enginegate.runtime.failures import background_error, bad_request, no_leaks, shutdown, worker_error
+from enginegate.runtime.generation import (
     async_and_streaming,
     guided_decoding,
     iteration_statistics,
@@ -12,7 +12,7 @@ from enginegate.harness.runtime.generation import (
     prompt_tuning,
     several_adapters,
 )
-from enginegate.harness.runtime.layout import automatic_tp, embedding_splits, load_paths, outer_launch
+from enginegate.runtime.layout import automatic_tp, embedding_splits, load_paths, outer_launch
 
 __all__ = [
     "async_and_streaming",

@@ -15,7 +15,7 @@ from enginegate.gates import probes
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.remote import engine_worker
-from enginegate.harness.runtime.common import completions_of, conclude, differ, judged, send, short_requests, tokens_of
+from enginegate.runtime.common import completions_of, conclude, differ, judged, send, short_requests, tokens_of
 
 _LOGIT_TOLERANCE = 1e-3
 _MOST_PIECES = 100
