@@ -27,6 +27,9 @@ from enginegate.plan.placement import Placement, build_gb
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 
+_MAKERS_PACKAGES = ("torch", "transformers")
+"""What miniatures, synthetic adapters and derived folders are made with."""
+
 Arguments = TypeVarTuple("Arguments")
 
 
@@ -101,7 +104,7 @@ class Artifacts:
 
     def _build(self, job: Job, only_on_cpu: bool = False) -> list[Path]:
         backend = self._session.backend
-        packages = backend.packages(job.settings)
+        packages = tuple(backend.packages(job.settings))
         self._session.require_packages(packages)
         folders = [self.source]
         previous_key = ""
@@ -187,14 +190,10 @@ class Artifacts:
         }
         return self._get("miniatures", inputs, synthetic.make_miniature, config)
 
-    def _software(self, entries: Sequence[str], packages: Sequence[str] = ("torch", "transformers")) -> dict[str, Any]:
+    def _software(self, entries: Sequence[str], packages: tuple[str, ...] = _MAKERS_PACKAGES) -> dict[str, Any]:
         """The part of a key that stands for code. The versions add nothing but words for the cause of a miss."""
-        modules = [entry.partition(":")[0] for entry in entries]
-        return {
-            "versions": self._session.require_packages(packages),
-            "packages": fingerprint.packages(packages, self._store),
-            "code": fingerprint.code(modules, self._store),
-        }
+        modules = tuple(entry.partition(":")[0] for entry in entries)
+        return {"versions": self._session.require_packages(packages), **self._session.code_of(modules, packages)}
 
     def _get(
         self,

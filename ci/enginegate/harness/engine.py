@@ -46,6 +46,7 @@ class EngineHandle:
         self._weights_only = weights_only
         self._folder = folder
         self._extras = extras
+        self._has_packages = False
 
     def __enter__(self) -> "EngineHandle":
         self.worker()
@@ -164,7 +165,9 @@ class EngineHandle:
     def _load(self) -> Worker:
         context = self.context
         session = context.session
-        session.require_packages(("mpi4py", *session.backend.packages(self.settings)))
+        if not self._has_packages:  # every call comes through here, and reading their metadata is slow
+            session.require_packages(("mpi4py", *session.backend.packages(self.settings)))
+            self._has_packages = True
         context.artifacts.resolve_models()  # a wrong name fails before any launch
         context.workers.reference()  # its start is not waited for, so it overlaps the build
         job = self._job

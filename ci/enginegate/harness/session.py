@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import TypeVarTuple, Unpack
 
+from enginegate.artifacts import fingerprint
 from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec
 from enginegate.errors import INSTALL_HINT, SetupError
@@ -54,6 +55,7 @@ class Session:
         self.loader = Loader(self)
         self.stopwatch = Stopwatch()
         self._waits_for_gpus = True
+        self._code: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, object]] = {}
 
     def __enter__(self) -> "Session":
         return self
@@ -117,6 +119,15 @@ class Session:
 
     def timeout_of(self, case: Case) -> float:
         return self.timeout or case.timeout
+
+    def code_of(self, modules: tuple[str, ...], packages: tuple[str, ...]) -> dict[str, object]:
+        """The fingerprint of a build's code. It is taken once, since warm workers keep the code that they loaded."""
+        if (modules, packages) not in self._code:
+            self._code[modules, packages] = {
+                "packages": fingerprint.packages(packages, self.store),
+                "code": fingerprint.code(modules, self.store),
+            }
+        return self._code[modules, packages]
 
     def require_packages(self, packages: Sequence[str]) -> dict[str, str | None]:
         """The version of each package. Raises a SetupError if one is not installed."""
