@@ -106,3 +106,11 @@ def test_the_exit_code_and_the_bound():
     assert table.exit_code(results(None, alarm=1, quiet=99)) == 1
     assert table.exit_code(results("wrong", alarm=19, broke=1)) == 3
     assert table.upper_bound(0, 200) == pytest.approx(1 - 0.05 ** (1 / 200))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["kv_scale_stride", "kv_range_exceeded", "norm_epsilon"])
+def test_what_a_miniature_is_given_shows_the_defect_and_is_no_defect_itself(session, name):
+    assert run_trial(session, PLANTED[name], compare=False).outcome == "alarm"
+    healthy = replace(PLANTED[name], defect=None, edit=None, alteration=None)
+    assert run_trial(session, healthy, compare=False).outcome == "quiet"

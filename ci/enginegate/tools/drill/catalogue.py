@@ -21,6 +21,12 @@ MODELS = {
 }
 _STAND_INS = {SMOLLM2: "mini-llama", "pythia-70m": "mini-phi"}
 """The miniature that replaces each model which would need a download."""
+_STAND_IN_FEATURES = {
+    "kv_scale_stride": "with_uneven_keys",
+    "kv_range_exceeded": "with_larger_keys",
+    "norm_epsilon": "with_small_embeddings",
+}
+"""What a miniature must be given for these defects to change its output, as they do a trained model's."""
 
 _BF16 = {"dtype": "bfloat16"}
 _FP16 = {"dtype": "float16"}
@@ -118,7 +124,8 @@ def on_miniatures() -> Iterator[Trial]:
     """Every defect, in a model that needs no download."""
     for trial in DEFECTS:
         stand_in = _STAND_INS.get(trial.model_name, trial.model_name)
-        yield replace(trial, model_name=stand_in, model=MODELS[stand_in])
+        feature = _STAND_IN_FEATURES.get(trial.name, trial.feature)
+        yield replace(trial, model_name=stand_in, model=MODELS[stand_in], feature=feature)
 
 
 def behind_vllm() -> Iterator[Trial]:

@@ -129,9 +129,34 @@ def _scale_rope(config: Config, **scaling: Any) -> None:
 @_edit
 def with_large_keys(config: Config, tensors: Tensors) -> None:
     """Keys past FP8's range at a scale of 1, as in Qwen2. The queries make up for them exactly."""
-    for pattern, factor in ((r"k_proj\.weight$", 128), (r"q_proj\.weight$", 1 / 128)):
+    _scale_keys(tensors, 128)
+
+
+@_edit
+def with_larger_keys(config: Config, tensors: Tensors) -> None:
+    """For a miniature, whose keys are so small that `with_large_keys` takes only its very largest past the range."""
+    _scale_keys(tensors, 1024)
+
+
+@_edit
+def with_uneven_keys(config: Config, tensors: Tensors) -> None:
+    """Layers whose keys differ in size, as trained ones do. A miniature's are all within a tenth of each other."""
+    _scale_keys(tensors, 4, every=2)
+
+
+@_edit
+def with_small_embeddings(config: Config, tensors: Tensors) -> None:
+    """A miniature's embeddings have a size of 1, beside which a norm's epsilon is lost in float32's own rounding."""
+    for name in _matching(tensors, r"embed_tokens\.weight$"):
+        tensors[name] /= 32
+
+
+def _scale_keys(tensors: Tensors, factor: int, every: int = 1) -> None:
+    """Multiply the keys of every so many layers, and divide their queries, so that attention stays as it is."""
+    for pattern, by in ((r"k_proj\.weight$", factor), (r"q_proj\.weight$", 1 / factor)):
         for name in _matching(tensors, pattern):
-            tensors[name] *= factor
+            if (layer_of(name) or 0) % every == 0:
+                tensors[name] *= by
 
 
 # Changes that must not raise an alarm.
