@@ -74,3 +74,10 @@ class Backend(ABC):
     @abstractmethod
     def load(self, folder: Path, job: Job) -> Engine:
         """Start the engine on one rank. `folder` is the build's result, or the model if there are no stages."""
+
+
+def completion_of(future: Future[Completion]) -> Completion:
+    """Wait for what `Engine.submit` started. An error raised in the background becomes that request's."""
+    if error := future.exception():
+        return Completion(error=repr(error))
+    return future.result()

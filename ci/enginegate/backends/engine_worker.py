@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from enginegate.artifacts.imports import loose_modules
-from enginegate.backends.base import Backend, Engine
+from enginegate.backends.base import Backend, Engine, completion_of
 from enginegate.contract import Completion, Count, Iteration, Job, Output, Piece, Profile, RankReport, Request
 from enginegate.launch.this_rank import rank_and_size
 
@@ -99,16 +99,10 @@ def submit(requests: Sequence[Request]) -> list[bool]:
 
 
 def collect() -> list[Completion]:
-    """Wait for what was submitted. An error raised in the background becomes that request's."""
+    """Wait for what was submitted."""
     futures = list(_futures)
     _futures.clear()
-    return [_completion_of(future) for future in futures]
-
-
-def _completion_of(future: Future[Completion]) -> Completion:
-    if error := future.exception():
-        return Completion(error=repr(error))
-    return future.result()
+    return [completion_of(future) for future in futures]
 
 
 def open_stream(request: Request) -> None:

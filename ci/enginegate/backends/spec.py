@@ -10,6 +10,7 @@ from enginegate.artifacts.model_files import exported_formats
 from enginegate.artifacts.sources import locate
 from enginegate.contract import Ability, Adapter, Job
 from enginegate.errors import InputError, Unsupported
+from enginegate.launch.slurm.srun import NO_MPI
 from enginegate.plan.case import Case
 from enginegate.plan.machine import NO_NEEDS, Machine, Needs
 from enginegate.plan.placement import Placement, place
@@ -66,7 +67,7 @@ class BackendSpec(ABC):
     """One Python thread of the worker drives an engine, and a worker can hold two. The speed gate uses both facts."""
     uses_server: bool = False
     """Its engine is the server that a suite or `check` names."""
-    mpi_type: str = "none"
+    mpi_type: str = NO_MPI
     """What srun's --mpi must be for its ranks to find each other."""
 
     def honours(self) -> frozenset[str]:

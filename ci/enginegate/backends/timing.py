@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from enginegate.backends.base import Engine
+from enginegate.backends.base import Engine, completion_of
 from enginegate.contract import Completion, Job, Profile, RankReport, Request
 from enginegate.errors import SetupError
 
@@ -133,14 +133,8 @@ def _closed_loop(submit: Callable[[Request], Future[Completion]], burst: Burst) 
         future.add_done_callback(lambda _: answer_times.put(time.perf_counter()))
     under_way = min(burst.clients, len(futures))
     total_latency += sum(answer_times.get() for _ in range(under_way))
-    done = [_completion_of(future) for future in futures]
+    done = [completion_of(future) for future in futures]
     return done, total_latency / len(futures)
-
-
-def _completion_of(future: Future[Completion]) -> Completion:
-    if error := future.exception():
-        return Completion(error=repr(error))
-    return future.result()
 
 
 def _problem(requests: Sequence[Request], done: Sequence[Completion]) -> str | None:

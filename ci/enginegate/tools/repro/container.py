@@ -8,6 +8,7 @@ from pathlib import Path
 from enginegate.errors import ExitCode, InputError
 from enginegate.plan.machine import Machine
 from enginegate.plan.suite import suites_folder
+from enginegate.run.options import flag
 from enginegate.run.select.runners import CiFile
 from enginegate.tools.container import CPU_BASE, build, container_command, make_shared_folders, own_image
 from enginegate.tools.repro.options import ReproOptions
@@ -31,12 +32,8 @@ def in_container(original: Original, options: ReproOptions, machine: Machine) ->
         "--suites": options.suites,
         "--url": options.url,
     }
-    inner += [f"{flag}={value}" for flag, value in values.items() if value]
-    inner += [
-        f"--{name.replace('_', '-')}"
-        for name in ("minimize", "trust_remote_code", "share_gpu")
-        if getattr(options, name)
-    ]
+    inner += [f"{name}={value}" for name, value in values.items() if value]
+    inner += [flag(name) for name in ("minimize", "trust_remote_code", "share_gpu") if getattr(options, name)]
     image = options.container or _rebuilt(original, options)
     if not options.dry_run:
         make_shared_folders()
