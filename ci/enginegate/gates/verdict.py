@@ -49,6 +49,8 @@ class Finding:
     outcome: GateOutcome
     summary: str
     figures: Mapping[str, float] = field(default_factory=dict)
+    details: tuple[str, ...] = ()
+    """Each thing that the summary lists or counts, where it has several."""
 
     @classmethod
     def of(cls, gate: str, problems: Sequence[str], otherwise: str) -> "Finding":
@@ -58,7 +60,7 @@ class Finding:
         summary = "; ".join(problems[:_PROBLEMS_SHOWN])
         if len(problems) > _PROBLEMS_SHOWN:
             summary += f"; and {len(problems) - _PROBLEMS_SHOWN} more"
-        return cls(gate, "failed", summary)
+        return cls(gate, "failed", summary, details=tuple(problems))
 
     def __str__(self) -> str:
         return f"{self.gate}: {self.summary}"

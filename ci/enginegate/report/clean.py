@@ -22,7 +22,7 @@ _NUMBER_ROOM = 12
 """What a repeated name leaves free for its ending, such as ` (2)`, with up to nine digits."""
 _LATEST_START = 1e11
 """In seconds since the epoch. A later time is taken for damage."""
-_TEXT_FACTS = ("case", "run", "backend", "device", "repeat", "model", "configuration", "waiver")
+_TEXT_FACTS = ("case", "run", "backend", "device", "repeat", "model", "configuration", "waiver", "switched_off")
 
 
 def cleaned(results: Sequence[Result]) -> list[Result]:
@@ -139,7 +139,8 @@ def _is_list_of_findings(value: Any) -> bool:
 def _is_finding(value: Any) -> bool:
     try:
         joined = value["gate"] + value["outcome"] + value["summary"]  # a text only if all three are
-        return isinstance(joined, str) and isinstance(value["figures"], dict)
+        has_parts = isinstance(joined, str) and isinstance(value["figures"], dict)
+        return has_parts and _is_list_of_texts(value.get("details", []))
     except (KeyError, TypeError):
         return False
 

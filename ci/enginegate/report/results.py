@@ -64,6 +64,7 @@ class Facts(TypedDict, total=False):
     waiver: str
     set_aside: bool
     shard_missing: bool
+    switched_off: str
     # Where a result came from, if not from this start of the run.
     reused: str
     resumed: bool
@@ -169,9 +170,12 @@ def headline(result: Result) -> str:
     return line[:_MAX_HEADLINE]
 
 
+def skip_reason(result: Result) -> str:
+    line = result.message.partition("\n")[0][:_MAX_SKIP_REASON]
+    return "no reason given" if line in ("", "skipped") else line
+
+
 def skip_reasons(results: Sequence[Result]) -> dict[str, int]:
     """How many results were skipped for each reason, the commonest first."""
-    skipped = (result for result in results if result.outcome == "skipped")
-    lines = (result.message.partition("\n")[0][:_MAX_SKIP_REASON] for result in skipped)
-    reasons = Counter("no reason given" if line in ("", "skipped") else line for line in lines)
+    reasons = Counter(skip_reason(result) for result in results if result.outcome == "skipped")
     return dict(reasons.most_common())

@@ -97,6 +97,8 @@ class RunRecord(_Frozen):
     """I and N, for shard I of N."""
     waiver_notes: tuple[str, ...] = ()
     """Lines of waives.txt that have expired, match nothing or now pass."""
+    left_out: tuple[str, ...] = ()
+    """The cases and suites that were never planned, each in a phrase with its reason."""
     plan: str | None = None
     """A digest of the plan that the shard was cut from."""
     runner: str | None = None
