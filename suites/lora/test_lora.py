@@ -7,13 +7,15 @@ def test_adapters_match_reference(engine, reference, adapters):
     reference.judge(engine.run(probes.mixed_adapters(adapters))).require()
 
 
-def test_evicted_adapters_come_back_right(engine, reference, adapters):
-    reference.judge(engine.run(probes.evicted_adapters(adapters))).require()
-
-
 def test_base_model_is_unchanged_beside_loaded_adapters(engine, reference, adapters):
     engine.run(probes.mixed_adapters(adapters))
     reference.judge(engine.run(probes.ragged_batch())).require()
+
+
+def test_evicted_adapters_come_back_right(engine, reference, adapters, settings):
+    if 1 < len(adapters) <= settings.adapter_slots:
+        engine = engine.variant(adapter_slots=1)  # or none would be evicted
+    reference.judge(engine.run(probes.evicted_adapters(adapters))).require()
 
 
 @pytest.mark.cases(where=lambda case: case.settings.rounds_activations)

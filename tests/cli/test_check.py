@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -14,14 +15,19 @@ def test_a_halved_rope_base_fails_and_the_original_passes(command, edited):
     copy = edited(locate(Model(source=PYTHIA)), rotary_emb_base=5000)
     broken = command("check", copy, "--reference", PYTHIA, "--dtype", "float32", "--tier", "smoke", "-k", "ragged")
     assert (broken.returncode, broken.summary["verdict"]) == (1, "failed")
-    for words in ("nats", "the limit is", "worst slice", "Repeat with: enginegate check"):
+    for words in ("than rounding explains", "the limit is", "Next: Compare", "Repeat with: enginegate check"):
         assert words in broken.stdout
+    assert not re.search(r"\b(slices?|nats|control)\b|\de\+\d", broken.stdout)
+    assert "The id says beams4 because" in broken.stdout
+    assert "transformers with transformers" not in broken.stdout
     assert broken.summary["cases"][0]["divergence"]["tokens"][0]["candidates"]
     assert shlex.split(broken.summary["cases"][0]["repeat"])[2] == str(copy)
 
     healthy = command("check", PYTHIA, "--reference", PYTHIA, "--dtype", "float32", "--tier", "smoke")
     assert (healthy.returncode, healthy.summary["ran_on"]) == (0, "torch on CPU")
     assert "would have failed" in healthy.stdout
+    assert "This compares transformers with transformers" in healthy.stdout
+    assert "left out: any engine or conversion of yours" in healthy.stdout
 
 
 @pytest.mark.parametrize(

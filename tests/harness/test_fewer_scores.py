@@ -54,7 +54,7 @@ def wrong_rope(open_case, edited, llama):
 def test_tokens_alone_pass_and_state_their_sensitivity(open_case, probe):
     found = findings(Sparing(open_case("llama", beams=3)), probe())
     assert {finding.outcome for finding in found.values()} == {"passed"}
-    assert "nats would have failed" in found["choices"].summary
+    assert "would have failed" in found["choices"].summary
     assert not {"fidelity", "prefix reuse"} & set(found)
 
 

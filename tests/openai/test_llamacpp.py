@@ -48,7 +48,7 @@ def test_a_wrong_rope_base_fails(smollm2_server, command):
     with smollm2_server("--rope-freq-base", "50000") as url:
         done = check(command, url, "-k", "ragged_batch")
     assert done.returncode == 1, done.stdout
-    assert "slices are over their limits" in done.stdout
+    assert "groups of tokens are over their limits" in done.stdout
 
 
 def test_requests_that_overflow_the_slots_shared_context_take_turns(program, start_server, llama, load, tmp_path):

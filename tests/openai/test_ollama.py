@@ -90,7 +90,7 @@ def test_a_wrong_rope_base_fails(ollama, llama, edited, command):
     wrong = edited(llama, rope_parameters={"rope_type": "default", "rope_theta": 5000.0})
     done = check(command, llama, ollama, ollama.create("wrong", wrong), "-k", "ragged_batch")
     assert done.returncode == 1, done.stdout
-    assert "slices are over their limits" in done.stdout
+    assert "groups of tokens are over their limits" in done.stdout
 
 
 def test_its_own_engine_fails_only_for_ignoring_the_repetition_penalty(program, tmp_path_factory, llama, judged):

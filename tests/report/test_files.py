@@ -11,7 +11,7 @@ from enginegate.report import junit_writer, markdown
 from enginegate.report.clean import MAX_FACTS, cleaned
 from enginegate.report.files import write_report
 from enginegate.report.junit import FACTS_MARK, REPEAT_MARK, read_junit, read_report
-from enginegate.report.results import OUTCOMES, Result, by_cause, counts, problem
+from enginegate.report.results import OUTCOMES, Result, counts, problem
 from enginegate.report.runs import RunRecord
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import MAX_TEXT
@@ -132,19 +132,5 @@ def test_skips_are_summed_by_reason(report):
     write_report([Result(suite="s", name="t", outcome="skipped", message=why) for why in reasons], Path("a"))
     done = report("a")
     assert done.summary["skipped_because"] == {"needs 2 GPUs": 2, "needs a GPU": 1, "no reason given": 1}
-    assert "2 skipped: needs 2 GPUs" in done.stdout
-    assert "- 2: needs 2 GPUs" in Path("reports/summary.md").read_text()
-
-
-def test_causes_that_differ_only_in_numbers_are_one():
-    messages = [
-        "fidelity: 3 of 40 slices are over\nworst: a",
-        "fidelity: 12 of 38 slices are over\nworst: b",
-        "fidelity: 12 of 38 slices are over\n  trigger: decoding alone",
-        "def test():\nE   KeyError: 'x'",
-        "def test():\nE   ValueError",
-        "Traceback (most recent call last):\n  File a\nOSError: no fp8",
-        "Traceback (most recent call last):\n  File a\nOSError: no fp16",
-    ]
-    causes = by_cause([problem("s", "t", message) for message in messages], loosely=True)
-    assert [len(members) for members in causes.values()] == [2, 1, 1, 1, 1, 1]
+    assert "skipped in 2 checks: needs 2 GPUs" in done.stdout
+    assert "- skipped in 2 checks: needs 2 GPUs" in Path("reports/summary.md").read_text()

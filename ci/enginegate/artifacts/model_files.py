@@ -12,6 +12,9 @@ from enginegate.plan.settings import Dtype, KvCache, Quant
 
 EXPORT_CONFIG = "hf_quant_config.json"
 """The file in which ModelOpt says how it quantized a checkpoint."""
+CHANGES_THE_BASE = "changes the base model's own weights, so it cannot be served beside other requests"
+_HARMLESS_STARTS = ("gaussian", "eva", "orthogonal")
+"""peft repeats an adapter's initialisation as it loads it. Any other, such as PiSSA's, may rewrite the base model."""
 _ALGORITHMS: dict[str | None, Quant | None] = {
     None: None,
     "FP8": "fp8",
@@ -59,8 +62,22 @@ def exported_formats(folder: Path) -> tuple[Quant | None, KvCache | None]:
     weights = formats.get("quant_algo")
     cache = formats.get("kv_cache_quant_algo")
     if weights not in _ALGORITHMS or cache not in (None, "FP8"):
-        raise InputError(f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported.")
+        raise InputError(
+            f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported by enginegate."
+        )
     return _ALGORITHMS[weights], "fp8" if cache else None
+
+
+def foreign_quantization(folder: Path) -> str | None:
+    """The method by which a checkpoint was quantized, if it was and is no export of ModelOpt's."""
+    if (folder / EXPORT_CONFIG).is_file() or not (folder / "config.json").is_file():
+        return None
+    config = read_json(folder / "config.json")
+    for part in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(part, dict) and isinstance(part.get(key), dict) and part[key]:
+                return str(part[key].get("quant_method") or "an unnamed method")
+    return None
 
 
 def layer_weight_count(folder: Path) -> int:
@@ -103,7 +120,21 @@ def adapter_config(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{folder} is a {kind} adapter. Only LoRA and prompt tuning can share a batch; merge it into the model."
         )
+    if config["peft_type"] == "LORA":
+        _require_base_unchanged(folder, config)
     return config
+
+
+def _require_base_unchanged(folder: Path, config: dict[str, Any]) -> None:
+    start = config.get("init_lora_weights", True)
+    if not isinstance(start, bool | None) and str(start).lower() not in _HARMLESS_STARTS:
+        raise InputError(
+            f"{folder} has init_lora_weights: {start}, which {CHANGES_THE_BASE}. Save it as a plain LoRA adapter, with "
+            "peft's `path_initial_model_for_weight_conversion`, or merge it into the model."
+        )
+    for key in ("bias", "layer_replication"):
+        if config.get(key) not in (None, "none", []):
+            raise InputError(f"{folder} has {key}: {config[key]}, which {CHANGES_THE_BASE}. Merge it into the model.")
 
 
 def tensor_header(file: Path) -> dict[str, Any]:

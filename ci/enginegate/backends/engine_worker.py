@@ -19,6 +19,8 @@ import pytest
 from enginegate.artifacts.imports import loose_modules
 from enginegate.backends.base import Backend, Engine, completion_of
 from enginegate.contract import Completion, Count, Iteration, Job, Output, Piece, Profile, RankReport, Request
+from enginegate.errors import GateError, Unsupported
+from enginegate.launch.suite_code import exits_refused, require_ran
 from enginegate.launch.this_rank import rank_and_size
 
 _engine: Engine | None = None
@@ -34,6 +36,8 @@ class InWorkerOutcome:
 
     failure: str | None
     """The traceback of a failed assertion."""
+    skipped: str | None
+    """The reason, if the test skipped itself."""
     printed: str
     imported: set[Path]
     """The loose modules that such tests have loaded."""
@@ -126,17 +130,30 @@ def identity() -> tuple[int, int, int]:
 
 
 def run_test(file: Path, name: str, fixtures: Mapping[str, Any]) -> InWorkerOutcome:
-    """Run an `in_worker` test on the live engine."""
+    """Run an `in_worker` test on the live engine.
+
+    A mistake in the test is raised. That ends the worker, whose other ranks may be waiting for this one.
+    """
     loaded_before = set(sys.modules)
-    test = runpy.run_path(str(file))[name]
     failure = None
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+    skipped = None
+    with contextlib.redirect_stdout(io.StringIO()) as printed, exits_refused():
         try:
-            test(engine=_engine, **fixtures)
+            test = runpy.run_path(str(file))[name]
+            require_ran(test(engine=_engine, **fixtures))
+        except pytest.xfail.Exception:
+            raise GateError("xfail would hide errors too. Use a line of waives.txt.") from None
         except (AssertionError, pytest.fail.Exception):
             failure = traceback.format_exc()
+        except (pytest.skip.Exception, Unsupported) as reason:
+            skipped = str(reason) or "skipped"
+        except GateError:
+            raise
+        except BaseException:
+            rank, _ = rank_and_size()
+            raise GateError(f"the test itself raised on rank {rank}:\n{traceback.format_exc()}") from None
     _imported_by_tests.update(loose_modules(loaded_before).values())
-    return InWorkerOutcome(failure, printed.getvalue(), _imported_by_tests)
+    return InWorkerOutcome(failure, skipped, printed.getvalue(), _imported_by_tests)
 
 
 def _loaded() -> Engine:

@@ -172,7 +172,14 @@ class BackendSpec(ABC):
     def place(self, case: Case, machine: Machine, share_gpu: bool = False) -> Placement:
         """Where a case runs on a machine, or why it is skipped there."""
         kernels = self.needs(case.settings)
-        return place(case, machine, runs_on_cpu=self.runs_on_cpu, share_gpu=share_gpu, kernels=kernels)
+        placement = place(case, machine, runs_on_cpu=self.runs_on_cpu, share_gpu=share_gpu, kernels=kernels)
+        if placement.shared and (reason := self.unsupported_on_one_gpu(case.settings)):
+            return Placement(skip=reason)
+        return placement
+
+    def unsupported_on_one_gpu(self, settings: Settings) -> str | None:
+        """Why ranks that share a GPU cannot run these settings, if they cannot."""
+        return None
 
 
 def job_of(case: Case, device: str, source: Path, adapters: Sequence[Adapter]) -> Job:

@@ -7,7 +7,7 @@ from enginegate.cli.arguments import options_from
 from enginegate.errors import ExitCode
 from enginegate.plan.machine import Machine
 from enginegate.run.options import CheckOptions, RunOptions
-from enginegate.run.qualify.case import make_case, plan_of, repeat_command
+from enginegate.run.qualify.case import explain, make_case, plan_of, repeat_command
 from enginegate.run.runner import PlanRun, Work
 
 
@@ -17,6 +17,9 @@ def main(arguments: Namespace) -> ExitCode:
     backend = choose_backend(options.backend)
     backend.require_installed()
     plan = plan_of(make_case(wanted, backend))
+    explain(plan, wanted, backend)
+    for note in plan.notes:
+        print(note)
     repeat = repeat_command(wanted, options, backend)
     work = Work(plan=plan, backend=backend, machine=Machine.detect(), repeat=lambda _: repeat, verbose=True)
     return PlanRun(work, options).execute()

@@ -13,7 +13,7 @@ from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.run.native.commands import plan_rows
 from enginegate.run.options import PlanOptions
-from enginegate.run.planning import declared_backend, declared_machine, make_plan, native_plans, passed_over
+from enginegate.run.planning import declared_backend, declared_machine, make_plan, native_plans
 from enginegate.run.waivers.applying import Waivers
 
 _NATIVE_LINE = "1.2"
@@ -35,7 +35,7 @@ def main(arguments: Namespace) -> ExitCode:
     notes = [f"left out: {case.id}: {case.reason}" for case in left_out]
     notes += [f"waiver {note}" for note in Waivers(options.suites_folder, backend.name, machine).notes()]
     notes += [f"set aside: {aside.case.id}: {aside.reason}" for aside in plan.set_aside]
-    notes += [*plan.notes, *passed_over(options)]
+    notes += [*plan.notes, *plan.passed_over]
     where = f"in the {options.tier} tier on the {backend.name} backend"
     if line:
         where += f" ({line} line)"

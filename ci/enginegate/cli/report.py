@@ -24,7 +24,7 @@ def _merge(arguments: Namespace) -> ExitCode:
     terminal = Terminal()
     if note := write_report(report.results, arguments.out, report.runs):
         terminal.say(note, "yellow")
-    terminal.summarise(report.results, arguments.out)
+    terminal.summarise(report.results, arguments.out, report.runs)
     unchanged = nothing_changed(report.results, report.runs)
     if arguments.annotate:
         for line in annotations(report.results, UNCHANGED if unchanged else None):

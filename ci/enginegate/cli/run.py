@@ -14,7 +14,7 @@ from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.run.native.runner import NativeRunner
 from enginegate.run.options import RunOptions
-from enginegate.run.planning import declared_backend, make_plan, native_plans, passed_over
+from enginegate.run.planning import declared_backend, make_plan, native_plans
 from enginegate.run.runner import PlanRun, Work
 from enginegate.tools.slurm.submit import SlurmOptions, submit
 
@@ -35,7 +35,7 @@ def main(arguments: Namespace) -> ExitCode:
     for steps in native_plans(options):
         repeat_step = functools.partial(_repeat_step, options, steps.suite)
         native.append(NativeRunner(steps, local, options.out / "logs", options.require_gpu, repeat_step))
-    for note in (*passed_over(options), *plan.notes):
+    for note in (*plan.passed_over, *plan.notes):
         print(note)
     repeat = functools.partial(_repeat_case, options, backend)
     work = Work(plan=plan, backend=backend, machine=machine, repeat=repeat, native=native, of_suites=True)

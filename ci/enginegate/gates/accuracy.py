@@ -64,12 +64,15 @@ def judge_accuracy(task: Task, engine: Floats, reference: Floats) -> Finding:
         f"the change is {change:+.1f} ± {_half_width(changes, _REPORTED_TAIL):.1f} (95%)"
     )
     if task.floor is not None and engine.mean() < task.floor:
-        return Finding(gate, "failed", f"{summary}; the floor is {task.floor:g}", figures)
+        summary += f"; the floor is {task.floor:g}"
+        if reference.mean() < task.floor:
+            summary += ", which the reference model misses too"
+        return Finding(gate, "failed", summary, figures)
     if _dropped(task, changes):
         return Finding(gate, "failed", f"{summary}; the drop allowed is {task.tolerance:g}", figures)
     sensitivity = _least_failing_drop(task, changes, reference)
     if task.floor:
-        drop_to_floor = float(reference.mean()) - task.floor
+        drop_to_floor = max(0.0, float(reference.mean()) - task.floor)
         sensitivity = min(sensitivity or math.inf, drop_to_floor)
     if sensitivity is None:
         message = f"{summary}, but a score of 0 would pass too. Use more examples, or a task that the model can do."

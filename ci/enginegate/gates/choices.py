@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from enginegate.contract import Floats, Output, Scores
-from enginegate.gates.fidelity import BLIND, MARGIN, SEQUENCE_SPREAD
+from enginegate.gates import wording
+from enginegate.gates.fidelity import BLIND, MARGIN, OVERFLOW, SEQUENCE_SPREAD
 from enginegate.gates.greedy import GreedyTest
 from enginegate.gates.outputs import SCORE_TOLERANCE
 from enginegate.gates.probing import Sample
@@ -44,7 +45,7 @@ def judge_choices(
     `alone` is false where the fidelity gate judges the same run, and so says whether it can see.
     """
     if not all(np.isfinite(item.trace.control).all() for item in outputs):
-        return Finding("choices", "inconclusive", "the control overflows at this precision. Try a wider dtype.")
+        return Finding("choices", "inconclusive", OVERFLOW)
     greedy = [item for item in outputs if item.greedy]
     others = [item for item in outputs if not item.greedy]
     beams = [item for item in outputs if item.trace.beams and item.output.cumulative_logprob is not None]
@@ -73,13 +74,13 @@ def judge_choices(
     reach = "an error of any size could pass"
     if math.isfinite(sensitivity):
         figures["sensitivity"] = sensitivity
-        reach = f"an error of {sensitivity:.2g} nats would have failed"
+        reach = f"probabilities that are off by {wording.error(sensitivity)} would have failed"
     if problems:
         return replace(Finding.of("choices", problems, ""), figures=figures)
     summary = "; ".join(summaries)
     if sensitivity > blind and alone:
         message = (
-            f"{summary}. But only {blind:g} nats may go unseen, and {reach}. "
+            f"{summary}. But only {wording.error(blind)} may go unseen, and {reach}. "
             "Have the engine return log-probabilities, or try a wider precision."
         )
         return Finding("choices", "inconclusive", message, figures)

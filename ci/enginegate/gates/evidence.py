@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from enginegate.contract import BLOCK_TOKENS, Floats, RankReport
+from enginegate.gates import wording
 from enginegate.gates.fidelity import nearer_to, overall
 from enginegate.gates.probing import Sample
 from enginegate.gates.traces import FLOOR, Trace
@@ -109,13 +110,13 @@ def judge_adapter_effect(
     moved = nearer_to(base_against_adapted)
     expected = overall(effect_against_noise)
     summary = (
-        f"{name} should move the output by {expected.engine:.2g} nats and moved it by {moved.engine:.2g}; "
-        f"noise is {expected.control:.2g}"
+        f"{name} should move token probabilities by {wording.error(expected.engine)} and moved them by "
+        f"{wording.error(moved.engine)}; rounding explains {wording.error(expected.control)}"
     )
     figures = {"effect": moved.engine}
     if expected.engine < LEAST_ADAPTER_EFFECT:
         message = f"{name} changes nothing, even in the reference. Are its weights zero?"
-        return Finding("adapter", "failed", message, figures)
+        return Finding("adapter", "inconclusive", message, figures)
     if moved.excess > 1:
         return Finding("adapter", "passed", summary, figures)
     if expected.excess > 1:

@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from enginegate.gates import wording
 from enginegate.gates.traces import FLOOR, Mask, Trace, name_trigger
 from enginegate.gates.verdict import Finding, Z
 from enginegate.plan.settings import Settings
@@ -46,6 +47,8 @@ BLIND_WHEN_ROUNDING = 2.0
 """Rounded activations drown small defects in any engine. The weights-only twin is what must see those."""
 POSITION_EDGES = (0, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 2**31)
 """Each range between two of these is a slice."""
+WRONG_NUMBERS = "the engine's token probabilities differ from the reference model's by more than rounding explains."
+OVERFLOW = "the model overflows at this precision, so there is no limit to hold the engine to. Try a wider dtype."
 
 Selection = tuple[Trace, Mask]
 """Some of one sequence's positions."""
@@ -71,9 +74,10 @@ class Slice:
         return self.ratio / self.limit
 
     def __str__(self) -> str:
+        tokens = "1 token" if self.tokens == 1 else f"{self.tokens} tokens"
         return (
-            f"{self.name}: error {self.engine:.2g} nats, {self.ratio:.3g} times the control's {self.control:.2g}; "
-            f"the limit is {self.limit:.3g} times ({self.tokens} tokens)"
+            f"off by {wording.error(self.engine)} over {tokens}. That is {wording.ratio(self.ratio)} times what "
+            f"rounding explains ({wording.error(self.control)}), and the limit is {wording.ratio(self.limit)} times"
         )
 
 
@@ -89,10 +93,7 @@ def judge_fidelity(
     if not all(np.isfinite(trace.engine).all() for trace in traces):
         return Finding("fidelity", "failed", "the engine's distance from the reference is not a number")
     if not all(np.isfinite(trace.control).all() for trace in traces):
-        message = (
-            "the control overflows at this precision, so there is no limit to hold the engine to. Try a wider dtype."
-        )
-        return Finding("fidelity", "inconclusive", message)
+        return Finding("fidelity", "inconclusive", OVERFLOW)
 
     measured = slices(traces, spread)
     whole = measured[0]
@@ -108,21 +109,23 @@ def judge_fidelity(
     }
     if worst.excess > 1:
         over = sum(part.excess > 1 for part in measured)
-        lines = [f"{over} of {len(measured)} slices are over their limits.", f"  worst slice: {worst}"]
+        lines = [WRONG_NUMBERS, f"  all tokens: {whole}"]
         if worst is not whole:
-            lines.append(f"  {whole}")
+            lines.append(f"  worst part ({worst.name}): {worst}")
+        lines.append(f"  extent: {over} of the {len(measured)} groups of tokens are over their limits")
         if trigger := name_trigger(traces, earlier):
             lines.append(f"  trigger: {trigger}")
         return Finding("fidelity", "failed", "\n".join(lines), figures)
     if sensitivity > blind:
         message = (
-            f"the control itself is {whole.control:.2g} nats from the reference, so an error of {sensitivity:.2g} "
-            f"would pass (the most allowed is {blind:g}). This precision hides defects here; try a wider one."
+            f"rounding alone moves this model's token probabilities by {wording.error(whole.control)}, so an engine "
+            f"that is off by {wording.error(sensitivity)} would pass (the most allowed is {wording.error(blind)}). "
+            "This precision hides defects here; try a wider one."
         )
         return Finding("fidelity", "inconclusive", message, figures)
     summary = (
-        f"error {whole.engine:.2g} nats, {whole.ratio:.2f} times the control's, over {whole.tokens} tokens; "
-        f"{sensitivity:.2g} would have failed"
+        f"probabilities are off by {wording.error(whole.engine)} over {whole.tokens} tokens, {whole.ratio:.2f} times "
+        f"what rounding explains; {wording.error(sensitivity)} would have failed"
     )
     return Finding("fidelity", "passed", summary, figures)
 

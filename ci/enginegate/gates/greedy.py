@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginegate.contract import Floats, Scores
+from enginegate.gates import wording
 from enginegate.gates.fidelity import MARGIN
 from enginegate.gates.traces import FLOOR, Trace
 from enginegate.gates.verdict import ALPHA
@@ -76,10 +77,10 @@ class GreedyTest:
         listed = self._logprobs.shape[1] - 1
         rank = f"rank {self._picks[worst] + 1}" if self._picks[worst] < listed else f"a rank beyond {listed}"
         return [
-            f"{name}: {np.count_nonzero(self._picks[members])} of {len(members)} greedy tokens are not the "
-            f"reference's, which is e^{evidence[name]:.0f} times likelier with more noise than the control's (the "
-            f"limit is e^{_LIMIT:.0f}). The worst, {trace.name} at position {trace.positions[row]}, has {rank} and "
-            f"lies {trace.engine[row]:.2g} nats below the best, where the control errs by {self._noise[worst]:.2g}"
+            f"{np.count_nonzero(self._picks[members])} of {len(members)} greedy tokens are not the reference's "
+            f"({name}), which is more than rounding explains. The worst, {trace.name} at position "
+            f"{trace.positions[row]}, has {rank}: the reference's own choice is likelier by "
+            f"{wording.error(trace.engine[row])}, where rounding explains {wording.error(self._noise[worst])}"
         ]
 
     def summary(self) -> str:

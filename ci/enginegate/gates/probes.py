@@ -49,10 +49,12 @@ def large_batch() -> Probe:
         limit = context.settings.max_batch_size
         size = min(limit + 1, context.budget.batch)
         if size <= limit:
-            context.unreached(f"the batch limit of {limit}")
+            context.missed(f"the batch limit of {limit}, since this tier sends only {size} requests at once")
         # Long enough for attention to matter: over a handful of tokens it rests on the first.
         lengths = [20 + row % 11 for row in range(size)]
-        context.send(*(context.request(length, max_tokens=10) for length in lengths))
+        completions = context.send(*(context.request(length, max_tokens=10) for length in lengths))
+        if held_to := [completion.at_once for completion in completions if completion.at_once]:
+            context.missed(f"{size} requests at once (held to {min(held_to)})")
 
     return Probe("large batch", script)
 
@@ -126,7 +128,7 @@ def shared_prefixes() -> Probe:
         block = context.block_tokens
         has_room = context.max_length >= 2 * block
         if not has_room:
-            context.unreached(f"prefix reuse, which needs a context of {2 * block} tokens")
+            context.missed(f"prefix reuse, which needs a context of {2 * block} tokens")
         first = context.prompt(2 * block + 6)
         # An unrelated prompt in between is what a cache that mixes up its blocks would hand back.
         unrelated = context.prompt(block + 2)
@@ -147,10 +149,12 @@ def beams() -> Probe:
 
     def script(context: ProbeContext) -> None:
         width = context.settings.beams
+        if width == 1:
+            context.missed("beam search, since the case has one beam")
         request = context.request(9, max_tokens=10, beams=width)
-        (completion,) = context.send(request)
-        if completion.outputs:
-            best = completion.outputs[0]
+        completions = context.send(request)
+        if completions and completions[0].outputs:
+            best = completions[0].outputs[0]
             ending_early = replace(request, max_tokens=7, stop_tokens=best.tokens[2:3])
             across_a_block = context.request(BLOCK_TOKENS - 3, max_tokens=6, beams=width)
             context.send(ending_early, across_a_block)
@@ -183,7 +187,9 @@ def sampling_settings() -> Probe:
         twins = [Request(prompt, max_tokens=10, sampling=_seeded(context, hot)) for _ in range(2)]
         context.send(*twins)
         context.send(*twins)
-        if not any(_scores_cover_draws(sample) for sample in context.samples):
+        if not any(sample.request.sampling.temperature for sample in context.samples):
+            context.missed("sampling, since the engine served only the greedy requests")
+        elif not any(_scores_cover_draws(sample) for sample in context.samples):
             context.unreached("the effect of a temperature or a seed, which shows only in raw log-probabilities")
         context.again_greedily(steps, twins[0])
 
@@ -219,6 +225,9 @@ def stopping() -> Probe:
             context.send(*_stopped_midway(context, greedy))
         for kind in _stops_never_met(context):
             context.unreached(f"{kind}, which the output never came to")
+        outputs = [output for sample in context.samples for output in sample.completion.outputs]
+        if all(output.finish_reason == "length" for output in outputs):
+            context.missed("any stop but the length limit")
         context.again_greedily(48, plain)
 
     return Probe("stopping", script)
@@ -266,6 +275,7 @@ def text_inputs() -> Probe:
         if len(fitting) < len(prompts):
             context.unreached(f"{len(prompts) - len(fitting)} texts that are longer than the model's context")
         if not fitting:
+            context.missed("awkward text, none of which fits the model's context")
             fitting = ["A word"]
         context.send(*(Request(prompt, steps, score_prompt=True) for prompt in fitting))
 
@@ -333,6 +343,8 @@ def mixed_adapters(adapters: Sequence[Adapter]) -> Probe:
         rotated = by_row[1:] + by_row[:1]
         second = [Request(first[row].prompt, steps, adapter=rotated[row]) for row in range(size)]
         context.send(*second)
+        if not any(sample.request.adapter for sample in context.samples):
+            context.missed("adapters, since the engine served none")
 
     return Probe("mixed adapters", script)
 
@@ -342,7 +354,7 @@ def evicted_adapters(adapters: Sequence[Adapter]) -> Probe:
 
     def script(context: ProbeContext) -> None:
         if len(adapters) <= context.settings.adapter_slots:
-            context.unreached(f"eviction from {context.settings.adapter_slots} adapter slots")
+            context.missed(f"eviction from {context.settings.adapter_slots} adapter slots, which hold every adapter")
         for adapter in [*adapters, *adapters[:1]]:
             context.send(context.request(24, max_tokens=5, adapter=adapter, score_prompt=True))
 

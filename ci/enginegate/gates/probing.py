@@ -91,6 +91,11 @@ class Run:
     samples: list[Sample] = field(default_factory=list)
     unreached: list[str] = field(default_factory=list)
     """Boundaries that lay beyond the engine's limits or the tier's budget."""
+    probes: list[str] = field(default_factory=list)
+    """The names of those that were sent."""
+    missed: dict[str, str] = field(default_factory=dict)
+    """For each probe that did not reach the very thing that it is named for, what that was."""
+    judged: bool = False
     ranks: Sequence[RankReport] = ()
     profile: Profile = field(default_factory=Profile)
     counts: dict[str, dict[Count, int]] = field(default_factory=dict)
@@ -213,6 +218,11 @@ class ProbeContext:
         """Note something that the probe could not test, which the verdict then mentions."""
         if boundary not in self._run.unreached:
             self._run.unreached.append(boundary)
+
+    def missed(self, purpose: str) -> None:
+        """Note that the probe could not test the very thing that it is named for. Such a probe alone is no pass."""
+        self.unreached(purpose)
+        self._run.missed[self._probe] = purpose
 
     def room(self, length: int, max_tokens: int) -> int:
         """How many of `max_tokens` may follow a prompt of this length."""

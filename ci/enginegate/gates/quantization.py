@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from enginegate.contract import LayerAudit, RangeAudit
+from enginegate.gates import wording
 from enginegate.gates.fidelity import nearer_to, overall
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, GateOutcome
@@ -41,11 +42,11 @@ def judge_quality(traces: Sequence[Trace], budget: float | None) -> Finding:
     cost = overall(traces, QUALITY_SPREAD)
     figures = {"cost": cost.engine, "control": cost.control, "ratio": cost.ratio, "limit": cost.limit}
     summary = (
-        f"the recipe costs {cost.engine:.2g} nats against the original, {cost.ratio:.2f} times what plain rounding "
-        f"costs; the limit is {cost.limit:.2f} times"
+        f"quantization moves token probabilities by {wording.error(cost.engine)} from the original's, "
+        f"{cost.ratio:.2f} times what plain rounding does; the limit is {cost.limit:.2f} times"
     )
     if budget:
-        summary += f", and the budget {budget:g} nats"
+        summary += f". In the budget's unit that is {wording.number(cost.engine)}, and the budget is {budget:g}"
     over_budget = budget is not None and cost.engine > budget
     outcome: GateOutcome = "failed" if cost.excess > 1 or over_budget else "passed"
     return Finding("quality", outcome, summary, figures)

@@ -82,7 +82,7 @@ def name_trigger(traces: Sequence[Trace], earlier: Sequence[Trace] = ()) -> str 
     names = list(dict.fromkeys(phase.trace.name for phase in wrong))
     if len(names) <= _MOST_NAMED and len(traces) > _MOST_NAMED:
         return f"only {', '.join(names)}"
-    return f"none narrower than the {traces[0].probe} probe"
+    return "none found; it goes wrong under no particular condition"
 
 
 def _conditions(wrong: Sequence[_Phase], right: Sequence[_Phase]) -> list[str]:

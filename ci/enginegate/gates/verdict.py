@@ -12,7 +12,7 @@ The constants below share a case's allowance of false alarms among the gates' st
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
-from typing import Literal
+from typing import Any, Literal
 
 from enginegate.contract import Gap
 from enginegate.errors import CheckFailed, Inconclusive
@@ -61,6 +61,13 @@ class Finding:
         if len(problems) > _PROBLEMS_SHOWN:
             summary += f"; and {len(problems) - _PROBLEMS_SHOWN} more"
         return cls(gate, "failed", summary, details=tuple(problems))
+
+    def as_fact(self) -> dict[str, Any]:
+        """As a report keeps it."""
+        fact = {"gate": self.gate, "outcome": self.outcome, "summary": self.summary, "figures": dict(self.figures)}
+        if self.details:
+            return fact | {"details": list(self.details)}
+        return fact
 
     def __str__(self) -> str:
         return f"{self.gate}: {self.summary}"

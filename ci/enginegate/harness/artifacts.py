@@ -14,14 +14,16 @@ from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.artifacts.model_files import EXPORT_CONFIG, exported_formats
 from enginegate.artifacts.sources import locate, locate_adapter
+from enginegate.backends import require_readable
 from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
 from enginegate.errors import CheckFailed, EngineOutOfMemory, OutOfMemory
 from enginegate.harness.remote import engine_worker, synthetic, this_rank
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
+from enginegate.launch.blame import OurLimit
 from enginegate.launch.remote import name_of
-from enginegate.launch.worker import WorkerLost
+from enginegate.launch.worker import WorkerLost, WorkerRaisedOurs
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement, build_gb
 from enginegate.plan.schema import Model
@@ -181,7 +183,9 @@ class Artifacts:
 
     def _folder(self, model: Model) -> Path:
         if not model.miniature:
-            return locate(model)
+            folder = locate(model)
+            require_readable(self._session.backend, self._case.settings, [folder])
+            return folder
         config = miniature_config(model.miniature)
         inputs = {
             "config": config,
@@ -218,6 +222,9 @@ class Artifacts:
                     session.call(case, "start-up", worker, this_rank.import_ahead, step.imports)
                 session.call(case, "build", worker, function, *arguments, out)
             except WorkerLost as error:
+                # With no stage, what was being made is ours: a miniature, say, or a synthetic adapter.
+                if stage is None or isinstance(error, WorkerRaisedOurs):
+                    raise OurLimit.because(f"the build failed: {error}") from None
                 failure = EngineOutOfMemory if isinstance(error, OutOfMemory) else CheckFailed
                 raise failure(f"the build failed: {error}") from None
             if step.spoils_worker:

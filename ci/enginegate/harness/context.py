@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from typing_extensions import TypeVarTuple, Unpack
 
 from enginegate.contract import ModelFacts, Prompt, RankReport, ReferenceDevice, Scorer, Tokens
 from enginegate.errors import CheckFailed, EngineOutOfMemory, GateError, GpuFull, NotRun, OutOfMemory, SetupError
+from enginegate.gates.probing import Run
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
@@ -18,7 +19,8 @@ from enginegate.harness.remote import reference_worker
 from enginegate.harness.session import Session
 from enginegate.harness.stopwatch import Phase
 from enginegate.harness.workers import Workers
-from enginegate.launch.worker import WorkerDied, WorkerLost
+from enginegate.launch.blame import OurLimit
+from enginegate.launch.worker import WorkerDied, WorkerLost, WorkerRaisedOurs
 from enginegate.plan.case import Case
 from enginegate.plan.machine import used_memory_gb
 from enginegate.report.results import Facts
@@ -32,6 +34,10 @@ class CheckRecord:
     """What one check has measured. The fixtures fill it in, and it becomes the facts of the check's result."""
 
     verdicts: list[Verdict] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    """What its probes got back, each of which must be judged."""
+    judged: set[str] = field(default_factory=set)
+    """Which of the case's claims it has judged. See `harness.claims`."""
     engine_seconds: float = 0.0
     """Spent in the engine's `generate`."""
     generated_tokens: int = 0
@@ -66,8 +72,6 @@ class CaseContext:
         """The engine's latest report on itself."""
         self.passed: dict[object, list[Trace]] = {}
         """The traces on which each variant of the engine has passed so far."""
-        self.exercised: set[str] = set()
-        """The gates that have judged this case, and the probes that it has run."""
         self.broken: GateError | None = None
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
         self.lost_engine = False
@@ -86,7 +90,6 @@ class CaseContext:
         """Make a verdict of some gates' findings, and record it, so that it counts even if the test drops it."""
         verdict = Verdict(findings)
         self.check.verdicts.append(verdict)
-        self.exercised.update(finding.gate for finding in verdict.findings)
         return verdict
 
     def check_facts(self, failed: bool) -> Facts:
@@ -105,28 +108,19 @@ class CaseContext:
         if gpus := dict.fromkeys(self.placement.gpus):
             facts["gpu_used_gb"] = [round(used_memory_gb(gpu.uuid), 1) for gpu in gpus]
         facts["longest_prompt"] = check.longest_prompt
-        facts["findings"] = [asdict(finding) for finding in check.findings]
+        facts["findings"] = [finding.as_fact() for finding in check.findings]
+        if check.judged:
+            facts["judged"] = sorted(check.judged)
         if check.divergence:
             facts["divergence"] = check.divergence
         if check.in_flight and failed:
             facts["in_flight"] = check.in_flight.saved()
         return facts
 
-    def unexercised(self) -> list[str]:
-        """What the case asks for that no test has put to a gate, although some test judged its output."""
-        if self.broken or not {"fidelity", "choices"} & self.exercised:
-            return []
-        case = self.case
-        asked_and_gates = {
-            "adapters": (case.has_adapters, {"adapter"}),
-            "beams": (case.settings.beams > 1, {"beams"}),
-            "tasks": (case.tasks, {"ROUGE-1", "exact match"}),
-            "prompts": (case.prompts, {"user prompts"}),
-        }
-        return [name for name, (asked, gates) in asked_and_gates.items() if asked and not gates & self.exercised]
-
     def blame(self, what: str, error: WorkerLost) -> GateError:
         """The outcome of a check whose engine was lost. Memory that others held is no fault of the engine's."""
+        if isinstance(error, WorkerRaisedOurs):
+            return OurLimit.because(str(error))
         if not isinstance(error, OutOfMemory):
             return CheckFailed(f"{what}: {error}")
         occupied = max((self.session.occupied_gb.get(gpu.uuid, 0) for gpu in self.placement.gpus), default=0)
@@ -149,6 +143,8 @@ class CaseContext:
             worker = self.workers.reference()
             try:
                 return self.session.call(self.case, phase, worker, function, *arguments)[0]
+            except WorkerRaisedOurs as error:
+                raise OurLimit.because(f"the reference failed: {error}") from None
             except WorkerLost as error:
                 if not isinstance(error, WorkerDied) or not retries_left:
                     raise SetupError(f"the reference failed, so nothing is known about the engine: {error}") from None

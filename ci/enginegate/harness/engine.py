@@ -13,13 +13,23 @@ from typing_extensions import TypeVarTuple, Unpack
 from enginegate.artifacts.model_files import layer_weight_count
 from enginegate.backends import refusal
 from enginegate.contract import Ability, Completion, Count, Job, Profile, RankReport, Request
-from enginegate.errors import CheckFailed, EngineDied, GateError, OutOfMemory, ServerBusy, Unsupported
+from enginegate.errors import (
+    CheckFailed,
+    EngineDied,
+    GateError,
+    Inconclusive,
+    InputError,
+    OutOfMemory,
+    ServerBusy,
+    Unsupported,
+)
 from enginegate.gates import evidence, fidelity
 from enginegate.gates.probing import BUDGETS, Probe, ProbeContext, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.harness.in_flight import InFlight
 from enginegate.harness.remote import engine_worker
+from enginegate.launch.blame import OurLimit
 from enginegate.launch.worker import TooSlow, Worker, WorkerLost
 from enginegate.plan.settings import Settings
 
@@ -64,18 +74,23 @@ class EngineHandle:
         if limit := context.case.max_prompt:
             run.profile = replace(run.profile, max_prompt=min(limit, run.profile.max_prompt or limit))
         for probe in probes:
+            run.probes.append(probe.name)
             self._run_probe(probe, run)
         if run.unreached and not run.samples:
             raise Unsupported(f"the engine cannot serve this probe. Not reached: {'; '.join(run.unreached)}")
+        if not run.samples:
+            raise Inconclusive("the probes sent no request, so there is nothing to judge. Were they given any input?")
         lengths = [len(sample.request.prompt) for sample in run.samples if isinstance(sample.request.prompt, tuple)]
         context.check.longest_prompt = max([context.check.longest_prompt, *lengths])
-        context.exercised.update(probe.name for probe in probes)
         run.ranks = self.ranks()
+        context.check.runs.append(run)
         return run
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Send requests as one batch, and return rank 0's answers. Nothing judges them."""
         context = self.context
+        if not isinstance(requests, Sequence) or not all(isinstance(request, Request) for request in requests):
+            raise InputError("`engine.generate` takes a list of enginegate.contract.Request.")
         context.beam_width = max((request.beams for request in requests), default=1)
         worker = self.worker()
         started = time.monotonic()
@@ -122,7 +137,10 @@ class EngineHandle:
     def variant(self, **settings: Any) -> "EngineHandle":
         """An engine of the same model on the same ranks, with some settings changed."""
         changed = self.settings.replace(**settings)
-        if reason := refusal(self.context.session.backend, replace(self.context.case, settings=changed)):
+        backend = self.context.session.backend
+        if reason := refusal(backend, replace(self.context.case, settings=changed)):
+            raise Unsupported(reason)
+        if self.context.placement.shared and (reason := backend.unsupported_on_one_gpu(changed)):
             raise Unsupported(reason)
         return EngineHandle(self.context, changed, extras=self._extras)
 
@@ -209,7 +227,12 @@ class EngineHandle:
         try:
             yield
         except WorkerLost as error:
-            raise self._lost(self.context.blame("the engine failed", error), serving) from None
+            if _rose_in_a_processor(error, serving):
+                raise GateError(f"a processor of the test's own raised: {error}") from None
+            outcome = self.context.blame("the engine failed", error)
+            if isinstance(outcome, OurLimit):
+                raise outcome from None  # the next check gets a new worker, and may not meet this limit
+            raise self._lost(outcome, serving) from None
         except EngineDied as error:
             raise self._lost(CheckFailed(str(error)), error.requests or serving) from None
         except TooSlow as error:
@@ -228,6 +251,10 @@ class EngineHandle:
         context.broken = error
         context.lost_engine = True
         return error
+
+
+def _rose_in_a_processor(error: WorkerLost, requests: Sequence[Request]) -> bool:
+    return any(getattr(request.processor, "__module__", None) in error.modules for request in requests)
 
 
 def _require(abilities: Sequence[Ability], lacks: Mapping[Ability, str]) -> None:

@@ -13,7 +13,8 @@ from enginegate.backends.spec import BackendSpec
 from enginegate.contract import Job, Profile, RankReport
 from enginegate.errors import CheckFailed
 from enginegate.harness.remote import engine_worker, reference_worker
-from enginegate.launch.worker import Worker, WorkerLost
+from enginegate.launch.blame import OurLimit
+from enginegate.launch.worker import Worker, WorkerLost, WorkerRaisedOurs
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Gpu, used_memory_gb
 from enginegate.plan.placement import engine_gb
@@ -73,6 +74,8 @@ class Loader:
             return
         try:
             self.unload_engine(case)
+        except WorkerRaisedOurs as error:
+            raise OurLimit.because(f"the engine could not be unloaded: {error}") from None
         except WorkerLost as error:
             raise CheckFailed(f"the engine failed as it was unloaded: {error}") from None
         reference = self._pool.running("reference")

@@ -14,6 +14,7 @@ from enginegate.gates.divergence import Compared, divergence
 from enginegate.gates.probing import Run, Sample, length_limits
 from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict, with_known_gaps
+from enginegate.harness import claims
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, rank_evidence
 from enginegate.harness.remote import reference_worker
@@ -34,11 +35,14 @@ class ReferenceHandle:
 
     def judge(self, run: Run) -> Verdict:
         """Did the engine do what was asked, and compute what its checkpoint says?"""
+        run.judged = True
         findings = list(self._findings(run))
+        self._context.check.judged.update(_claims_judged(run, findings))
         return self._context.conclude(findings)
 
     def judge_quality(self, run: Run) -> Verdict:
         """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
+        run.judged = True
         form = outputs.judge_form(run.samples, run.full_scores)
         if form.outcome != "passed":
             return self._context.conclude([form])
@@ -49,6 +53,7 @@ class ReferenceHandle:
             raise Unsupported("the engine gives no log-probabilities, from which a recipe's cost is measured")
         traces, _ = self._traces(scored, self._context.original, nearest)
         findings = [quantization.judge_quality(traces, self._context.case.quality_budget)]
+        self._context.check.judged.add(claims.QUALITY_BUDGET)
         if run.settings.kv_cache and not scorers.opaque:
             calibrated, _ = self._traces(scored, scorers.exact, scorers.control)
             default = self._score(replace(scorers.exact, default_kv_scales=True), [item.query for item in scored])
@@ -59,11 +64,14 @@ class ReferenceHandle:
 
     def judge_accuracy(self, engine: EngineHandle, *tasks: Task) -> Verdict:
         """Does the engine do these tasks (by default, the case's) as well as the reference, and reach their floors?"""
+        case = self._context.case
         findings = []
-        for task in tasks or self._context.case.tasks:
+        for task in tasks or case.tasks:
             run = run_task(self._context, engine, task)
             ours, theirs = (accuracy.scores(task, texts, run.answers) for texts in run.texts)
             findings.append(accuracy.judge_accuracy(task, ours, theirs))
+            if task in case.tasks:
+                self._context.check.judged.add(claims.task_name(case, task))
         return self._context.conclude(findings)
 
     def judge_scales(self) -> Verdict:
@@ -258,6 +266,18 @@ def _output_tokens(task: Task) -> int:
     if task.kind == "exact_match":
         return _ANSWER_TOKENS
     return _BUNDLED_SUMMARY_TOKENS if task.data == "bundled" else _SUMMARY_TOKENS
+
+
+def _claims_judged(run: Run, findings: Sequence[Finding]) -> Iterator[str]:
+    gates = {finding.gate for finding in findings}
+    if gates & {"fidelity", "choices"}:
+        yield claims.OUTPUTS
+    if "adapter" in gates:
+        yield claims.ADAPTERS
+    if "beams" in gates:
+        yield claims.BEAMS
+    if any(sample.probe == "user prompts" for sample in run.samples):
+        yield claims.PROMPTS
 
 
 def _cache_findings(run: Run) -> Iterator[Finding]:

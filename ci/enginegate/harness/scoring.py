@@ -53,7 +53,7 @@ class Scorers:
         if not self.opaque:
             return finding
         formats = " and ".join(filter(None, (self.control.quant, self.control.kv_cache and "an FP8 cache")))
-        note = f"Execution could not be told from quality: {NO_EXPORT}, so the control is plain rounding for {formats}."
+        note = f"Execution could not be told from quality: {NO_EXPORT}, so it is held to plain rounding for {formats}."
         return replace(finding, summary=f"{finding.summary.rstrip('.')}. {note}")
 
 

@@ -88,3 +88,7 @@ class Raised:
     summary: str
     explained: GateError | None
     """The error itself, when it is one of ours and so needs no traceback."""
+    ours: bool = False
+    """It rose in enginegate's own code or libraries, and not in the engine."""
+    modules: frozenset[str] = frozenset()
+    """Those that it passed through."""

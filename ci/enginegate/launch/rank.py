@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import json
 import os
+import pickle
 import pkgutil
 import sys
 import threading
@@ -23,7 +24,8 @@ from enginegate.errors import (
     says_out_of_memory,
 )
 from enginegate.launch import this_rank
-from enginegate.launch.messages import ORDERS, SCRATCH, SECRET, STACKS_SIGNAL, Hello, Moved, Raised
+from enginegate.launch.blame import is_ours, modules_passed
+from enginegate.launch.messages import ORDERS, SCRATCH, SECRET, STACKS_SIGNAL, Hello, Moved, Raised, WorkerCall
 from enginegate.launch.network import dial, listen_on, own_address
 from enginegate.launch.process.parent import wait_for_hangup
 from enginegate.launch.process.progress import report_movement
@@ -123,13 +125,28 @@ def _size_problem(size: int, expected: int, under_srun: bool) -> str | None:
 
 def _serve_calls(controller: Connection, send: Callable[[object], None]) -> None:
     """Answer each `WorkerCall`, until the controller sends None."""
-    while call := controller.recv():
+    while True:
+        message = controller.recv_bytes()
         try:
+            call = _unpickled(message)
+            if call is None:
+                return
             send(pkgutil.resolve_name(call.function)(*call.arguments))
         except Exception as error:
             raised = _describe(error)
             traceback.print_exc()
             send(raised)
+
+
+def _unpickled(message: bytes) -> WorkerCall | None:
+    try:
+        call: WorkerCall | None = pickle.loads(message)
+    except (ImportError, AttributeError) as error:
+        raise SetupError(
+            f"the worker cannot load a value that was sent to it ({error}). Define its class or function in a module "
+            "on PYTHONPATH, and not in a test file."
+        ) from None
+    return call
 
 
 def _describe(error: Exception) -> Raised:
@@ -141,7 +158,7 @@ def _describe(error: Exception) -> Raised:
             explained = EngineOutOfMemory(str(error))
         elif type(error) is SetupError:
             explained = GpuFull(str(error))
-    return Raised(time.time(), f"{type(error).__name__}: {error}", explained)
+    return Raised(time.time(), f"{type(error).__name__}: {error}", explained, is_ours(error), modules_passed(error))
 
 
 def _exit_with_controller(link: int) -> None:

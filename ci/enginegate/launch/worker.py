@@ -40,6 +40,13 @@ Returned = TypeVar("Returned")
 class WorkerLost(GateError):
     """A rank raised, died or hung. All its ranks have been ended."""
 
+    modules: frozenset[str] = frozenset()
+    """Those that the exception passed through, if the rank raised one."""
+
+
+class WorkerRaisedOurs(WorkerLost):
+    """A rank raised in enginegate's own code or libraries."""
+
 
 class WorkerDied(WorkerLost):
     """A rank's process ended without an answer."""
@@ -216,7 +223,11 @@ class Worker:
         if raised.explained:
             return raised.explained
         message = f"{self._name(rank)} raised {raised.summary}\n{excerpt(self.log(rank))}"
-        return WorkerOutOfMemory(message) if says_out_of_memory(message) else WorkerLost(message)
+        if says_out_of_memory(message):
+            return WorkerOutOfMemory(message)
+        lost = WorkerRaisedOurs(message) if raised.ours else WorkerLost(message)
+        lost.modules = raised.modules
+        return lost
 
     def _died(self, noticed: int, kills_before: int) -> WorkerLost:
         self._end(patience=_LOGGING_SECONDS)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from enginegate.artifacts.model_files import exported_formats, layer_of
+from enginegate.launch.blame import OurLimit
 from enginegate.modeling import INT4_GROUPS
 from enginegate.modeling.loading import load_config, load_model
 from enginegate.plan.settings import Attention, Dtype
@@ -178,6 +179,10 @@ class Export:
         names = [key.removesuffix(".weight_scale") for key in self.others if key.endswith(".weight_scale")]
         self.matrices = {name: self._take_matrix(name) for name in names}
         self.kv_scales = self._take_kv_scales()
+        for name, tensor in self.others.items():
+            # Loaded as they are, codes would be taken for weights, and the engine would get the blame.
+            if "weight_scale" in name or (tensor.dtype in _FORMAT_OF_CODES and tensor.ndim > 1):
+                raise OurLimit.because(f"it cannot read the quantized tensor {name} of {folder}.")
 
     def skeleton(self, config_folder: Path, dtype: Dtype, attention: Attention, **options: Any) -> Any:
         """The model with zeros where the quantized matrices go, ready for `replace_linears`."""

@@ -146,15 +146,6 @@ def rope_kind(config: Any) -> str:
     return str(rope.get("rope_type", rope.get("type", "default")))
 
 
-def activate_adapter(peft_model: Any, name: str) -> None:
-    """Make a LoRA adapter the active one, and keep its weights frozen.
-
-    In peft 0.18 the model's own `set_adapter` always makes them trainable. The tuner's can be told not to.
-    """
-    peft_model.base_model.set_adapter(name, inference_mode=True)
-    peft_model.active_adapter = name
-
-
 def _rope(config: Any) -> Any:
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
 

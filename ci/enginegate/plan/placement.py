@@ -44,6 +44,11 @@ class Placement:
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
 
+    @property
+    def shared(self) -> bool:
+        """Whether several ranks are on one GPU."""
+        return len(set(self.gpus)) < len(self.gpus)
+
 
 def place(
     case: Case, machine: Machine, *, runs_on_cpu: bool, share_gpu: bool = False, kernels: Needs = NO_NEEDS

@@ -57,6 +57,10 @@ class Plan:
     digest: str | None = None
     """In a shard, of the whole plan."""
     notes: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    """Whatever else the command does not cover, such as a suite that was not named, each in a phrase."""
+    quantizing: set[str] = field(default_factory=set)
+    """The suites that have a quantized case, in any tier and on any backend."""
 
     def seconds(self) -> dict[str, int]:
         return self.durations.of(self.cases, self.backend)
@@ -127,11 +131,13 @@ class Planner:
                 continue
             suite = Suite(self._folder / name, self._models)
             if suite.spec.only_when_named and not names:
-                plan.notes.append(f"the {name} suite is not included: it runs only when it is named")
+                plan.passed_over.append(f"the {name} suite is not included: it runs only when it is named")
                 continue
             plan.suites[name] = suite.folder
             if suite.spec.parallel:
                 plan.parallel.add(name)
+            if suite.quantizes():
+                plan.quantizing.add(name)
             self._add(suite, plan)
         return plan
 

@@ -33,6 +33,11 @@ class Shape(Record):
                 raise InputError(f"config.json has no whole number '{names[0]}'. Is this a causal language model?")
             return value
 
+        if "text_config" in config and not config.get("hidden_size"):
+            raise InputError(
+                f"enginegate cannot check {config.get('model_type', 'these')} models, whose sizes lie under "
+                "`text_config` in config.json. That is its own limit, and no fault of the model."
+            )
         heads = first("num_attention_heads", "n_head")
         hidden = first("hidden_size", "n_embd")
         return cls(

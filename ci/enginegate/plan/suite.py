@@ -136,6 +136,15 @@ class Suite:
         in_smoke = any(backend in backends for _, backends in self._smoke)
         return in_smoke or any(backend in grid.backends for grid in self._grids)
 
+    def quantizes(self) -> bool:
+        """Whether some case, matrix or rule names a quantized format."""
+        for axis in ("quant", "kv_cache"):
+            in_smoke = any(cell.get(axis) for cell, _ in self._smoke)
+            in_rules = any(changes.get(axis) for _, changes, _ in self._rules)
+            if in_smoke or in_rules or any(any(grid.axes.get(axis, ())) for grid in self._grids):
+                return True
+        return False
+
     def _grids_for(self, backend: str) -> list[_Grid]:
         return [grid for grid in self._grids if not grid.backends or backend in grid.backends]
 

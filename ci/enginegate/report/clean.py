@@ -147,6 +147,7 @@ def _is_finding(value: Any) -> bool:
 
 _FACT_CHECKS: dict[str, Callable[[Any], bool]] = {
     "emulated": _is_list_of_texts,
+    "judged": _is_list_of_texts,
     "logs": _is_list_of_texts,
     "retries": _is_list_of_texts,
     "started": _is_start_time,

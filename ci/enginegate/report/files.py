@@ -14,6 +14,7 @@ from enginegate.report.redact import redact, redact_logs
 from enginegate.report.results import Result, counts, ran_on, skip_reasons, verdict
 from enginegate.report.runs import RunRecord
 from enginegate.report.stale import FILES
+from enginegate.report.untested import not_tested
 
 SCHEMA = 1
 """The version of summary.json."""
@@ -71,6 +72,9 @@ def _summary_json(results: Sequence[Result], runs: Sequence[RunRecord]) -> Itera
         "counts": counts(results),
         "ran_on": ran_on(results),
         "skipped_because": skip_reasons(results),
+        "not_tested": [
+            {"kind": one.kind, "what": one.what, "checks": len(one.checks)} for one in not_tested(results, runs)
+        ],
         "runs": [run.model_dump() for run in runs],
     }
     yield json.dumps(head, indent=1).removesuffix("\n}") + ',\n "cases": ['

@@ -3,18 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from enginegate.report.results import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
+from enginegate.report.causes import Cause, causes_of
+from enginegate.report.results import OUTCOMES, Result, by_suite, counts, ran_on, verdict
 from enginegate.report.runs import SHORT_COMMIT, RunRecord
 from enginegate.report.text import inline, printable
+from enginegate.report.untested import Untested, count_phrase, not_tested, without_phrase
 
 MAX_BYTES = 60_000
 """GitHub takes 65,536 characters in a comment."""
 _SUITES_SHOWN = 30
 _CAUSES_SHOWN = 10
 _REASONS_SHOWN = 5
+_UNTESTED_SHOWN = 30
 _MAX_MESSAGE = 1500
 _MAX_COMMAND = 1000
 _MAX_SUITE_NAME = 80
+_MAX_UNTESTED = 400
 _MAX_PHRASE = 200
 """The characters of a check's name, a reason, or what a suite ran on."""
 _CUT = "There is more in index.html."
@@ -32,17 +36,19 @@ def summary_markdown(results: Sequence[Result], runs: Sequence[RunRecord]) -> st
 
 
 def _blocks(results: Sequence[Result], runs: Sequence[RunRecord]) -> Iterator[str]:
-    yield f"## enginegate: {verdict(results)}"
+    untested = not_tested(results, runs)
+    heading = "; ".join(filter(None, (verdict(results) + without_phrase(results), count_phrase(untested))))
+    yield f"## enginegate: {inline(heading, _MAX_PHRASE)}"
     yield _totals(results, runs)
     if results:
         yield _suite_table(results)
-    causes = list(by_cause(results, loosely=True).values())
-    for members in causes[:_CAUSES_SHOWN]:
-        yield _cause(members)
+    causes = causes_of(results)
+    for cause in causes[:_CAUSES_SHOWN]:
+        yield _cause(cause)
     if len(causes) > _CAUSES_SHOWN:
         yield f"{len(causes) - _CAUSES_SHOWN:,} more causes are in index.html."
-    if skips := skip_reasons(results):
-        yield _reason_list("Skipped", skips)
+    if untested:
+        yield _untested_list(untested)
     if waivers := Counter(result.facts["waiver"] for result in results if result.facts.get("waiver")):
         yield _reason_list("Waived", dict(waivers.most_common()))
     if notes := Counter(note for run in runs for note in run.waiver_notes):
@@ -78,17 +84,21 @@ def _suite_table(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def _cause(members: Sequence[Result]) -> str:
-    """The first result of one cause, with its message and its command as a code block."""
-    first, *others = members
-    title = inline(first.name, _MAX_PHRASE)
-    if others:
-        title += f" and {len(others):,} more"
-    message = printable(first.message or first.output, _MAX_MESSAGE)
-    command = printable(first.facts.get("repeat") or "", _MAX_COMMAND)
-    text = "\n".join(part for part in (message, command) if part)
-    code_block = [f"    {line}" for line in text.splitlines()]
-    return "\n".join([f"**{first.outcome}**: {title}", "", *code_block]).rstrip()
+def _cause(cause: Cause) -> str:
+    """The first result of one cause, with its message and what follows that as a code block."""
+    first = cause.members[0]
+    parts = [printable(first.message or first.output, _MAX_MESSAGE)]
+    parts += [printable(line, _MAX_COMMAND) for line in cause.epilogue]
+    code_block = [f"    {line}" for part in parts for line in part.splitlines()]
+    return "\n".join([f"**{first.outcome}**: {inline(cause.title, _MAX_PHRASE)}", "", *code_block]).rstrip()
+
+
+def _untested_list(untested: Sequence[Untested]) -> str:
+    lines = ["**Not tested**", ""]
+    lines += [f"- {inline(str(one), _MAX_UNTESTED)}" for one in untested[:_UNTESTED_SHOWN]]
+    if len(untested) > _UNTESTED_SHOWN:
+        lines.append(f"- and {len(untested) - _UNTESTED_SHOWN:,} more, which summary.json lists")
+    return "\n".join(lines)
 
 
 def _reason_list(title: str, reasons: dict[str, int]) -> str:

@@ -21,8 +21,6 @@ _EXIT_CODES: dict[RunVerdict, ExitCode] = {
 }
 _MAX_HEADLINE = 300
 _MAX_SKIP_REASON = 200
-_NUMBER = r"0x[0-9a-f]+|(?<![\w.])\d[\d.]*(e[-+]?\d+)?"
-"""An address, or a number that is not part of a name such as fp16."""
 
 
 class Facts(TypedDict, total=False):
@@ -59,7 +57,7 @@ class Facts(TypedDict, total=False):
     in_flight: dict[str, Any]
     imported: dict[str, str]
     # These help to decide the run's verdict.
-    unexercised: list[str]
+    judged: list[str]
     after_failure: bool
     waiver: str
     set_aside: bool
@@ -125,32 +123,14 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 
 def ran_on(results: Sequence[Result]) -> str:
-    """The backends and devices behind these results, and what was emulated."""
-    pairs = {(result.facts.get("backend"), result.facts.get("device")): None for result in results}
-    places = ", ".join(f"{backend} on {device}" for backend, device in pairs if device)
-    emulated = dict.fromkeys(what for result in results for what in result.facts.get("emulated", ()))
-    if emulated:
-        return f"{places} (emulated: {'; '.join(emulated)})"
-    return places
-
-
-def by_cause(results: Sequence[Result], loosely: bool = False) -> dict[str, list[Result]]:
-    """Failures and errors, grouped so that one cause is told once.
-
-    Loosely, two have one cause when their headlines differ only in numbers and in the case's id.
-    """
-    causes: dict[str, list[Result]] = {}
+    """The backends and devices behind these results, each with what was emulated there."""
+    places: dict[str, dict[str, None]] = {}
     for result in results:
-        if result.outcome in RED:
-            key = _loose_cause(result) if loosely else result.message
-            causes.setdefault(key, []).append(result)
-    return causes
-
-
-def _loose_cause(result: Result) -> str:
-    case = result.facts.get("case") or "\0"
-    line = headline(result).replace(case, "")
-    return result.outcome + re.sub(_NUMBER, "#", line)
+        if device := result.facts.get("device"):
+            emulated = places.setdefault(f"{result.facts.get('backend')} on {device}", {})
+            emulated.update(dict.fromkeys(result.facts.get("emulated", ())))
+    phrases = [f"{place} (emulated: {'; '.join(what)})" if what else place for place, what in places.items()]
+    return ", ".join(phrases)
 
 
 def headline(result: Result) -> str:
@@ -165,9 +145,15 @@ def headline(result: Result) -> str:
             return raised[-1][:_MAX_HEADLINE]
     line = lines[0]
     # Every fidelity failure starts alike, and only a trigger tells one defect from another.
-    if trigger := re.search(r"(?m)^ +trigger: (?!none )(.+)", text):
-        line += f" Trigger: {trigger[1]}"
+    if trigger(result):
+        line += f" Trigger: {trigger(result)}"
     return line[:_MAX_HEADLINE]
+
+
+def trigger(result: Result) -> str:
+    """The condition under which a fidelity failure goes wrong, if it names one."""
+    found = re.search(r"(?m)^ +trigger: (?!none )(.+)", result.message)
+    return found[1] if found else ""
 
 
 def skip_reason(result: Result) -> str:

@@ -19,9 +19,12 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
+from enginegate.report.causes import causes_of
 from enginegate.report.redact import Secrets, redact
-from enginegate.report.results import OUTCOMES, Result, by_cause, by_suite, counts, ran_on, skip_reasons, verdict
+from enginegate.report.results import OUTCOMES, Result, by_suite, counts, ran_on, verdict
+from enginegate.report.runs import RunRecord
 from enginegate.report.text import inert, printable
+from enginegate.report.untested import Untested, count_phrase, not_tested, without_phrase
 
 _STYLES = {
     "passed": "green",
@@ -31,7 +34,7 @@ _STYLES = {
     "inconclusive": "bold yellow",
 }
 _CAUSES_SHOWN = 20
-_REASONS_SHOWN = 5
+_UNTESTED_SHOWN = 20
 _SUITES_SHOWN = 40
 _OUTPUT_SHOWN = 2000
 """The last characters of the output, which stand in for a missing message."""
@@ -110,34 +113,37 @@ class Terminal:
         if not self._progress.disable:
             self._progress.stop()
 
-    def summarise(self, results: Sequence[Result], out: Path) -> None:
-        """Print the causes of failures, the reasons for skips, the table of suites and the verdict."""
+    def summarise(self, results: Sequence[Result], out: Path, runs: Sequence[RunRecord] = ()) -> None:
+        """Print the causes of failures, what was not tested, the table of suites and the verdict."""
         results = _redacted(results)  # before anything here shortens a text
+        untested = not_tested(results, runs)
         self._say_causes(results)
-        self._say_skips(results)
+        self._say_untested(untested)
         if rows := _suite_rows(results):
             self.table(("suite", *OUTCOMES, "time", "ran on"), rows)
         overall = verdict(results)
-        self.say(f"{overall.upper()}: {_totals(results)}. The report is in {out}", _STYLES[overall])
+        totals = "; ".join(filter(None, (_totals(results), count_phrase(untested))))
+        self.say(f"{overall.upper()}{without_phrase(results)}: {totals}. The report is in {out}", _STYLES[overall])
 
     def _say_causes(self, results: Sequence[Result]) -> None:
-        causes = list(by_cause(results).items())
-        for message, (first, *others) in causes[:_CAUSES_SHOWN]:
-            title = f"{first.outcome}: {first.name}"
-            if others:
-                title += f" and {len(others)} more"
-            self.say(f"\n{title}", _STYLES[first.outcome])
-            self.say(message or first.output[-_OUTPUT_SHOWN:])
-            if repeat := first.facts.get("repeat"):
-                self.say(f"Repeat with: {repeat}")
+        causes = causes_of(results)
+        for cause in causes[:_CAUSES_SHOWN]:
+            first = cause.members[0]
+            self.say(f"\n{first.outcome}: {cause.title}", _STYLES[first.outcome])
+            self.say(first.message or first.output[-_OUTPUT_SHOWN:])
+            for line in cause.epilogue:
+                self.say(line)
         if len(causes) > _CAUSES_SHOWN:
             self.say(f"\n{len(causes) - _CAUSES_SHOWN} more causes are in the report.")
 
-    def _say_skips(self, results: Sequence[Result]) -> None:
-        gap = "\n"
-        for reason, times in list(skip_reasons(results).items())[:_REASONS_SHOWN]:
-            self.say(f"{gap}{times} skipped: {reason}", "dim")
-            gap = ""
+    def _say_untested(self, untested: Sequence[Untested]) -> None:
+        if not untested:
+            return
+        self.say("\nNot tested:", "bold yellow")
+        for one in untested[:_UNTESTED_SHOWN]:
+            self.say(f"  {one}")
+        if len(untested) > _UNTESTED_SHOWN:
+            self.say(f"  and {len(untested) - _UNTESTED_SHOWN:,} more, which the report lists")
 
 
 def _note(result: Result) -> str:

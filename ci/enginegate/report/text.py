@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Sequence
 
 MAX_TEXT = 16_000
 """The characters that are kept of one message or one output."""
@@ -50,6 +51,13 @@ def inert(text: str) -> str:
     """Make a text safe for a job's log, in which a runner obeys lines such as `::add-mask::` and `##[error]`."""
     text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1\\:", text)
     return text.replace("##[", "##\\[").replace("##vso[", "##vso\\[")
+
+
+def first_and_more(names: Sequence[str]) -> str:
+    """Such as "a", or "a and 3 more"."""
+    if len(names) == 1:
+        return names[0]
+    return f"{names[0]} and {len(names) - 1:,} more"
 
 
 def plural(count: int, noun: str) -> str:

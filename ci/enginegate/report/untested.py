@@ -21,6 +21,11 @@ class Untested:
     what: str
     checks: list[Result] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        if self.kind == "switched off" or not self.checks:
+            return f"{self.kind}: {self.what}"
+        return f"{self.kind} in {len(self.checks):,} {plural(len(self.checks), 'check')}: {self.what}"
+
 
 def not_tested(results: Sequence[Result], runs: Sequence[RunRecord]) -> list[Untested]:
     """Each thing once. Of one kind, that which concerns the most checks comes first."""

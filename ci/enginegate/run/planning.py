@@ -1,5 +1,7 @@
 """From a command's options to its backend, its machine and its plan."""
 
+from dataclasses import replace
+
 from enginegate.backends import BackendSpec, choose_backend, choose_line
 from enginegate.errors import InputError, unknown
 from enginegate.plan.machine import Machine, described_machine
@@ -44,7 +46,7 @@ def make_plan(options: PlanOptions, backend: BackendSpec, machine: Machine) -> P
     if options.changed_since is not None:
         out = options.out if isinstance(options, RunOptions) else None
         plan = selection.changed(plan, options.changed_since, out)
-    return plan
+    return replace(plan, passed_over=[*_native_passed_over(options), *plan.passed_over])
 
 
 def native_plans(options: PlanOptions, line: str | None = None) -> list[NativePlan]:
@@ -73,7 +75,7 @@ def native_plans(options: PlanOptions, line: str | None = None) -> list[NativePl
     return [plan_native(folder / name, selection) for name in names]
 
 
-def passed_over(options: PlanOptions) -> list[str]:
+def _native_passed_over(options: PlanOptions) -> list[str]:
     """A command that names no suite says which it did not take, so that green is not read as covering them."""
     if options.names or options.source:
         return []

@@ -7,7 +7,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -17,8 +17,8 @@ from enginegate.artifacts import fingerprint
 from enginegate.artifacts.datasets import read_prompts
 from enginegate.artifacts.imports import loose_modules
 from enginegate.contract import Adapter, Prompt
-from enginegate.errors import CheckFailed, Inconclusive, InputError, Unsupported
-from enginegate.gates.verdict import Verdict
+from enginegate.errors import CheckFailed, InputError
+from enginegate.harness import claims
 from enginegate.harness.context import CaseContext, CheckRecord
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
@@ -26,9 +26,11 @@ from enginegate.harness.remote import engine_worker
 from enginegate.harness.session import Session
 from enginegate.harness.speed.gate import Speed
 from enginegate.helpers import HelperFixtures
+from enginegate.launch.suite_code import exits_refused
 from enginegate.plan.case import Case
 from enginegate.plan.planner import Plan
 from enginegate.plan.settings import Settings
+from enginegate.run.enforcing import EnforcingPlugin
 
 MARKERS = (
     "cases(where): run only on the cases for which `where(case)` is true",
@@ -52,8 +54,6 @@ class FixturePlugin:
         """Of the case in hand."""
         self.checked: set[str] = set()
         """The cases that some test applies to."""
-        self.last_checks: dict[str, str] = {}
-        """For each case, the node id of the test that runs last."""
         self.idle_tests: list[str] = []
         """Tests that apply to no case of this plan."""
         self.build_failure: str | None = None
@@ -94,7 +94,10 @@ class FixturePlugin:
     @pytest.fixture
     def prompts(self, case: Case) -> tuple[Prompt, ...]:
         """The suite's own prompts, if it names a file of them."""
-        return read_prompts(Path(case.prompts)) if case.prompts else ()
+        if not case.prompts:
+            return ()
+        self._current().check.judged.add(claims.PROMPTS_TAKEN)
+        return read_prompts(Path(case.prompts))
 
     @pytest.fixture
     def speed(self, case: Case) -> Speed:
@@ -103,6 +106,7 @@ class FixturePlugin:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.pluginmanager.register(HelperFixtures())
+        config.pluginmanager.register(EnforcingPlugin(lambda item: self.context if case_of(item) else None))
         for marker in MARKERS:
             config.addinivalue_line("markers", marker)
 
@@ -142,7 +146,6 @@ class FixturePlugin:
         # pytest keeps a skipped placeholder for a test that applies to no case.
         wanted = [item for item in items if case_of(item) or "case" not in getattr(item, "fixturenames", ())]
         items[:] = sorted(wanted, key=order)
-        self.last_checks = {case.id: item.nodeid for item in items if (case := case_of(item))}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
@@ -161,26 +164,10 @@ class FixturePlugin:
             print(outcome.printed, end="")
             if outcome.failure:
                 raise CheckFailed(f"on rank {rank}:\n{outcome.failure}")
+        for outcome in outcomes:
+            if outcome.skipped:
+                pytest.skip(outcome.skipped)
         return True
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        """Require every verdict that a test left unrequired, and refuse a test that tested nothing."""
-        if case_of(item) is None:
-            yield
-            return
-        verdicts = self._current().check.verdicts
-        try:
-            yield
-        except (pytest.skip.Exception, Unsupported):
-            _require(verdict for verdict in verdicts if verdict.outcome == "failed")
-            raise
-        _require(verdicts)
-        takes_an_engine = {"engine", "reference"} & set(getattr(item, "fixturenames", ()))
-        if takes_an_engine and not verdicts and not self.session.pool.used:
-            raise Inconclusive(
-                "the test returned without using its engine or the reference. To leave a case out, skip it."
-            )
 
     @functools.cached_property
     def suites_root(self) -> Path:
@@ -204,12 +191,6 @@ class FixturePlugin:
         return self.context
 
 
-def _require(verdicts: Iterable[Verdict]) -> None:
-    for verdict in verdicts:
-        if not verdict.required:
-            verdict.require()
-
-
 def is_timed(item: pytest.Item) -> bool:
     return "speed" in getattr(item, "fixturenames", ())
 
@@ -230,7 +211,8 @@ def run_pytest(plan: Plan, plugins: Sequence[object], keyword: str | None) -> st
     said = io.StringIO()
     with mock.patch.dict(os.environ, _ENVIRONMENT), contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         try:
-            code = pytest.main([*options, *folders], plugins=list(plugins))
+            with exits_refused():
+                code = pytest.main([*options, *folders], plugins=list(plugins))
         except SystemExit as error:
             return f"the run stopped early: a suite's code called sys.exit({error.code!r})"
         finally:

@@ -8,17 +8,20 @@ from dataclasses import replace
 import psutil
 
 from enginegate.errors import GateError
+from enginegate.harness.claims import QUALITY_BUDGET, Claim, claims_of
 from enginegate.launch.process.ending import end_all
+from enginegate.plan.case import Case
 from enginegate.plan.planner import Plan
 from enginegate.report.journal import Journal
 from enginegate.report.results import Result, of_cases, problem, verdict
+from enginegate.report.text import first_and_more
 
 _TICK_SECONDS = 0.01
 """The kernel rounds a process's birth down to a clock tick."""
 
 
 def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, keyword: str | None) -> Iterator[Result]:
-    """An error for each suite, case or feature that no check judged.
+    """An error for each suite or case that no check judged.
 
     `checked` are the cases that some test applies to. It is None when bad input has already explained any gap.
     """
@@ -37,19 +40,61 @@ def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, ke
         elif checked is not None:
             message = f"no test in {folder} applies to this case. Add a test_*.py that takes `engine`."
             yield from (problem(suite, case, message) for case in cases if case not in checked)
-        # A failed check may have stopped short of a gate, and -k leaves some out on purpose.
-        if keyword or verdict(own) != "passed":
-            continue
-        for result in own:
-            if idle := " and ".join(result.facts.get("unexercised", ())):
-                yield problem(suite, result.facts["case"], f"the case has {idle}, but no test in {folder} judges them.")
+
+
+def unjudged(plan: Plan, results: Sequence[Result]) -> tuple[list[Result], list[str]]:
+    """An error for each thing that a case declares and no check judged, and a note for each that has an excuse."""
+    by_case: dict[str | None, list[Result]] = {}
+    for result in results:
+        by_case.setdefault(result.facts.get("case"), []).append(result)
+    errors = []
+    notes = []
+    for case in plan.cases:
+        own = by_case.get(case.id, [])
+        if verdict(own) != "passed":
+            continue  # a check that did not pass may have stopped short of its gate, and the report shows that
+        judged = {name for result in own for name in result.facts.get("judged", ())}
+        waived = any(result.outcome == "skipped" and result.facts.get("waiver") for result in own)
+        for claim in claims_of(case):
+            if claim.name in judged or _is_for_other_cases(claim, case, plan):
+                continue
+            if waived or claim.is_left_to_the_tests(judged):
+                notes.append(f"the {claim.name} of {case.id}, which no gate judged")
+                continue
+            message = (
+                f"the case has {claim.name}, but no test in {plan.suites[case.suite]} judges that. Add "
+                f'`test_{claim.check} = checks.standard("{claim.check}")`. If that check is skipped, see why.'
+            )
+            errors.append(problem(case.suite, case.id, message))
+    return errors, notes
+
+
+def _is_for_other_cases(claim: Claim, case: Case, plan: Plan) -> bool:
+    """A suite's budget is for its quantized cases, if it has any."""
+    return claim.name == QUALITY_BUDGET and not case.settings.quantized and case.suite in plan.quantizing
+
+
+def left_out(plan: Plan) -> list[str]:
+    """The suites and cases that were never planned, in a phrase for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for case in plan.left_out:
+        by_reason.setdefault(case.reason, []).append(case.id)
+    return [*plan.passed_over, *(f"{first_and_more(ids)}: {reason}" for reason, ids in by_reason.items())]
+
+
+def idle(tests: Sequence[str]) -> list[str]:
+    """The tests that apply to no case of this run, in a phrase for each suite."""
+    by_suite: dict[str, list[str]] = {}
+    for test in dict.fromkeys(tests):
+        by_suite.setdefault(test.partition("/")[0], []).append(test.rpartition("::")[2])
+    return [f"tests of {suite} that apply to no case here: {', '.join(names)}" for suite, names in by_suite.items()]
 
 
 def _why_no_case(plan: Plan, suite: str) -> str:
     message = "no case is planned in this tier. See `enginegate plan`."
-    for left_out in plan.left_out:
-        if left_out.id.startswith(f"{suite}-"):
-            return f"{message} It leaves out {left_out.id}: {left_out.reason}."
+    for case in plan.left_out:
+        if case.id.startswith(f"{suite}-"):
+            return f"{message} It leaves out {case.id}: {case.reason}."
     return message
 
 

@@ -192,9 +192,7 @@ class ResultsPlugin:
         if context and context.case is case_of(item):
             if context.check.speed:
                 facts["speed"] = context.check.speed
-            if item.nodeid == self._fixtures.last_checks[context.case.id] and (idle := context.unexercised()):
-                facts["unexercised"] = idle
-            if result.outcome != "skipped":
+            if result.outcome != "skipped" or context.check.verdicts:
                 facts |= context.check_facts(failed=result.outcome == "failed")
                 lines += map(str, context.check.findings)
         return replace(result, output="\n".join(filter(None, lines)), facts=facts)

@@ -158,13 +158,11 @@ class Reuse:
             if check in results and not self._waivers.skip_reason(planned[check]):
                 facts = results[check].facts | planned[check].facts | {"reused": passed.run}
                 self._sink.finish(check, self._waivers.apply(replace(results[check], facts=facts)))
-        # Its skipped checks run again, and alone they do not put all of the case to a gate.
-        self._fixtures.last_checks[case.id] = ""
         return True
 
 
 def _is_clean(result: Result) -> bool:
-    return result.outcome in ("passed", "skipped") and not {"waiver", "unexercised"} & result.facts.keys()
+    return result.outcome in ("passed", "skipped") and "waiver" not in result.facts
 
 
 def _timeless(result: Result) -> Result:

@@ -186,14 +186,30 @@ class PlanRun:
         """Set the results against the plan. Whatever should have been tested and was not becomes an error."""
         plan = self._work.plan
         results = sink.results(ending.stopped)
+        left_out = self._left_out()
         idle = False
         if not ending.stopped:
             results += self._untested(results, sink.bad_input)
+            # -k leaves checks out on purpose, and so does `repro`.
+            if not self._options.keyword and self._options.command in ("run", "check"):
+                errors, excused = reconcile.unjudged(plan, results)
+                results += errors
+                left_out += excused
             idle = self._narrowed and all(one.outcome == "skipped" and one.suite in plan.partial for one in results)
         results += reconcile.set_aside(plan)
         notes = () if ending.stopped else tuple(waivers.notes(results))
-        record = sink.journal.state.runs[0].finished().model_copy(update={"idle": idle, "waiver_notes": notes})
-        return Conclusion(results, record)
+        concluded = {"idle": idle, "waiver_notes": notes, "left_out": tuple(left_out)}
+        return Conclusion(results, sink.journal.state.runs[0].finished().model_copy(update=concluded))
+
+    def _left_out(self) -> list[str]:
+        """What this run was never going to test, which the report lists all the same."""
+        options = self._options
+        phrases = reconcile.left_out(self._work.plan)
+        if options.keyword:
+            phrases.append(f"any check that -k {options.keyword!r} does not match")
+        elif options.command == "run" and options.tier != "nightly" and not self._narrowed:
+            phrases += reconcile.idle(self._fixtures.idle_tests)
+        return phrases
 
     def _untested(self, results: list[Result], bad_input: bool) -> list[Result]:
         plan = self._work.plan
@@ -225,7 +241,7 @@ class PlanRun:
         if conclusion.record.idle:
             self._terminal.say(f"NOT TESTED: no check was left for this run. The report is in {out}", "bold yellow")
             return ExitCode.PASSED
-        self._terminal.summarise(conclusion.results, out)
+        self._terminal.summarise(conclusion.results, out, [conclusion.record])
         code = exit_code(verdict(conclusion.results))
         if bad_input and code != ExitCode.FAILED:
             return ExitCode.BAD_INPUT

@@ -16,6 +16,8 @@ _OBEY_SECONDS = 7.0
 """A test can swallow the interrupt. After this long we exit regardless, and the watchdog writes the report."""
 _TEARDOWN_SECONDS = 30.0
 """How long the fixtures of an interrupted test get to clean up."""
+_exit_at_once = os._exit
+"""Taken now, because it is refused while a suite's code runs."""
 
 
 class Stopping:
@@ -47,7 +49,7 @@ class Stopping:
         The test's fixtures get longer to clean up, but the workers do not wait for them.
         """
         self.disarm()
-        self._after(_TEARDOWN_SECONDS, os._exit, ExitCode.NO_VERDICT)
+        self._after(_TEARDOWN_SECONDS, _exit_at_once, ExitCode.NO_VERDICT)
         self._end_workers()
 
     def disarm(self) -> None:
@@ -64,7 +66,7 @@ class Stopping:
         if self._armed:
             self._armed = False
             self.reason = self.reason or interrupted_by(number)
-            self._after(_OBEY_SECONDS, os._exit, ExitCode.NO_VERDICT)
+            self._after(_OBEY_SECONDS, _exit_at_once, ExitCode.NO_VERDICT)
             raise KeyboardInterrupt
 
     def _after(self, seconds: float, function: Any, *arguments: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from enginegate.errors import CheckFailed
+from enginegate.errors import CheckFailed, GateError
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.remote import engine_worker
@@ -47,10 +47,10 @@ def bad_request(engine: EngineHandle) -> Verdict:
     problems = [f"{name} was not refused" for name, done in zip(bad, refused, strict=True) if not done.error]
     if differ(engine, before, [first, last]):
         problems.append("its neighbours' output changed")
-    summary = f"{len(bad)} were refused alone"
+    afterwards = send(engine, "afterwards", good)
     if unchecked:
-        summary += f"; not tried: a token outside the vocabulary, as {unchecked}"
-    return conclude(engine, "bad request", problems, summary, *judged(engine, send(engine, "afterwards", good)))
+        afterwards.unreached.append(f"a token outside the vocabulary ({unchecked})")
+    return conclude(engine, "bad request", problems, f"{len(bad)} were refused alone", *judged(engine, afterwards))
 
 
 def background_error(engine: EngineHandle) -> Verdict:
@@ -73,7 +73,9 @@ def worker_error(engine: EngineHandle) -> Verdict:
     request = short_requests(engine, 1, processor=Raise(None if engine.worker().driven else engine.worker().pids[-1]))
     try:
         told = engine.generate(request)[0].error or "a result"
-    except CheckFailed as error:
+    except GateError as error:
+        if _PLANTED not in str(error) and not isinstance(error, CheckFailed):
+            raise
         told = str(error)
     if _PLANTED in told:
         engine.context.broken = None

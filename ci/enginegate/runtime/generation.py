@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from enginegate.contract import Completion, Guide, Iteration, Output, Scores, Tokens
 from enginegate.gates import probes
-from enginegate.gates.verdict import Verdict
+from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.remote import engine_worker
 from enginegate.runtime.common import completions_of, conclude, differ, judged, send, short_requests, tokens_of
@@ -39,8 +39,8 @@ def async_and_streaming(engine: EngineHandle) -> Verdict:
     engine = engine.able_to("async")
     requests = short_requests(engine, 3, 12)
     problems = []
-    runs = [send(engine, "generate", [request]) for request in requests]
-    whole = [completions_of(run)[0] for run in runs]
+    run = send(engine, "generate", requests[:1])
+    whole = completions_of(run) + [engine.generate([request])[0] for request in requests[1:]]
     if all(engine.call(engine_worker.submit, requests)[0]):
         problems.append("every asynchronous request had finished before it was handed back")
     if differ(engine, whole, engine.call(engine_worker.collect)[0]):
@@ -57,7 +57,7 @@ def async_and_streaming(engine: EngineHandle) -> Verdict:
     elif tokens == tokens_of(whole)[0] and text != whole[0].outputs[0].text:
         problems.append(f"the streamed text {text!r} is not the whole output's {whole[0].outputs[0].text!r}")
     summary = f"{len(requests)} asynchronous results and a stream of {len(pieces)} pieces equal the plain ones"
-    return conclude(engine, "async and streaming", problems, summary, *judged(engine, runs[0]))
+    return conclude(engine, "async and streaming", problems, summary, *judged(engine, run))
 
 
 def logits(engine: EngineHandle) -> Verdict:
@@ -154,11 +154,16 @@ def logits_processor(engine: EngineHandle) -> Verdict:
     problems = []
     if after[0] != wanted:
         problems.append(f"the processor forced {wanted}, but the output is {after[0]}")
-    if tokens_of(before)[0] == wanted:
-        problems.append("the model says the same with no processor, so nothing was shown")
     if differ(engine, before[1:], completions_of(run)[1:]):
         problems.append("the processor changed another request's output")
-    return conclude(engine, "logits processor", problems, "it steered its own request alone", *judged(engine, run))
+    findings = judged(engine, run)
+    if tokens_of(before)[0] == wanted:
+        findings.append(_nothing_shown("logits processor", "the model says the same with no processor"))
+    return conclude(engine, "logits processor", problems, "it steered its own request alone", *findings)
+
+
+def _nothing_shown(gate: str, why: str) -> Finding:
+    return Finding(gate, "inconclusive", f"{why}, so nothing was shown")
 
 
 def guided_decoding(engine: EngineHandle) -> Verdict:
@@ -178,12 +183,13 @@ def guided_decoding(engine: EngineHandle) -> Verdict:
     )
     unguided, *texts = (done.outputs[0].text if done.outputs else str(done.error) for done in completions_of(run))
     problems = []
+    findings = judged(engine, run)
     for (guide, obeys), text in zip(guides.items(), texts, strict=True):
         if not obeys(text):
             problems.append(f"{text!r} does not obey the {guide.kind} guide")
         elif obeys(unguided):
-            problems.append(f"unguided output obeys the {guide.kind} guide too, so nothing was shown")
-    return conclude(engine, "guided decoding", problems, f"obeyed: {texts}", *judged(engine, run))
+            findings.append(_nothing_shown("guided decoding", f"unguided output obeys the {guide.kind} guide too"))
+    return conclude(engine, "guided decoding", problems, f"obeyed: {texts}", *findings)
 
 
 def _json_object(text: str) -> dict[str, Any] | None:

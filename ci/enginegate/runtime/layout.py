@@ -21,9 +21,10 @@ def load_paths(engine: EngineHandle) -> Verdict:
     context = engine.context
     requests = short_requests(engine, 3, score_prompt=True)
     engine.unload()  # so that no adapter of an earlier check is saved along
-    built = completions_of(send(engine, "built engine", requests))
+    first = send(engine, "built engine", requests)
+    built = completions_of(first)
     problems = []
-    findings = []
+    findings = judged(engine, first)
     everywhere = context.session.logs.absolute() if engine.worker().remote else None  # each node has its own /tmp
     with tempfile.TemporaryDirectory(prefix="enginegate-", dir=everywhere) as saved:
         engine.call(engine_worker.save, Path(saved))
@@ -46,10 +47,11 @@ def load_paths(engine: EngineHandle) -> Verdict:
 
 def embedding_splits(engine: EngineHandle) -> Verdict:
     """Whole, split by vocabulary and split by hidden size. Each verdict includes every rank's embedding shape."""
+    variants = {split: engine.variant(embedding=split) for split in ("whole", "vocab", "hidden")}
     findings: list[Finding] = []
-    for split in ("whole", "vocab", "hidden"):
+    for split, variant in variants.items():
         requests = short_requests(engine, 3, score_prompt=True)
-        findings += judged(engine, send(engine.variant(embedding=split), f"embedding {split}", requests))
+        findings += judged(engine, send(variant, f"embedding {split}", requests))
     return engine.context.conclude(findings)
 
 

@@ -103,7 +103,7 @@ def require_cache_known(dialect: Dialect, job: Job) -> None:
     dtype = dialect.cache_dtype()
     if dtype.startswith("fp8") and not job.settings.kv_cache:
         raise InputError(
-            f"{dialect.client.url} holds its KV cache in {dtype}, so the control must too. "
+            f"{dialect.client.url} holds its KV cache in {dtype}, and the case does not say so. "
             "Add --kv-cache fp8, or `kv_cache: fp8` in suite.yaml."
         )
 

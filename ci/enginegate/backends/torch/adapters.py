@@ -9,7 +9,7 @@ import torch
 
 from enginegate.artifacts.model_files import adapter_config
 from enginegate.contract import Adapter
-from enginegate.modeling.loading import activate_adapter
+from enginegate.modeling.adapters import activate_adapter, load_adapter
 
 _NO_ADAPTER = "__base__"
 """peft's name for the model alone."""
@@ -64,13 +64,7 @@ class AdapterSlots:
             yield
 
     def _load(self, adapter: Adapter) -> str:
-        import peft
-
         self.loads += 1
         name = f"slot{self.loads}"
-        if self._peft is None:
-            self._peft = peft.PeftModel.from_pretrained(self._model, str(adapter.path), adapter_name=name)
-        else:
-            self._peft.load_adapter(str(adapter.path), adapter_name=name)
-        self._peft.eval()
+        self._peft = load_adapter(self._model, self._peft, adapter.path, name)
         return name

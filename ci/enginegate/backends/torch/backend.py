@@ -15,10 +15,13 @@ from enginegate.backends.torch.parallel import join_ranks, splitting
 from enginegate.backends.torch.ranks import LAYOUT, load_shards
 from enginegate.backends.torch.runner import BatchRunner
 from enginegate.contract import Job
+from enginegate.launch.blame import OurLimit
 from enginegate.modeling.checkpoint import make_checkpoint
 from enginegate.modeling.export import Export
 from enginegate.modeling.linears import replace_linears
-from enginegate.modeling.loading import end_tokens, load_model, load_tokenizer
+from enginegate.modeling.loading import end_tokens, load_config, load_model, load_tokenizer
+
+_ATTENTION_LAYERS = ("attention", "full_attention", "sliding_attention", "chunked_attention")
 
 
 class TorchBackend(Backend):
@@ -29,6 +32,7 @@ class TorchBackend(Backend):
 
     def load(self, folder: Path, job: Job) -> TorchEngine:
         settings = job.settings
+        _require_attention_only(load_config(folder))
         own_device = join_ranks(settings, job.device)
         kernels: Counter[str] = Counter()
         scales: Scales = {}
@@ -49,6 +53,13 @@ class TorchBackend(Backend):
         model.generation_config = transformers.GenerationConfig()
         runner = BatchRunner(model, load_tokenizer(folder), settings, own_device, scales)
         return TorchEngine(runner, end_tokens(folder, model.config), kernels)
+
+
+def _require_attention_only(config: Any) -> None:
+    """This backend's cache holds keys and values, and has no place for the state of any other kind of layer."""
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if others := sorted(set(kinds) - set(_ATTENTION_LAYERS)):
+        raise OurLimit.because(f"its torch backend cannot run the {others[0]} layers of {config.model_type} models.")
 
 
 def _use_quantized_matrices(model: Any, export: Export, weights_only: bool, kernels: Counter[str]) -> None:

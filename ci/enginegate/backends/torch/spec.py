@@ -58,6 +58,11 @@ class TorchSpec(BackendSpec):
             return f"INT4 needs layer widths that are multiples of {INT4_GROUPS[-1]}"
         return None
 
+    def unsupported_on_one_gpu(self, settings: Settings) -> str | None:
+        if settings.embedding in ("vocab", "hidden"):
+            return "ranks that share a GPU talk through gloo, which cannot gather a split embedding's CUDA tensors"
+        return None
+
     def known_wrong(self, shape: Shape, settings: Settings) -> str | None:
         if settings.pp > 1 and shape.family in _WRONG_STAGES:
             return f"transformers' pipeline stages are wrong for {shape.family} models"

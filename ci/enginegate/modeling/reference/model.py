@@ -10,9 +10,10 @@ from torch import nn
 
 from enginegate.artifacts.model_files import adapter_config, layer_of, stored_values
 from enginegate.contract import Adapter, Answer, Query, ReferenceDevice, Scorer, Tokens
+from enginegate.modeling.adapters import activate_adapter, load_adapter
 from enginegate.modeling.export import Export, KvScales, unit_kv_scales
 from enginegate.modeling.linears import is_router
-from enginegate.modeling.loading import activate_adapter, load_model, require_device
+from enginegate.modeling.loading import load_model, require_device
 from enginegate.modeling.reference.noise import control_noise, flipped_ties, rounded_queries
 from enginegate.modeling.reference.simulation import Rounding, RoundingCache, round_to_nearest, simulate
 from enginegate.modeling.tensors import fast_half_precision
@@ -147,11 +148,7 @@ class ReferenceModel:
             self._prompt_tuned[adapter].prompt_encoder.to(self.device)
             return
         name = f"adapter{len(self._lora_names)}"
-        if self._peft is None:
-            self._peft = peft.PeftModel.from_pretrained(self.model, path, adapter_name=name)
-        else:
-            self._peft.load_adapter(path, adapter_name=name)
-        self._peft.eval()
+        self._peft = load_adapter(self.model, self._peft, adapter.path, name)
         self._lora_names[adapter] = name
         self._place()
 

@@ -9,8 +9,9 @@ from importlib import resources
 from string import Template
 from typing import Any
 
+from enginegate.report.causes import causes_of
 from enginegate.report.clean import as_json
-from enginegate.report.results import RED, Result, by_cause, counts, headline, ran_on, skip_reasons, verdict
+from enginegate.report.results import RED, Result, counts, headline, ran_on, skip_reasons, verdict
 from enginegate.report.runs import RunRecord
 from enginegate.report.text import one_line, plural, printable
 
@@ -36,8 +37,7 @@ def page_html(results: Sequence[Result], runs: Sequence[RunRecord]) -> str:
     """The page for cleaned results. The verdict is plain HTML, for servers such as Jenkins that let no script run."""
     style = "".join(map(_asset, _STYLES))
     script = '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
-    causes = list(by_cause(results, loosely=True).values())
-    causes.sort(key=lambda members: (_RANK[members[0].outcome], -len(members)))
+    causes = [cause.members for cause in causes_of(results)]
     plain_causes = [
         f"<li><b>{html.escape(members[0].name)}</b>: {html.escape(headline(members[0]))}</li>"
         for members in causes[:_CAUSES_WITHOUT_SCRIPT]

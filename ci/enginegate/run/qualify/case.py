@@ -10,7 +10,7 @@ from typing import Any
 from enginegate.artifacts.datasets import examples_of, read_prompts
 from enginegate.artifacts.model_files import adapter_config, exported_formats
 from enginegate.artifacts.sources import locate, shape_of
-from enginegate.backends import BackendSpec, refusal
+from enginegate.backends import BackendSpec, refusal, require_readable
 from enginegate.backends.trtllm.user_files import settings_in
 from enginegate.errors import InputError
 from enginegate.plan.case import Case
@@ -34,6 +34,32 @@ _REPEATED = (
 def plan_of(case: Case) -> Plan:
     """A plan whose one suite is this folder."""
     return Plan({case.suite: Path(__file__).parent}, [case])
+
+
+def explain(plan: Plan, options: CheckOptions, backend: BackendSpec) -> None:
+    """Add to the plan what the flags do not make plain: a note for the start, and what a pass will not show."""
+    (case,) = plan.cases
+    beams = case.settings.beams
+    if options.beams is None and beams > 1:
+        plan.notes.append(
+            f"The id says beams{beams} because one check tries beam search with {beams} beams. --beams 1 drops it."
+        )
+    if _is_against_itself(case, backend):
+        plan.notes.append(
+            "This compares transformers with transformers, on the same weights in float32. A pass shows that the "
+            "model loads and that enginegate works here, and little more."
+        )
+        plan.passed_over.append(
+            "any engine or conversion of yours, since transformers was compared with itself. Name an engine with "
+            "--backend, the original of a converted model with --reference, or a precision with --dtype or --quant"
+        )
+
+
+def _is_against_itself(case: Case, backend: BackendSpec) -> bool:
+    """Whether the engine is the reference in all but its batching and its cache."""
+    settings = case.settings
+    changed = settings.dtype != "float32" or settings.quantized or settings.ranks > 1 or case.has_adapters
+    return backend.name == "torch" and not (changed or case.reference or case.engine)
 
 
 def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
@@ -60,6 +86,9 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
             origin = f"{engine} is already built, with" if engine else f"{options.engine_options} gives"
             raise InputError(f"{origin} {flag(name)} {fixed[name]}. Drop the flag.")
     settings = parse(Settings, backend.defaults(locate(model)) | given | fixed)
+    require_readable(backend, settings, filter(None, (locate(model), locate(reference), engine)))
+    if options.quality_budget is not None and not settings.quantized:
+        raise InputError("--quality-budget limits what quantization may cost. Add --quant or --kv-cache, or drop it.")
     if any(exported_formats(locate(reference))):
         raise InputError(f"{reference.source} is quantized. Name the model that it was made from with --reference.")
 
@@ -108,7 +137,7 @@ def _given(options: CheckOptions | RunOptions, names: Sequence[str]) -> dict[str
 
 def _tasks(options: CheckOptions) -> tuple[Task, ...]:
     if not options.task:
-        if options.data or options.floor:
+        if options.data or options.floor is not None:
             raise InputError("--data and --floor describe a task. Add --task summarization or --task exact_match.")
         return ()
     fields = {"kind": options.task, "data": options.data or "bundled", "floor": options.floor}

@@ -28,8 +28,6 @@ class Waivers:
         if folder and (folder / FILE_NAME).exists():
             self._all = read_waivers(folder / FILE_NAME)
         self._index = WaiverIndex(waiver for waiver in self._all if waiver.holds_on(backend, machine))
-        self._cut_short: set[str | None] = set()
-        """Cases in which a waived check was skipped or failed, and so may not have reached its gates."""
 
     def skip_reason(self, check: Result) -> str | None:
         """Why the check is not to run, if a SKIP line matches it."""
@@ -68,9 +66,6 @@ class Waivers:
             facts["waiver"] = f"passed despite {waiver}"
         elif waiver and (engines_fault or waiver.marker == "SKIP"):
             facts["waiver"] = str(waiver)
-            self._cut_short.add(facts.get("case"))
-        if facts.get("case") in self._cut_short:
-            facts.pop("unexercised", None)
         return replace(result, outcome=outcome, message=message, facts=facts)
 
     def notes(self, results: Sequence[Result] = ()) -> list[str]:

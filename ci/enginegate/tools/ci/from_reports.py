@@ -7,10 +7,11 @@ from pathlib import Path
 from enginegate.errors import InputError
 from enginegate.plan.schema import TIERS
 from enginegate.plan.shards import FILE_NAME, Durations
+from enginegate.report.causes import causes_of
 from enginegate.report.junit import Report
 from enginegate.report.merge import gather
 from enginegate.report.redact import redact
-from enginegate.report.results import Result, by_cause
+from enginegate.report.results import Result
 from enginegate.report.text import inert, one_line, printable
 from enginegate.tools.ci.files import write_text
 
@@ -29,7 +30,7 @@ _Times = dict[tuple[str, str, str], float]
 
 def annotations(results: Sequence[Result], notice: str | None = None) -> Iterator[str]:
     """One workflow command for each cause of failure, and a warning for `notice`."""
-    causes = list(by_cause(results, loosely=True).values())
+    causes = [cause.members for cause in causes_of(results)]
     shown = causes if len(causes) <= MAX_ERRORS else causes[: MAX_ERRORS - 1]
     for first, *others in shown:
         title = one_line(redact(first.name), _MAX_TITLE)

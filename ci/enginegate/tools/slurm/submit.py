@@ -76,7 +76,7 @@ def submit(options: RunOptions, slurm: SlurmOptions, backend: BackendSpec) -> Ex
         results += reconcile.too_few(results, options.min_checks)
         if note := write_report(results, out, report.runs):
             terminal.say(note, "yellow")
-    terminal.summarise(results, out)
+    terminal.summarise(results, out, report.runs)
     if nothing_changed(results, report.runs):
         terminal.say(UNCHANGED, "bold yellow")
         return ExitCode.PASSED

@@ -1,0 +1,131 @@
+"""The pytest plugin that refuses a test that tested nothing: its body never ran, or nothing judged what it sent."""
+
+import ast
+import functools
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import pytest
+
+from enginegate.errors import GateError, Inconclusive, Unsupported
+from enginegate.gates.probing import Run
+from enginegate.gates.verdict import Verdict
+from enginegate.harness.context import CaseContext
+from enginegate.harness.reference import ReferenceHandle
+from enginegate.launch.suite_code import exits_refused, require_ran
+
+_Report = pytest.CollectReport
+_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class EnforcingPlugin:
+    """Each hook closes one way in which a test could pass without having tested."""
+
+    def __init__(self, context_of: Callable[[pytest.Item], CaseContext | None]) -> None:
+        """`context_of` gives the case that a running test has, if it takes one."""
+        self._context_of = context_of
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, _Report, _Report]:
+        """Report as an error each test that a file defines and that pytest would pass over in silence."""
+        report = yield
+        if isinstance(collector, pytest.Module) and report.passed:
+            tree = ast.parse(collector.path.read_bytes())
+            for name, why in _lost_tests(tree.body):
+                lost = _Report(f"{collector.nodeid}::{name} (never run)", "failed", why, [])
+                collector.ihook.pytest_collectreport(report=lost)
+        return report
+
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> None:
+        """Look at what the test's function returns when pytest, next, calls it."""
+        test = pyfuncitem.obj
+
+        @functools.wraps(test)
+        def run_whole(**fixtures: Any) -> None:
+            require_ran(test(**fixtures))
+
+        pyfuncitem.obj = run_whole
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        context = self._context_of(item)
+        verdicts = context.check.verdicts if context else []
+        try:
+            with exits_refused() as tried_to_exit:
+                yield
+        except (pytest.skip.Exception, Unsupported):
+            _require(verdict for verdict in verdicts if verdict.outcome == "failed")
+            raise
+        _require(verdicts)
+        if tried_to_exit:
+            raise GateError(tried_to_exit[0])
+        if context is None:
+            return
+        _require_judged(context)
+        _require_reached(context.check.runs)
+        takes_an_engine = {"engine", "reference"} & set(getattr(item, "fixturenames", ()))
+        if takes_an_engine and not verdicts and not context.session.pool.used:
+            raise Inconclusive(
+                "the test returned without using its engine or the reference. To leave a case out, skip it."
+            )
+
+
+def _require(verdicts: Iterable[Verdict]) -> None:
+    """Require every verdict that the test left unrequired."""
+    for verdict in verdicts:
+        if not verdict.required:
+            verdict.require()
+
+
+def _require_judged(context: CaseContext) -> None:
+    """A test must judge its last run. One before that may only prepare the engine, and is judged here for it."""
+    runs = context.check.runs
+    if runs and not runs[-1].judged:
+        raise Inconclusive(
+            f"the test sent the probe '{', '.join(runs[-1].probes)}', and nothing judged the answers. Give the run to "
+            "`reference.judge`, or send requests that you judge yourself with `engine.generate`."
+        )
+    for run in runs:
+        if run.judged:
+            continue
+        verdict = ReferenceHandle(context).judge(run)
+        if verdict.outcome == "failed":
+            verdict.require()
+        context.check.verdicts.remove(verdict)  # the test is not about this run, so only a wrong answer counts
+
+
+def _require_reached(runs: Sequence[Run]) -> None:
+    """A check whose every probe missed what it is named for has found nothing wrong, but is no pass."""
+    if runs and all(probe in run.missed for run in runs for probe in run.probes):
+        missed = dict.fromkeys(what for run in runs for what in run.missed.values())
+        raise Unsupported(f"its answers were right, but it missed what it is for: {'; '.join(missed)}")
+
+
+def _lost_tests(body: Sequence[ast.stmt]) -> Iterator[tuple[str, str]]:
+    """The name of each test in a module or a class that cannot run, and why."""
+    for name, times in Counter(_test_names(body)).items():
+        if times > 1:
+            yield name, f"{name} is defined {times} times, and only the last one runs. Give each a name of its own."
+    for statement in body:
+        if not isinstance(statement, ast.ClassDef) or not statement.name.startswith("Test"):
+            continue
+        for name, why in _lost_tests(statement.body):
+            yield f"{statement.name}::{name}", why
+        methods = {member.name for member in statement.body if isinstance(member, _FUNCTIONS)}
+        if not statement.bases and {"__init__", "__new__"} & methods and any(_test_names(statement.body)):
+            yield statement.name, "pytest runs no test of a class that has a constructor. Use a fixture in its place."
+
+
+def _test_names(body: Sequence[ast.stmt]) -> Iterator[str]:
+    """The name of each statement that defines a test."""
+    for statement in body:
+        if isinstance(statement, _FUNCTIONS | ast.ClassDef):
+            if statement.name.startswith(("test", "Test")):
+                yield statement.name
+        elif isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call):
+            target = statement.targets[0]
+            # `test_x = mark(test_x)` keeps the earlier one.
+            used = {node.id for node in ast.walk(statement.value) if isinstance(node, ast.Name)}
+            if isinstance(target, ast.Name) and target.id.startswith("test_") and target.id not in used:
+                yield target.id
