@@ -13,9 +13,13 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from enginegate.artifacts.model_files import layer_of
+from enginegate.errors import Unsupported
 from enginegate.launch import this_rank
 from enginegate.modeling.loading import require_device
 from enginegate.plan.settings import Settings
+
+_GATHERING_STYLES = ("colwise_gather_output", "colwise_rep")
+"""transformers' ways to split a layer that end in an all-gather."""
 
 
 def join_ranks(settings: Settings, kind: str) -> torch.device:
@@ -82,6 +86,8 @@ def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, An
         if shares_gpu(settings):
             # Splitting the embedding and the head takes a collective that crashes in gloo on CUDA tensors.
             plan = {name: style for name, style in plan.items() if name in patterns or layer_of(name) is not None}
+            if gathering := [name for name, style in plan.items() if style in _GATHERING_STYLES]:
+                raise Unsupported(f"ranks that share a GPU talk through gloo, which cannot gather {gathering[0]} there")
         plan = _with_embedding(model, plan, settings)
         return split(model, mesh, {name: style for name, style in plan.items() if name in held or name in patterns})
 
