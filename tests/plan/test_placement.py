@@ -50,3 +50,24 @@ def test_automatic_tp_is_the_smallest_legal_split_that_fits():
     assert smallest_tp(LLAMA_70B, Settings(dtype="bfloat16"), machine(8)) == 4  # 3 would fit, but 64 heads do not split
     assert smallest_tp(LLAMA_70B, Settings(quant="int4_awq"), machine(8)) == 1
     assert smallest_tp(LLAMA_70B, Settings(), machine(8, memory=1)) is None
+
+
+def test_ranks_are_never_spread_over_mig_slices():
+    slices = tuple(Gpu(f"MIG-{index}", "H100 MIG 2g.20gb", 20, 90) for index in range(3))
+    whole = machine(2).gpus
+
+    def placed(gpus, share_gpu=False, **settings):
+        return place(case(**settings), Machine(gpus), runs_on_cpu=False, share_gpu=share_gpu)
+
+    assert placed(slices).gpus == slices[:1]
+    assert "NCCL cannot join MIG slices" in placed(slices, tp=2).skip
+    assert "of which 1 fits" in placed(slices + whole[:1], pp=2).skip
+    assert placed(slices + whole, tp=2).gpus == whole
+    assert placed(slices, share_gpu=True, tp=2).gpus == slices[:1] * 2
+    assert placed(slices + whole[:1], share_gpu=True, tp=2).gpus == whole[:1] * 2
+
+
+def test_gpus_that_do_not_fit_are_not_called_none():
+    said = Needs(gpu_memory_gb=95).unmet(machine(2))
+    assert said == "needs 1 GPU of 95 GB; this machine has 2 x test (85.0 GB, SM 90), of which none fits"
+    assert Needs(gpu_memory_gb=95).unmet(machine(0)).endswith("this machine has none")

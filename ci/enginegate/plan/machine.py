@@ -7,14 +7,15 @@ import contextlib
 import importlib.metadata
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
+import psutil
 import pynvml
 from pydantic import NonNegativeFloat
 
 from enginegate.errors import InputError, unknown
+from enginegate.plan import nvml
 from enginegate.plan.records import Record
 from enginegate.plan.settings import Count
 
@@ -37,6 +38,8 @@ _DESCRIPTION = re.compile(
 )
 _RECENT_CUDA = (13, 0)
 """The version that a described machine's driver is taken to have."""
+_MAY_NAME_A_GPU = re.compile(r"\s*(\d|GPU-|MIG-)")
+"""Any other CUDA_VISIBLE_DEVICES, such as an empty one or -1, asks for the CPU, whatever state the driver is in."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,11 @@ class Gpu:
     memory_gb: float
     sm: int
     """The compute capability, such as 89 for 8.9."""
+
+    @property
+    def is_slice(self) -> bool:
+        """A process can use only one MIG slice, and NCCL joins none."""
+        return self.uuid.startswith(nvml.SLICE_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -62,15 +70,20 @@ class Machine:
 
     @classmethod
     def detect(cls) -> "Machine":
-        """This machine, with the GPUs that CUDA_VISIBLE_DEVICES allows."""
-        with _nvml() as available:
-            if not available:
+        """This machine, with the GPUs that CUDA_VISIBLE_DEVICES allows. Raises a SetupError if the driver fails."""
+        selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if selection is not None and not _MAY_NAME_A_GPU.match(selection):
+            return cls()
+        try:
+            with nvml.initialised():
+                # NVML gives 12.4 as 12040.
+                major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+                gpus = dict.fromkeys(_read_gpu(handle) for handle in nvml.visible_devices(selection))
+                return cls(tuple(gpus), pynvml.nvmlSystemGetDriverVersion(), (major, rest // 10))
+        except nvml.FAILURES as error:
+            if nvml.means_no_gpu(error):
                 return cls()
-            # NVML gives 12.4 as 12040.
-            major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
-            handles = _visible_handles(os.environ.get("CUDA_VISIBLE_DEVICES"))
-            gpus = tuple(_read_gpu(handle) for handle in handles)
-            return cls(gpus, pynvml.nvmlSystemGetDriverVersion(), (major, rest // 10))
+            raise nvml.driver_failed(f"NVIDIA's driver cannot describe this machine's GPUs ({error})") from None
 
 
 class Needs(Record):
@@ -102,12 +115,15 @@ class Needs(Record):
         return 1 if self.gpu_memory_gb or self.min_sm or self.max_sm else 0
 
     def suitable(self, machine: Machine) -> tuple[Gpu, ...]:
-        """The machine's GPUs that have the memory and the SM."""
-        return tuple(
+        """The machine's GPUs that have the memory and the SM. Where several are needed, MIG slices do not count."""
+        fitting = [
             gpu
             for gpu in machine.gpus
             if gpu.memory_gb >= self.gpu_memory_gb and self.min_sm <= gpu.sm <= (self.max_sm or gpu.sm)
-        )
+        ]
+        if self.gpu_count > 1:
+            return tuple(gpu for gpu in fitting if not gpu.is_slice)
+        return tuple(fitting)
 
     def unmet(self, machine: Machine) -> str | None:
         """What the machine lacks, in words, or None if it meets these needs."""
@@ -127,7 +143,18 @@ class Needs(Record):
             wanted += f", SM {self.min_sm} or later"
         if self.max_sm:
             wanted += f", SM {self.max_sm} or earlier"
-        return f"needs {wanted}; this machine has {found or 'none'}"
+        return f"needs {wanted}; this machine has {self._on_hand(machine, found)}"
+
+    def _on_hand(self, machine: Machine, suitable: int) -> str:
+        """How many GPUs the machine has, and if some are of no use, what they are."""
+        if suitable == len(machine.gpus):
+            return str(suitable or "none")
+        kinds = Counter(f"{gpu.name} ({gpu.memory_gb:.1f} GB, SM {gpu.sm})" for gpu in machine.gpus)
+        listed = " and ".join(f"{count} x {kind}" for kind, count in kinds.items())
+        words = f"{listed}, of which {suitable or 'none'} {'fit' if suitable > 1 else 'fits'}"
+        if self.gpu_count > 1 and any(gpu.is_slice for gpu in machine.gpus):
+            words += ", as NCCL cannot join MIG slices"
+        return words
 
 
 NO_NEEDS = Needs()
@@ -167,84 +194,54 @@ def described_machine(text: str) -> Machine:
 
 def gpu_processes() -> set[int]:
     """The processes that hold memory on any GPU. In a container the driver may list none, or the host's ids."""
-    with _nvml() as available, contextlib.suppress(pynvml.NVMLError):
-        if available:
-            return {held.pid for gpu in _all_handles() for held in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}
-    return set()
+    pids: set[int] = set()
+    with contextlib.suppress(*nvml.FAILURES), nvml.initialised():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(*nvml.FAILURES):  # one GPU that is lost must not hide the others' processes
+                gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+                pids.update(held.pid for held in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+    return pids
 
 
 def used_memory_gb(uuid: str) -> float:
     """What all processes together hold on this GPU, or 0 if the driver does not say."""
-    with _nvml() as available, contextlib.suppress(pynvml.NVMLError):
-        if available:
-            memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid))
-            return float(memory.used / 1e9)
+    with contextlib.suppress(*nvml.FAILURES), nvml.initialised():
+        memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+        return float(memory.used / 1e9)
     return 0.0
 
 
 def gpus_by_number(selection: str) -> dict[str, str]:
-    """The variables that give a program these GPUs by their numbers. Empty if one has none, as a MIG slice has not."""
+    """The variables that give a program these GPUs by their numbers.
+
+    Empty if one has none, as a MIG slice has not, or if the driver does not say. The UUIDs then stay as they are.
+    """
     uuids = selection.split(",")
     if not all(uuid.startswith("GPU-") for uuid in uuids):
         return {}
-    with _nvml() as available:
-        if not available:
-            return {}
-        numbers = [pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)) for uuid in uuids]
+    try:
+        with nvml.initialised():
+            numbers = [pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)) for uuid in uuids]
+    except nvml.FAILURES:
+        return {}
     # NVML counts in the order of the bus. CUDA would put the fastest first.
     return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, numbers)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-@contextlib.contextmanager
-def _nvml() -> Iterator[bool]:
-    """Keep NVML initialised within the block. Yields False where it does not start, as on a machine with no driver."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        pynvml.nvmlShutdown()
-
-
-def _all_handles() -> list[Any]:
-    return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-
-
-def _visible_handles(selection: str | None) -> list[Any]:
-    """The GPUs that a CUDA_VISIBLE_DEVICES names. As in CUDA, the list ends at an entry that is not exactly one GPU."""
-    handles = _all_handles()
-    if selection is None:
-        return handles
-    chosen = []
-    for entry in selection.split(","):
-        found = _handles_named(entry.strip(), handles)
-        if len(found) != 1:
-            break
-        chosen += found
-    return chosen
-
-
-def _handles_named(entry: str, handles: list[Any]) -> list[Any]:
-    """The GPUs that match an index, a MIG name or the start of a UUID."""
-    if not entry:
-        return []
-    if entry.isdigit():
-        index = int(entry)
-        return handles[index : index + 1]
-    if entry.startswith("MIG-"):
-        try:
-            return [pynvml.nvmlDeviceGetHandleByUUID(entry)]
-        except pynvml.NVMLError:
-            return []
-    return [handle for handle in handles if pynvml.nvmlDeviceGetUUID(handle).startswith(entry)]
-
-
-def _read_gpu(handle: Any) -> Gpu:
+def _read_gpu(handle: nvml.Handle) -> Gpu:
     uuid = pynvml.nvmlDeviceGetUUID(handle)
-    whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if uuid.startswith("MIG-") else handle
+    whole = handle
+    if uuid.startswith(nvml.SLICE_PREFIX):
+        whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(whole)
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    return Gpu(uuid, pynvml.nvmlDeviceGetName(handle), memory / 1e9, major * 10 + minor)
+    return Gpu(uuid, pynvml.nvmlDeviceGetName(handle), _memory_bytes(handle) / 1e9, major * 10 + minor)
+
+
+def _memory_bytes(handle: nvml.Handle) -> int:
+    """A GPU with no memory of its own, such as the GB10, has no figure for it, and computes in the host's."""
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+    return int(psutil.virtual_memory().total)

@@ -68,6 +68,9 @@ def place(
             return Placement(no_gpu=reason)
         return Placement(no_gpu=reason, skip=reason)
     gpus = needs.suitable(machine)
+    if settings.ranks > 1:
+        # Only ranks that share GPUs can have slices here, and they must all take the same one.
+        gpus = tuple(gpu for gpu in gpus if not gpu.is_slice) or gpus[:1]
     return Placement(tuple(gpus[rank % len(gpus)] for rank in range(settings.ranks)))
 
 

@@ -38,14 +38,21 @@ _LEAST_SHARED_MEMORY = 2**30
 def diagnose(options: PlanOptions) -> list[Diagnosis]:
     """Look at the hardware, the packages, real workers, the backend, the store and the smoke tier."""
     backend = choose_backend(options.backend)
-    machine = Machine.detect()
-    rows = [*_hardware(machine, backend), *_packages(), *_workers(machine), *_backend(backend), *_store()]
+    try:
+        machine = Machine.detect()
+        hardware = list(_hardware(machine, backend))
+    except GateError as error:
+        machine = Machine()
+        hardware = [("GPU", BROKEN, f"{error} The rows below are for the CPU.")]
+    rows = [*hardware, *_packages(), *_workers(machine), *_backend(backend), *_store()]
     return [*rows, *_suites(options, backend, machine)]
 
 
 def _hardware(machine: Machine, backend: BackendSpec) -> Iterator[Diagnosis]:
     for gpu in machine.gpus:
         yield "GPU", OK, f"{gpu.name}, {gpu.memory_gb:.0f} GB, SM {gpu.sm}, driver {machine.driver}"
+    if any(gpu.is_slice for gpu in machine.gpus):
+        yield "MIG", NOTE, "NCCL cannot join slices, so a case with several ranks needs whole GPUs or --share-gpu."
     if not machine.gpus:
         state = NOTE if backend.runs_on_cpu else BROKEN
         effect = "run on the CPU" if backend.runs_on_cpu else "cannot run"
