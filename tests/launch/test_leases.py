@@ -1,5 +1,8 @@
 """Real locks between real processes, over a described machine."""
 
+import errno
+import fcntl
+import os
 import subprocess
 import sys
 import threading
@@ -77,3 +80,19 @@ def test_too_little_shared_memory_is_said_before_nccl_meets_it(leases, monkeypat
     assert take(leases, 1)
     with pytest.raises(SetupError, match=r"64 MB free.*--shm-size"):
         take(leases, 2)
+
+
+def test_a_lease_can_be_taken_on_nfs(leases, monkeypatch):
+    """There flock is a lock on all of a file's bytes, as lockf's is here."""
+    monkeypatch.setattr(fcntl, "flock", fcntl.lockf)
+    assert take(leases, 1) == ["GPU-0a"]
+    assert (leases.folder / "GPU-0a.lock").stat().st_mode & 0o002, "another user could not open it for writing"
+
+
+def test_a_filesystem_without_locks_is_explained(leases, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(SetupError, match=r"No locks available.*ENGINEGATE_LEASES"):
+        take(leases, 1)

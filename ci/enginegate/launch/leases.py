@@ -15,6 +15,8 @@ FOLDER_VARIABLE = "ENGINEGATE_LEASES"
 _DEFAULT_FOLDER = "/tmp/enginegate-leases"
 FOLDER_MODE = 0o1777
 """Like /tmp: every user can add a lock file, and remove only their own."""
+_FILE_MODE = 0o666
+"""NFS gives an exclusive lock only on a file that is open for writing."""
 
 
 class Leases:
@@ -39,6 +41,9 @@ class Leases:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 os.close(lock)
+            except OSError as error:
+                os.close(lock)
+                raise self._cannot_lease(uuid, error) from None
             else:
                 self._locks[uuid] = lock
                 HELD_LOCKS.add(lock)
@@ -51,8 +56,11 @@ class Leases:
             fcntl.flock(lock, fcntl.LOCK_UN)
             os.close(lock)
 
+    def _path(self, uuid: str) -> Path:
+        return self.folder / (re.sub(r"[^\w-]", "_", uuid) + ".lock")
+
     def _open(self, uuid: str) -> int:
-        path = self.folder / (re.sub(r"[^\w-]", "_", uuid) + ".lock")
+        path = self._path(uuid)
         try:
             with contextlib.suppress(FileExistsError):
                 self.folder.mkdir(parents=True)
@@ -60,10 +68,15 @@ class Leases:
             # Other users must be able to open it, and the kernel refuses O_CREAT on their files in such a folder.
             with contextlib.suppress(FileExistsError):
                 path.touch(exist_ok=False)
-                path.chmod(0o644)
-            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+                path.chmod(_FILE_MODE)
+            # A file that another user made with the first release is read-only, which does on a local disk.
+            access = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
+            return os.open(path, access | os.O_NOFOLLOW)
         except OSError as error:
-            raise SetupError(
-                f"cannot lease a GPU through {path} ({error.strerror}). "
-                f"Set {FOLDER_VARIABLE} to a folder that every run on this host can write to."
-            ) from None
+            raise self._cannot_lease(uuid, error) from None
+
+    def _cannot_lease(self, uuid: str, error: OSError) -> SetupError:
+        return SetupError(
+            f"cannot lease a GPU through {self._path(uuid)} ({error.strerror}). "
+            f"Set {FOLDER_VARIABLE} to a local folder that every run on this host can write to."
+        )
