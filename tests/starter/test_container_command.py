@@ -52,3 +52,22 @@ def test_no_engine_and_a_bad_image_are_explained(engines):
     engines("docker")
     with pytest.raises(InputError, match="not the name of an image"):
         container_command("--privileged", [], gpus=False)
+
+
+@pytest.mark.parametrize(
+    ("version", "linked", "is_podman"),
+    [
+        ("podman version 5.2.2", False, True),
+        ("docker version 5.2.2", True, True),
+        ("Docker version 27.3", False, False),
+    ],
+)
+def test_a_docker_that_is_podman_gets_podmans_flags(engines, tmp_path, monkeypatch, version, linked, is_podman):
+    program = tmp_path / ("podman-remote" if linked else "docker")
+    program.write_text(f"#!/bin/sh\necho {version}\n")
+    program.chmod(0o755)
+    if linked:
+        (tmp_path / "docker").symlink_to(program)
+    monkeypatch.setattr(os, "getuid", lambda: 1000)
+    command = container_command("a", [], gpus=True)
+    assert (command[0], "--userns=keep-id" in command, "--gpus=all" in command) == ("docker", is_podman, not is_podman)

@@ -22,12 +22,13 @@ ENGINE_VARIABLE = "ENGINEGATE_CONTAINER"
 CPU_BASE = "docker.io/library/python:3.12"
 SHARED_MEMORY = "16g"
 """The default of 64 MB is too little for NCCL and for MPI's shared memory. This is a limit, and reserves nothing."""
-_GPU_LIMITS = ("--ulimit=memlock=-1", f"--ulimit=stack={64 * 2**20}")
+GPU_LIMITS = ("--ulimit=memlock=-1", f"--ulimit=stack={64 * 2**20}")
 """For a container with GPUs: no limit on locked memory, and a stack of 64 MiB."""
 _PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "OPENAI_API_KEY", "CUDA_VISIBLE_DEVICES")
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 _REQUIREMENT = Path("requirements.txt")
 _WHEELS = Path("dist/image")
+_VERSION_SECONDS = 30
 
 
 def smoke(dockerfile: Path, arguments: Sequence[str]) -> int:
@@ -89,7 +90,7 @@ def container_command(image: str, command: Sequence[str], *, gpus: bool) -> list
     Call `make_shared_folders` first.
     """
     engine = container_engine()
-    podman = "podman" in Path(engine).name
+    podman = _is_podman(engine)
     options = ["--rm", "--init", f"--shm-size={SHARED_MEMORY}", f"--user={os.getuid()}:{os.getgid()}"]
     if podman and os.getuid() != 0:
         options.append("--userns=keep-id")
@@ -97,10 +98,10 @@ def container_command(image: str, command: Sequence[str], *, gpus: bool) -> list
         options.append("--security-opt=label=disable")  # under SELinux it could not read the mounts
     if gpus:
         devices = "--device=nvidia.com/gpu=all" if podman else "--gpus=all"
-        options += [devices, *_GPU_LIMITS]
+        options += [devices, *GPU_LIMITS]
     options += [_volume(Path.cwd(), "/work"), "--workdir=/work"]
     # docker would make a missing folder as root, and this user could then not write to it.
-    for variable, (path, mode) in _shared_paths().items():
+    for variable, (path, mode) in shared_paths().items():
         if path.exists():
             target = f"/mnt/{variable.lower()}"
             options += [_volume(path, f"{target}:{mode}"), f"--env={variable}={target}"]
@@ -122,12 +123,25 @@ def container_engine() -> str:
     raise SetupError(f"{problem} on PATH. Install one of the two, or run without a container.")
 
 
+def _is_podman(engine: str) -> bool:
+    """The name does not tell: `docker` may be a link to podman, or the script of the package podman-docker."""
+    program = Path(shutil.which(engine) or engine)
+    # Called through a link, podman puts the link's name in its version.
+    if "podman" in program.name or "podman" in program.resolve().name:
+        return True
+    try:
+        answer = subprocess.run([program, "--version"], capture_output=True, timeout=_VERSION_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):  # running it in earnest will say what is wrong
+        return False
+    return b"podman" in answer.stdout.lower()
+
+
 def make_shared_folders() -> None:
     """Make the host's folders that a container writes to.
 
     Without these, a first container would lose its downloads and builds, and hold GPU leases of its own.
     """
-    for variable, (path, mode) in _shared_paths().items():
+    for variable, (path, mode) in shared_paths().items():
         if mode == "rw":
             with contextlib.suppress(OSError):
                 path.mkdir(parents=True)
@@ -135,7 +149,7 @@ def make_shared_folders() -> None:
                     path.chmod(FOLDER_MODE)
 
 
-def _shared_paths() -> dict[str, tuple[Path, str]]:
+def shared_paths() -> dict[str, tuple[Path, str]]:
     """What to mount, and in which mode, each under the variable that names it.
 
     HF_HOME itself stays outside, since it holds the user's token.
