@@ -86,11 +86,12 @@ class Cluster:
         assert not (check and done.returncode), done.stdout + done.stderr
         return done.stdout
 
-    def batch(self, *command, folder):
+    def batch(self, *command, folder, asking=()):
         """Runs a command as a job on both nodes, and returns what it printed."""
         script, log = folder / "job.sh", folder / "job.log"
         script.write_text('#!/bin/sh\nexec "$@"\n')
-        job = self.ask("sbatch", "--parsable", "--nodes=2", f"--chdir={folder}", f"--output={log}", script, *command)
+        options = ["--parsable", "--nodes=2", *asking, f"--chdir={folder}", f"--output={log}"]
+        job = self.ask("sbatch", *options, script, *command)
         self.until(lambda: job.strip() not in self.queue(), seconds=600)
         return log.read_text()
 

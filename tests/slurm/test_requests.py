@@ -16,6 +16,7 @@ from enginegate.cli.slurm_flags import for_the_shards
 from enginegate.errors import SetupError
 from enginegate.launch.mpirun import without_outer_job
 from enginegate.launch.network import AuthenticatedListener, dial
+from enginegate.launch.slurm import allocation
 from enginegate.launch.slurm.srun import Allocation, Srun
 from enginegate.launch.worker import Worker
 from enginegate.plan.case import Case
@@ -118,6 +119,17 @@ def test_srun_keeps_the_job_and_mpirun_drops_it():
     job = {"SLURM_JOB_ID": "7", "SLURM_CONF": "slurm.conf", "PMI_RANK": "0"}
     assert Srun(("a", "b")).environment(job | {"SLURM_NTASKS_PER_NODE": "1"}) == job
     assert without_outer_job(job) == {}
+
+
+@pytest.mark.parametrize(
+    ("held", "count"),
+    [("gpu:h100:8(IDX:0-7)", 8), ("gpu:a100:1(IDX:0),gpu:1g.5gb:2(IDX:1,3),shard:9(0/4)", 3), ("nic:2", 0), ("", 0)],
+)
+def test_a_jobs_gpus_are_read_from_its_own_record(monkeypatch, held, count):
+    record = "JobId={} ArrayJobId=7\n   NumNodes=2\n     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES={}\n\n"
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(allocation, "ask", lambda _: record.format(7, held) + record.format(70, "gpu:5(IDX:0-4)"))
+    assert allocation.gpus_per_node() == count
 
 
 def test_a_wrapper_is_refused_without_mpi(tmp_path):

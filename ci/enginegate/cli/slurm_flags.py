@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from enginegate.errors import InputError
 from enginegate.tools.slurm import DEFAULT_MINUTES
 
-_SUBMITTING = ("shards", "nodes", "gpus_per_node", "partition", "time", "sbatch")
+_SUBMITTING = (
+    *("shards", "nodes", "gpus_per_node", "partition", "time", "sbatch"),
+    *("container_image", "container_mounts", "container_setup"),
+)
 """The flags that mean nothing without --slurm."""
 _MOST_SHARDS = 10_000
 _MOST_DAYS = 11
@@ -56,6 +59,13 @@ def _add_submitting(group: "argparse._ActionsContainer") -> None:
     group.add_argument("--time", type=_minutes, help=f"for each shard, as in sbatch (default: {DEFAULT_MINUTES} min)")
     group.add_argument(
         "--sbatch", type=_option, action="append", metavar="OPTION", help="such as --sbatch account=ml; repeatable"
+    )
+    group.add_argument("--container-image", metavar="IMAGE", help="run shards and ranks in it, through pyxis")
+    group.add_argument(
+        "--container-mounts", action="append", metavar="SRC:DST", help="further folders for the image; repeatable"
+    )
+    group.add_argument(
+        "--container-setup", action="append", metavar="COMMAND", help="runs first in the image on each node; repeatable"
     )
 
 

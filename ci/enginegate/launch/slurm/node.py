@@ -20,6 +20,7 @@ from enginegate.launch.process.postmortem import kills_for_memory, request_stack
 from enginegate.launch.process.progress import SAMPLE_SECONDS, usage_of
 from enginegate.launch.process.reaper import NOT_STARTED, Reaper, descendants
 from enginegate.launch.process.tree import await_gpu_release, private_folders
+from enginegate.launch.slurm.relay import shell_status
 
 
 class NodeRank:
@@ -46,7 +47,7 @@ class NodeRank:
                 self._tell(Ended(reaper.status, kills_for_memory() - self._kills_before))
         finally:
             reaper.end()
-        return _shell_status(reaper.status)
+        return shell_status(reaper.status or 0)
 
     def _report_usage(self) -> None:
         last = None
@@ -85,15 +86,6 @@ def _open_descriptor(number: str) -> list[int]:
     if number.isdigit() and Path("/proc/self/fd", number).exists():
         return [int(number)]
     return []
-
-
-def _shell_status(status: int | None) -> int:
-    """As a shell would put it, since srun prints this: death by a signal is 128 plus its number."""
-    if status is None:
-        return 0
-    if status < 0:
-        return 128 + abs(status)
-    return status
 
 
 def main(command: list[str], address: tuple[str, int], name: str, log_prefix: str, gpus: list[list[str]]) -> int:

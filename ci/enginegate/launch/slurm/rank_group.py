@@ -20,6 +20,7 @@ from enginegate.launch.network import AuthenticatedListener, hang_up
 from enginegate.launch.process.postmortem import excerpt
 from enginegate.launch.process.progress import Usage
 from enginegate.launch.rank_group import POLL_SECONDS, RankGroup
+from enginegate.launch.slurm.relay import on_host
 from enginegate.launch.slurm.srun import NO_MPI, STRAGGLER_SECONDS, Srun
 
 
@@ -62,7 +63,7 @@ class SrunRankGroup(RankGroup):
         command = launcher.command([sys.executable, "-m", "enginegate.launch.slurm.node", *self._program])
         try:
             # srun answers TERM by killing its tasks, so if we die it must first be left to see them end.
-            self._start(command, variables, linger=STRAGGLER_SECONDS)
+            self._start(on_host(command), variables, linger=STRAGGLER_SECONDS)
         except SetupError:
             self._listener.close()
             raise

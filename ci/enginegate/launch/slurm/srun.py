@@ -20,7 +20,9 @@ _OUTER_SHAPE = (
     "SLURM_HOSTFILE",
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
-    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS",
+    "SLURM_GRES",
+    "SLURM_TRES_BIND",
     "SLURM_CPU_BIND",
     "SLURM_GPU_BIND",
 )
@@ -38,13 +40,19 @@ class Srun:
     """One of `srun --mpi=list`."""
     gpus: tuple[tuple[str, ...], ...] = ()
     """For each rank, the UUIDs of the GPUs that it computes on. Empty on the CPU."""
+    gpus_per_node: int = 0
+    """How many the job holds on each node."""
 
-    def command(self, program: Sequence[str]) -> list[str]:
+    def command(self, program: Sequence[str], straggler_seconds: int = STRAGGLER_SECONDS) -> list[str]:
+        """With `straggler_seconds` at 0, srun waits for every task."""
         layout = [f"--ntasks={len(self.nodes)}", f"--nodelist={','.join(self.nodes)}", "--distribution=arbitrary"]
         # Workers are steps side by side, each of which may use all that the job has on its nodes.
         sharing = ["--overlap", "--overcommit", "--cpu-bind=none"]
+        if self.gpus_per_node:
+            # A step that names none inherits the job's --gpus or --gpus-per-task, which do not fit its shape.
+            sharing.append(f"--gres=gpu:{self.gpus_per_node}")
         # Slurm would end the other tasks with SIGKILL, which leaves their reapers no time to clean up.
-        ending = ["--kill-on-bad-exit=0", f"--wait={STRAGGLER_SECONDS}"]
+        ending = ["--kill-on-bad-exit=0", f"--wait={straggler_seconds}"]
         return ["srun", f"--mpi={self.mpi}", *layout, *sharing, *ending, "--export=ALL", "--input=none", *program]
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -73,6 +81,8 @@ class Allocation(Machine):
     mpi: str
     homes: Mapping[str, str] = field(default_factory=dict)
     """The node of each GPU, by UUID."""
+    gpus_per_node: int = 0
+    """As Slurm counts them."""
 
     def launcher(self, ranks: int, gpus: Sequence[Gpu]) -> Srun | None:
         """The srun for these ranks, or None if they all belong on this node.
@@ -89,9 +99,8 @@ class Allocation(Machine):
         if set(nodes) == {self.nodes[0]}:
             return None
         uuids = tuple(gpu.uuid for gpu in gpus)
-        if ranks == 1 and uuids:
-            return Srun(tuple(nodes), self.address, self.mpi, gpus=(uuids,))
-        return Srun(tuple(nodes), self.address, self.mpi, gpus=tuple((uuid,) for uuid in uuids))
+        by_rank = (uuids,) if ranks == 1 and uuids else tuple((uuid,) for uuid in uuids)
+        return Srun(tuple(nodes), self.address, self.mpi, by_rank, self.gpus_per_node)
 
     def _spread(self, ranks: int) -> list[str]:
         """A node for each rank on the CPU.

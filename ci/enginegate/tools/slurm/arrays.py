@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -81,9 +82,9 @@ class Arrays:
         self.tasks: list[ArrayTask] = []
 
     def submit(
-        self, shards: Sequence[int], count: int, options: Sequence[str], python: str, rest: Sequence[str]
+        self, shards: Sequence[int], count: int, options: Sequence[str], module: str, rest: Sequence[str]
     ) -> str:
-        """Each task runs `enginegate run` for its shard of `count`, with `rest`. Returns the array's id."""
+        """Each task runs `python -m MODULE run` for its shard of `count`, with `rest`. Returns the array's id."""
         escaped_folder = str(self._folder).replace("%", "%%")
         log = f"{escaped_folder}/%a.slurm.log"
         # A preempted job that began again would wipe its report, and could keep us waiting for ever.
@@ -91,7 +92,7 @@ class Arrays:
         command = ["sbatch", "--job-name=enginegate", "--export=ALL", *options, *ours, str(_SCRIPT)]
         environment = _without("SBATCH_WAIT", "SBATCH_CLUSTERS", "SBATCH_ERROR", "SLURM_CLUSTERS")
         try:
-            answer = ask([*command, python, str(count), str(self._folder), *rest], environment)
+            answer = ask([*command, sys.executable, module, str(count), str(self._folder), *rest], environment)
         except SlurmRefused as error:
             kind = SetupError if re.search(_UNREACHABLE, str(error)) else InputError
             raise kind(f"sbatch refused {' '.join(options)}:\n{error}") from None

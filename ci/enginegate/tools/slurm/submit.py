@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import sys
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from enginegate.backends import BackendSpec
 from enginegate.errors import ExitCode, GateError, InputError
@@ -19,6 +19,7 @@ from enginegate.run.options import RunOptions
 from enginegate.run.planning import declared_machine, make_plan, native_plans
 from enginegate.tools.slurm import DEFAULT_MINUTES
 from enginegate.tools.slurm.arrays import Arrays, Waiting, require_commands
+from enginegate.tools.slurm.pyxis import Image, plan_image
 from enginegate.tools.slurm.shards import Shards, Size, size_for
 
 _SPARE_SHARE = 0.1
@@ -38,6 +39,9 @@ class SlurmOptions:
     time: int | None = None
     """In minutes."""
     sbatch: Sequence[str] | None = None
+    container_image: str | None = None
+    container_mounts: Sequence[str] | None = None
+    container_setup: Sequence[str] | None = None
     shard_arguments: Sequence[str] = ()
     """The arguments of `enginegate run` that each shard is given."""
 
@@ -50,6 +54,10 @@ def submit(options: RunOptions, slurm: SlurmOptions, backend: BackendSpec) -> Ex
     """Run the shards as Slurm jobs, and return the exit code of their merged report."""
     out = options.out
     terminal = Terminal()
+    image = _image(options, slurm)
+    if image and backend.planned_line() and not options.runner:
+        # The image's own line would otherwise decide what each shard holds, after the shards were sized for this one.
+        slurm = replace(slurm, shard_arguments=[f"--line={backend.planned_line()}", *slurm.shard_arguments])
     sizes = _sizes(options, slurm, backend)
     require_commands()
     with contextlib.closing(Journal(out)):  # for its lock
@@ -61,7 +69,7 @@ def submit(options: RunOptions, slurm: SlurmOptions, backend: BackendSpec) -> Ex
                 for size, numbers in sizes.items():
                     if waiting.stopped:
                         break
-                    job = _submit_array(arrays, slurm, backend, size, numbers)
+                    job = _submit_array(arrays, slurm, backend, image, size, numbers)
                     terminal.say(f"job {job}: shard {', '.join(map(str, numbers))} of {slurm.count}, on {size}", "bold")
                     left = f"Slurm job {' '.join(arrays.live)} may still run. `enginegate report {shards.folder}`"
                     write_report([problem("enginegate", "(run)", f"{left} merges what its shards have done.")], out)
@@ -90,6 +98,21 @@ def deadline(minutes: int) -> int:
     return seconds - spare
 
 
+def _image(options: RunOptions, slurm: SlurmOptions) -> Image | None:
+    """The image in which the shards run, if they have one."""
+    if slurm.container_image is None:
+        if slurm.container_mounts or slurm.container_setup:
+            raise InputError("--container-mounts and --container-setup are for an image. Add --container-image.")
+        return None
+    if not (options.backend or options.line or options.runner):
+        raise InputError("this host cannot see what --container-image has installed. Name the engine with --backend.")
+    if any(option.startswith("--container-") for option in slurm.sbatch or ()):
+        raise InputError(
+            "with --container-image, the job's script must stay on the host. Leave out --sbatch container-*."
+        )
+    return plan_image(slurm.container_image, slurm.container_mounts or (), slurm.container_setup or (), options)
+
+
 def _sizes(options: RunOptions, slurm: SlurmOptions, backend: BackendSpec) -> dict[Size, list[int]]:
     """The shards of each size. The tasks of an array all get the same, so there is an array for each."""
     node = declared_machine(options) or described_machine("cpu")  # never the login node
@@ -112,11 +135,16 @@ def _sizes(options: RunOptions, slurm: SlurmOptions, backend: BackendSpec) -> di
     return sizes
 
 
-def _submit_array(arrays: Arrays, slurm: SlurmOptions, backend: BackendSpec, size: Size, shards: list[int]) -> str:
+def _submit_array(
+    arrays: Arrays, slurm: SlurmOptions, backend: BackendSpec, image: Image | None, size: Size, shards: list[int]
+) -> str:
     minutes = slurm.time or DEFAULT_MINUTES
     sbatch = [*size.options(), f"--time={minutes}"]
     if slurm.partition:
         sbatch.append(f"--partition={slurm.partition}")
     sbatch += slurm.sbatch or ()
-    arguments = [f"--deadline={deadline(minutes)}", f"--backend={backend.name}", *slurm.shard_arguments]
-    return arrays.submit(shards, slurm.count, sbatch, sys.executable, arguments)
+    arguments = [f"--backend={backend.name}", *slurm.shard_arguments]
+    if image:
+        orders = [json.dumps(asdict(image)), str(deadline(minutes))]
+        return arrays.submit(shards, slurm.count, sbatch, "enginegate.tools.slurm.in_image", [*arguments, *orders])
+    return arrays.submit(shards, slurm.count, sbatch, "enginegate", [f"--deadline={deadline(minutes)}", *arguments])
