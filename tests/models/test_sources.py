@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from enginegate.artifacts.sources import locate, shape_of
 from enginegate.errors import InputError
@@ -37,3 +38,16 @@ def test_the_shapes_in_the_catalogue_are_the_models_own(cli):
     declared = [model for name, model in read_catalogue(suites_folder(None)).items() if model.shape and name in small]
     assert declared
     assert [model.shape for model in declared] == [shape_of(model) for model in declared]
+
+
+def test_mistrals_second_copy_of_the_weights_is_not_fetched(tmp_path, monkeypatch):
+    needed = ["config.json", "model-00001-of-00001.safetensors", "model.safetensors.index.json"]
+    served = [*needed, "consolidated.safetensors", "consolidated-00001-of-00002.safetensors", "original/a.safetensors"]
+
+    def download(name, allow_patterns, ignore_patterns, **_):
+        for file in filter_repo_objects(served, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            (tmp_path / file).touch()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert sorted(file.name for file in locate(Model(source="mistralai/Mistral-7B-v0.3")).iterdir()) == needed

@@ -1,20 +1,23 @@
 """From a model's name to a local folder: a path, then LLM_MODELS_ROOT, then the hub."""
 
 import contextlib
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.artifacts.model_files import adapter_config, read_json
+from enginegate.artifacts.models_root import Search, revision_note, search_root
 from enginegate.errors import InputError, SetupError
+from enginegate.plan.case import Case
 from enginegate.plan.schema import Model, Published
 from enginegate.plan.shape import Shape
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 """A model's configuration and tokenizer."""
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+"""Subfolders and Mistral's own files hold the same weights again, in forms that transformers does not read."""
 _NOT_SERVED = (401, 403, 404)
 """The HTTP statuses that mean a private model, or none of that name."""
 
@@ -69,6 +72,53 @@ def is_local(model: Model) -> bool:
     return isinstance(cached, str)
 
 
+def describe_sources(cases: Iterable[Case]) -> list[str]:
+    """For each model, reference and adapter of the cases that is not simply what its name says, what was taken.
+
+    Refuses to let one folder stand for two models, which a check could then compare with each other.
+    """
+    models = dict.fromkeys(model for case in cases for model in (case.model, case.reference) if model and model.source)
+    named: list[Model | Published] = [*models, *(adapter for model in models for adapter in model.adapters)]
+    _require_apart(named)
+    return list(dict.fromkeys(filter(None, map(_describe, named))))
+
+
+def _describe(model: Model | Published) -> str:
+    if folder := _own_folder(model):
+        doubt = revision_note(folder, model.revision)
+        return f"{model.source} is a folder here. {doubt}" if doubt else ""
+    search = _search(model)
+    if search.folder is None:
+        return " ".join([f"{model.source} comes from the hub.", *search.passed_over]) if search.passed_over else ""
+    sentences = [f"{search.folder} stands for {model.source}."]
+    if search.guessed:
+        sentences.append("Only the last part of the name matches, so it may be another organisation's model.")
+    sentences += [revision_note(search.folder, model.revision), *search.passed_over]
+    return " ".join(filter(None, sentences))
+
+
+def _require_apart(models: Iterable[Model | Published]) -> None:
+    by_folder: dict[Path, list[Model | Published]] = {}
+    for model in models:
+        if folder := _first_folder(model):
+            by_folder.setdefault(folder.resolve(), []).append(model)
+    for folder, sharing in by_folder.items():
+        searches = [_search(model) for model in sharing if not _own_folder(model)]
+        # A name with no organisation, such as gpt2, is the hub's own short form of one that has.
+        names = sorted({str(model.source) for model in sharing if "/" in str(model.source) or _own_folder(model)})
+        if len(names) > 1 and any(search.guessed for search in searches):
+            raise InputError(
+                f"{folder} would stand for both {names[0]} and {names[1]}. "
+                "Move it to ORGANISATION/NAME under LLM_MODELS_ROOT, or unset that variable."
+            )
+        revisions = sorted({model.revision for model in sharing if model.revision})
+        if len(revisions) > 1 and searches:
+            raise InputError(
+                f"{folder} would stand for both revision {revisions[0]} and {revisions[1]} of {sharing[0].source}. "
+                "Give each its own `root_path` in models.yaml, or unset LLM_MODELS_ROOT."
+            )
+
+
 def _local(model: Model | Published, marker: str = "config.json") -> Path | None:
     """The folder on this machine, which must hold the file `marker`, or None if the source is for the hub."""
     source = model.source or ""
@@ -83,22 +133,17 @@ def _local(model: Model | Published, marker: str = "config.json") -> Path | None
 
 
 def _first_folder(model: Model | Published) -> Path | None:
-    return next((path for path in _candidates(model) if path.is_dir()), None)
+    return _own_folder(model) or _search(model).folder
 
 
-def _candidates(model: Model | Published) -> Iterator[Path]:
-    """Where the model may lie on this machine, in the order of the search."""
-    source = model.source or ""
-    yield Path(source).expanduser()
-    root = os.environ.get("LLM_MODELS_ROOT")
-    if not root or not _HUB_NAME.fullmatch(source):
-        return
-    if not Path(root).is_dir():
-        raise InputError(f"LLM_MODELS_ROOT is {root}, which is not a folder. Correct it or unset it.")
-    without_owner = source.rpartition("/")[2]
-    for relative in (model.root_path, source, without_owner):
-        if relative:
-            yield Path(root) / relative
+def _own_folder(model: Model | Published) -> Path | None:
+    """The source itself, if it is a folder."""
+    path = Path(model.source or "").expanduser()
+    return path if path.is_dir() else None
+
+
+def _search(model: Model | Published) -> Search:
+    return search_root(model) if _HUB_NAME.fullmatch(model.source or "") else Search()
 
 
 def _download(model: Model | Published, patterns: list[str], marker: str = "config.json") -> Path:
@@ -111,13 +156,12 @@ def _download(model: Model | Published, patterns: list[str], marker: str = "conf
     disable_progress_bars()
 
     def snapshot(offline: bool) -> Path:
-        # Subfolders hold other formats of the same weights.
         return Path(
             hub.snapshot_download(
                 source,
                 revision=model.revision,
                 allow_patterns=patterns,
-                ignore_patterns=["*/*"],
+                ignore_patterns=_OTHER_FORMATS,
                 local_files_only=offline,
             )
         )
@@ -133,7 +177,8 @@ def _download(model: Model | Published, patterns: list[str], marker: str = "conf
             cached = snapshot(offline=True)
             if (cached / marker).is_file():
                 return cached
-        raise _download_error(source, error) from None
+        failure = _download_error(source, error)
+        raise type(failure)(" ".join([str(failure), *_search(model).passed_over])) from None
     if not (folder / marker).is_file():
         raise InputError(f"{source} has no {marker}, so transformers cannot load it.")
     return folder

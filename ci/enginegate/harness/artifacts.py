@@ -13,7 +13,8 @@ from enginegate.artifacts.datasets import calibration_samples
 from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.artifacts.model_files import EXPORT_CONFIG, exported_formats
-from enginegate.artifacts.sources import locate, locate_adapter
+from enginegate.artifacts.provenance import snapshot_commit
+from enginegate.artifacts.sources import describe_sources, locate, locate_adapter
 from enginegate.backends import require_readable
 from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
@@ -60,9 +61,12 @@ class Artifacts:
     def revision(self) -> str | None:
         """The hub's commit, once the model has been fetched from there."""
         fetched = "source" in vars(self)
-        if fetched and self.source.parent.name == "snapshots":
-            return self.source.name
-        return None
+        return snapshot_commit(self.source) if fetched else None
+
+    @functools.cached_property
+    def sources(self) -> str:
+        """Which folders stand for the case's hub names, and what is not known of them. Empty if none does."""
+        return " ".join(describe_sources([self._case]))
 
     @functools.cached_property
     def reference(self) -> Path:

@@ -105,6 +105,8 @@ class CaseContext:
             stages=self.session.stopwatch.lap(),
             generated_tokens=check.generated_tokens,
         )
+        if self.artifacts.sources:
+            facts["source"] = self.artifacts.sources
         if gpus := dict.fromkeys(self.placement.gpus):
             facts["gpu_used_gb"] = [round(used_memory_gb(gpu.uuid), 1) for gpu in gpus]
         facts["longest_prompt"] = check.longest_prompt

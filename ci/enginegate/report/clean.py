@@ -22,7 +22,18 @@ _NUMBER_ROOM = 12
 """What a repeated name leaves free for its ending, such as ` (2)`, with up to nine digits."""
 _LATEST_START = 1e11
 """In seconds since the epoch. A later time is taken for damage."""
-_TEXT_FACTS = ("case", "run", "backend", "device", "repeat", "model", "configuration", "waiver", "switched_off")
+_TEXT_FACTS = (
+    "case",
+    "run",
+    "backend",
+    "device",
+    "repeat",
+    "model",
+    "configuration",
+    "waiver",
+    "switched_off",
+    "source",
+)
 
 
 def cleaned(results: Sequence[Result]) -> list[Result]:

@@ -46,6 +46,7 @@ class Facts(TypedDict, total=False):
     reference_dtype: str
     seed: int
     revision: str | None
+    source: str
     stages: dict[str, float]
     engine_seconds: float
     generated_tokens: int

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from enginegate.artifacts.sources import describe_sources
 from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec
 from enginegate.errors import ExitCode, GateError
@@ -162,6 +163,8 @@ class PlanRun:
         gpus = ", ".join(gpu.name for gpu in self._work.machine.gpus) or "no GPU"
         cases = "1 case" if len(plan.cases) == 1 else f"{len(plan.cases)} cases"
         self._terminal.say(f"{cases} on the {self._work.backend.name} backend; {gpus}", "bold")
+        for source in describe_sources(plan.cases):
+            self._terminal.say(printable(source), "yellow")
         if plan.left_out:
             self._terminal.say(f"{len(plan.left_out)} left out; `enginegate plan` says why", "dim")
 
