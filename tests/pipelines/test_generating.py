@@ -111,3 +111,16 @@ def test_a_bad_list_of_runners_is_explained(repository, cli, text, message):
 @pytest.mark.parametrize("flags", [("absent",), ("cpu", "--backend", "trtllm"), ("cpu", "--machine", "1xL4")])
 def test_a_runner_that_is_unknown_or_contradicted_is_refused(repository, cli, flags):
     assert cli("plan", "--runner", *flags).returncode == 2
+
+
+def test_githubs_containers_run_as_root_and_those_with_gpus_can_lock_memory(repository, generated):
+    repository.write({"suites/ci.yaml": "{cpu: {image: ours}, gpus: [{machine: 2xH100, backend: torch, image: ours}]}"})
+    jobs = generated()[1]["jobs"]
+    assert all("--user root" in job["container"]["options"] for job in jobs.values())
+    unlimited = {name for name, job in jobs.items() if "--ulimit=memlock=-1" in job["container"]["options"]}
+    assert unlimited == {"pr-gpu-2xh100", "nightly-gpu-2xh100"}
+
+
+def test_each_file_names_its_platforms_limit(repository):
+    gitlab, github = (path.read_text().partition("\n\n")[0] for path in write_pipelines(repository.root))
+    assert ("HF_TOKEN" in gitlab, "Enterprise Server" in github) == (True, True)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from enginegate.tools.ci.files import write_pipelines
 
 pytestmark = pytest.mark.integration
 CHECKOUT = Path(__file__).parents[2]
+evaluate = runpy.run_path(str(Path(__file__).with_name("conditions.py")))["evaluate"]
 STORING = """\
     import os
     from pathlib import Path
@@ -47,7 +49,7 @@ def environment(repository, cli, program, wheel, tmp_path_factory):
     shutil.rmtree(made / "new/suites")
     shutil.copytree(made / "new", repository.root, dirs_exist_ok=True)
     repository.write({"suites/durations.json": json.dumps(TWO_SHARDS), ".git/info/exclude": "/.gitlab-ci-local/"})
-    repository.write({"suites/demo/test_demo.py": STORING})
+    repository.write({"suites/demo/test_demo.py": STORING, "suites/ci.yaml": "gpus: [{machine: 1xL4, backend: torch}]"})
     write_pipelines(repository.root)
     repository.commit({})
     for name in ("make", "nox", "ruff"):
@@ -81,7 +83,8 @@ def test_gitlab_ends_green_with_both_shards_and_red_with_one(repository, environ
     assert ".gitlab-ci.yml is up to date" in done.stdout
     assert (summary()["verdict"], summary()["counts"]["passed"]) == ("passed", 2)
     assert sorted(record["shard"] for record in summary()["runs"]) == [[1, 2], [2, 2]]
-    assert (artifacts / "report/reports/junit.xml").read_text().count("<testcase ") == 2
+    assert (artifacts / "report/reports/junit.xml").read_text().count("<testcase ") == 3
+    assert "The GPU jobs were off: ENGINEGATE_GPU is not true" in "".join(summary()["skipped_because"])
     assert len(list(artifacts.parent.glob("cache/*/.nox/cache/store/demo-*"))) == 2
 
     (second,) = (path for path in artifacts.glob("*/reports/suites/demo/cpu-2") if path.parts[-5] != "report")
@@ -102,8 +105,7 @@ class Actions:
         self.artifacts, self.log = {}, ""
 
     def value(self, expression):
-        python = expression.replace("&&", "and").replace("||", "or").replace("always()", "True")
-        return eval(re.sub(r"\b(github|vars|matrix)\.[\w.]+", lambda n: repr(self.context.get(n[0], "")), python))
+        return evaluate(expression, self.context)
 
     def text(self, text):
         return re.sub(r"\$\{\{(.*?)}}", lambda found: str(self.value(found[1].strip())), text)
@@ -148,8 +150,9 @@ def test_the_workflows_commands_test_what_a_forks_pull_request_changed(repositor
     ran = {name: outcomes for name in actions.jobs if (outcomes := actions.job(name))}
     expected = {"lint": [True], "plan": [True], "test": [True], "pr-cpu": [True, True], "report": [True]}
     assert ran == expected, actions.log
-    assert "1 passed, 1 skipped in the pr tier" in (actions.folder / "summary.md").read_text()
+    assert "1 passed, 2 skipped in the pr tier" in (actions.folder / "summary.md").read_text()
     assert "::error" not in actions.log
+    assert "::warning title=enginegate::The GPU jobs were off: this change comes from a fork" in actions.log
 
     del actions.artifacts["shard-cpu-demo-2"]
     assert actions.job("report") == [False]

@@ -71,6 +71,10 @@ def build_parser() -> argparse.ArgumentParser:
     annotate = os.environ.get("ENGINEGATE_ANNOTATE") or None
     report.add_argument("--expect", type=_count, default=expect or 0, metavar="N", help="fewer reports is an error")
     report.add_argument("--annotate", choices=("github",), default=annotate, help="add annotations and a step summary")
+    off = os.environ.get("ENGINEGATE_GPU_JOBS_OFF", "")
+    report.add_argument(
+        "--gpu-jobs-off", default=off, metavar="REASON", help="say in the verdict that they did not run"
+    )
     _out(report)
 
     compare = command("compare", "Set two runs side by side: new failures, lost coverage, moved fidelity and speed.")

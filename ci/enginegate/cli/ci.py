@@ -32,12 +32,18 @@ def _describe(pipeline: CiPipeline) -> None:
         print(f"{batch.name}: {batch.runner.backend} backend; cases: {batch.cases}; shards: {shards}")
     for gap in pipeline.gaps:
         print(f"not tested: {gap}")
+    if pipeline.gpu_tiers:
+        print(pipeline.switch_note())
 
 
 def _check(file: PipelineFile) -> ExitCode:
     found = file.on_disk()
     if found == file.text:
         print(f"{file.path} is up to date")
+        return ExitCode.PASSED
+    if file.is_first_releases(found):
+        print(f"{file.path} has the right jobs, but its report cannot say when the GPU jobs were off.")
+        print(f"An earlier release wrote it. Run `{file.command}` and commit the result.")
         return ExitCode.PASSED
     print(inert("\n".join(file.diff(found)[:_DIFF_LINES])))
     print(f"{file.path} is {'stale' if found else 'missing'}. Run `{file.command}` and commit the result.")

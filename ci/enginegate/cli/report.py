@@ -8,7 +8,7 @@ from enginegate.report.files import write_report
 from enginegate.report.merge import UNCHANGED, gather, nothing_changed
 from enginegate.report.results import counts, exit_code, verdict
 from enginegate.report.terminal import Terminal
-from enginegate.tools.ci.from_reports import annotations, append_step_summary
+from enginegate.tools.ci.from_reports import annotations, append_step_summary, with_gpu_jobs_off
 
 
 def main(arguments: Namespace) -> ExitCode:
@@ -21,6 +21,7 @@ def main(arguments: Namespace) -> ExitCode:
 
 def _merge(arguments: Namespace) -> ExitCode:
     report = gather(arguments.paths, arguments.out, arguments.expect)
+    report = with_gpu_jobs_off(report, arguments.gpu_jobs_off)
     terminal = Terminal()
     if note := write_report(report.results, arguments.out, report.runs):
         terminal.say(note, "yellow")

@@ -26,8 +26,8 @@ _SAMPLE_MARGIN = 0.95
 _SHORT_MESSAGE = 200
 """The length of a message's summary, and the least limit on the message itself."""
 _MAX_RAN_ON = 1000
-_PLACE = ("run", "backend", "device", "emulated", "shard_missing")
-_IDENTITY = (*_PLACE, "case", "model", "configuration", "started", "repeat", "waiver", "reused", "logs")
+_PLACE = ("run", "backend", "device", "emulated", "shard_missing", "switched_off")
+_IDENTITY = (*_PLACE, "case", "model", "source", "configuration", "started", "repeat", "waiver", "reused", "logs")
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ _LEVELS = (
     _Level(red=_Detail(MAX_TEXT), other=_Detail(0, (*_IDENTITY, "findings"))),
     _Level(red=_Detail(MAX_TEXT), other=_Detail(0, _IDENTITY)),
     _Level(red=_Detail(2000, _IDENTITY), other=_Detail(0, _PLACE)),
-    _Level(red=_Detail(200, (*_PLACE, "repeat")), other=_Detail(0, ("run",))),
-    _Level(red=_Detail(0, ("shard_missing",)), other=_Detail(0, ())),
+    _Level(red=_Detail(200, (*_PLACE, "repeat")), other=_Detail(0, ("run", "switched_off"))),
+    _Level(red=_Detail(0, ("shard_missing",)), other=_Detail(0, ("switched_off",))),
 )
 """From the most generous down. No case is ever left out."""
 

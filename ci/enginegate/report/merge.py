@@ -141,6 +141,8 @@ def _take_unseen(results: Sequence[Result], seen: set[_Identity]) -> list[Result
 
 def _identity(result: Result) -> _Identity | None:
     """What makes a run's result count once, though both the run's own report and a merge of it are here."""
+    if result.facts.get("switched_off"):
+        return "switched off", result.message
     run = result.facts.get("run")
     if not run:
         return None

@@ -113,6 +113,8 @@ class CiFile(Record):
     """How long a shard should take."""
     only_changes: bool = True
     """Merge requests run only the cases whose inputs they change."""
+    gpu_jobs: bool | None = None
+    """Whether pipelines run their GPU jobs. Without it, the CI variable ENGINEGATE_GPU decides in each pipeline."""
     cpu: Runner = Runner()
     gpus: tuple[GpuRunner, ...] = tuple(GpuRunner(machine=f"{count}xH100") for count in (1, 2, 4))
     """A case goes to the first that it fits, of those with one backend and line."""

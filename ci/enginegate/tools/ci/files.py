@@ -2,6 +2,7 @@
 
 import difflib
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from enginegate.errors import InputError
@@ -11,7 +12,10 @@ from enginegate.tools.ci.jobs import MARK, CiPipeline, document, plan_pipeline
 
 _PATHS = {"gitlab": gitlab.PATH, "github": github.PATH}
 _BUILDERS = {"gitlab": gitlab.build, "github": github.build}
+_NOTES = {"gitlab": gitlab.NOTES, "github": github.NOTES}
 _MAX_BYTES = 2**22
+_FIRST_RELEASE_NOTE = "# Set the variable ENGINEGATE_GPU to `true` to switch the GPU jobs on."
+"""Only the files of the first release have this line."""
 
 
 class PipelineFile:
@@ -25,8 +29,21 @@ class PipelineFile:
         self.command = shlex.join(words)
         """What writes the file again."""
         self.path = root / (file or _PATHS[platform])
-        content = _BUILDERS[platform](pipeline, f"{self.command} --check")
-        self.text = document(self.command, pipeline.gaps, content)
+        self._pipeline = pipeline
+        self._platform = platform
+        self.text = self._generate(pipeline)
+
+    def _generate(self, pipeline: CiPipeline) -> str:
+        content = _BUILDERS[self._platform](pipeline, f"{self.command} --check")
+        notes = [pipeline.switch_note(), *_NOTES[self._platform], *(f"Not tested: {gap}." for gap in pipeline.gaps)]
+        return document(self.command, notes, content)
+
+    def is_first_releases(self, found: str) -> bool:
+        """Whether the first release wrote `found`, with the jobs that are still needed. Its `plan` job must pass."""
+        if _FIRST_RELEASE_NOTE not in found.splitlines():
+            return False
+        silent_about_gpus = self._generate(replace(self._pipeline, gpu_tiers=frozenset()))
+        return _job_lines(found) == _job_lines(silent_about_gpus)
 
     def on_disk(self) -> str:
         """The text that is there, which is empty if the file is missing."""
@@ -60,6 +77,11 @@ def write_pipelines(root: Path) -> list[Path]:
     for file in files:
         file.write()
     return [file.path for file in files]
+
+
+def _job_lines(text: str) -> list[str]:
+    """A file without its comments and its containers' options."""
+    return [line for line in text.splitlines() if not line.lstrip().startswith(("#", "options: "))]
 
 
 def write_text(path: Path, text: str) -> None:

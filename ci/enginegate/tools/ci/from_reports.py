@@ -1,4 +1,4 @@
-"""What a pipeline takes from finished reports: GitHub's step summary and annotations, and the durations of cases."""
+"""What a pipeline adds to finished reports and takes from them: jobs that were off, annotations and durations."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,8 +28,25 @@ _Times = dict[tuple[str, str, str], float]
 """Seconds, by backend, tier and case."""
 
 
+def with_gpu_jobs_off(report: Report, reason: str) -> Report:
+    """The report with a skipped result that says why the GPU jobs did not run. With no reason, they did."""
+    if not reason.strip():
+        return report
+    off = Result(
+        suite="enginegate",
+        classname="enginegate",
+        name="(GPU jobs)",
+        outcome="skipped",
+        message=f"The GPU jobs were off: {reason.strip()}",
+        facts={"switched_off": "the GPU jobs"},
+    )
+    if any(result.message == off.message and "switched_off" in result.facts for result in report.results):
+        return report
+    return Report([*report.results, off], report.runs)
+
+
 def annotations(results: Sequence[Result], notice: str | None = None) -> Iterator[str]:
-    """One workflow command for each cause of failure, and a warning for `notice`."""
+    """One workflow command for each cause of failure, and warnings for jobs that were off and for `notice`."""
     causes = [cause.members for cause in causes_of(results)]
     shown = causes if len(causes) <= MAX_ERRORS else causes[: MAX_ERRORS - 1]
     for first, *others in shown:
@@ -42,6 +59,9 @@ def annotations(results: Sequence[Result], notice: str | None = None) -> Iterato
         yield _command("error", title, text)
     if left := len(causes) - len(shown):
         yield _command("error", "enginegate", f"{left:,} more causes are in the report.")
+    for result in results:
+        if result.facts.get("switched_off"):
+            yield _command("warning", "enginegate", printable(redact(result.message), _MAX_MESSAGE))
     if notice:
         yield _command("warning", "enginegate", notice)
 

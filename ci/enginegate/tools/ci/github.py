@@ -6,6 +6,9 @@ from typing import Any
 
 from enginegate.tools.ci.jobs import (
     CACHE,
+    OFF_FOR_FORKS,
+    OFF_IN_FILE,
+    OFF_VARIABLE,
     REPORTS,
     SMALL_JOB_MINUTES,
     TEST_JOB_MINUTES,
@@ -13,15 +16,19 @@ from enginegate.tools.ci.jobs import (
     CiPipeline,
     InlineMapping,
 )
+from enginegate.tools.container import GPU_LIMITS
 
 PATH = ".github/workflows/enginegate.yml"
+NOTES = ("This needs github.com: GitHub Enterprise Server does not support its artifact actions.",)
 _CHECKOUT = "actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1"  # 7.0.1
 _CACHE = "actions/cache@55cc8345863c7cc4c66a329aec7e433d2d1c52a9"  # 6.1.0
 _UPLOAD = "actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a"  # 7.0.1
 _DOWNLOAD = "actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c"  # 8.0.1
 _TIER = {"pr": "github.event_name != 'schedule'", "nightly": "github.event_name == 'schedule'"}
 _NO_FORK = "(github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)"
-_GPUS_ON = f"vars.ENGINEGATE_GPU == 'true' && {_NO_FORK}"
+_OFF_BY_VARIABLE = "the variable ENGINEGATE_GPU is not true. Put gpu_jobs: true in suites/ci.yaml."
+_AS_ROOT = "--user root"
+"""The runner's folders belong to its own user, so under an image's other user even the checkout fails."""
 _SHARD = "${{ matrix.suite }}-${{ matrix.shard }}"
 _INPUTS_HASH = "${{ hashFiles('suites/**/*.yaml', 'pyproject.toml', '*.txt', 'ci/*.txt') }}"
 
@@ -63,7 +70,7 @@ def _small_job(
         job["if"] = _NO_FORK
     job |= _place(cpu.labels, minutes)
     if cpu.image:
-        job["container"] = {"image": cpu.image}
+        job["container"] = {"image": cpu.image, "options": _AS_ROOT}
     if variables := pipeline.cpu_variables():
         job["env"] = variables
     job["steps"] = [_checkout(), _run(name, [*cpu.setup, *commands])]
@@ -74,7 +81,7 @@ def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
     job = {
         "name": batch.name + " ${{ matrix.suite }} ${{ matrix.shard }}/${{ matrix.shards }}",
         "needs": ("lint", "plan"),
-        "if": _shard_condition(batch),
+        "if": _shard_condition(pipeline, batch),
         **_place(batch.labels, batch.minutes),
     }
     if batch.image:
@@ -89,19 +96,26 @@ def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
     return job
 
 
-def _shard_condition(batch: Batch) -> str:
+def _shard_condition(pipeline: CiPipeline, batch: Batch) -> str:
     tier = _TIER[batch.tier]
     if batch.on_gpu:
-        return f"{tier} && {_GPUS_ON}"
+        return f"{tier} && {_gpus_on(pipeline)}"
     if batch.labels:
         return f"{tier} && {_NO_FORK}"
     return tier
 
 
+def _gpus_on(pipeline: CiPipeline) -> str:
+    """The condition under which the workflow's GPU jobs run, if it has any."""
+    if pipeline.config.gpu_jobs is None:
+        return f"vars.ENGINEGATE_GPU == 'true' && {_NO_FORK}"
+    return _NO_FORK
+
+
 def _container(batch: Batch) -> dict[str, Any]:
     # Ranks talk through shared memory, of which a container gets 64 MB.
-    options = "--gpus all --shm-size 16g" if batch.on_gpu else "--shm-size 2g"
-    container: dict[str, Any] = {"image": batch.image, "options": options}
+    options = ["--gpus all --shm-size 16g", *GPU_LIMITS] if batch.on_gpu else ["--shm-size 2g"]
+    container: dict[str, Any] = {"image": batch.image, "options": " ".join([*options, _AS_ROOT])}
     if folder := batch.runner.host_folder:
         container["volumes"] = (f"{folder}:{folder}",)
     return container
@@ -143,9 +157,11 @@ def _report_job(pipeline: CiPipeline) -> dict[str, Any]:
     with_gpus = _expected(pipeline, gpus=True)
     without_gpus = _expected(pipeline, gpus=False)
     variables = {
-        "ENGINEGATE_EXPECT": _expression(f"{_GPUS_ON} && {with_gpus} || {without_gpus}"),
+        "ENGINEGATE_EXPECT": _expression(f"{_gpus_on(pipeline)} && {with_gpus} || {without_gpus}"),
         "ENGINEGATE_ANNOTATE": "github",
     }
+    if pipeline.gpu_tiers:
+        variables[OFF_VARIABLE] = _expression(_why_off(pipeline))
     job["if"] = "always()"
     job["needs"] = tuple(batch.name for batch in pipeline.batches)
     job["steps"] = [
@@ -155,6 +171,19 @@ def _report_job(pipeline: CiPipeline) -> dict[str, Any]:
         _upload("report", "reports", days=30),
     ]
     return job
+
+
+def _why_off(pipeline: CiPipeline) -> str:
+    """An expression that gives the reason why the GPU jobs are off, or an empty text if none is."""
+    reason = f"!{_NO_FORK} && '{OFF_FOR_FORKS}'"
+    if pipeline.config.gpu_jobs is None:
+        reason += f" || vars.ENGINEGATE_GPU != 'true' && '{_OFF_BY_VARIABLE}'"
+    elif not pipeline.config.gpu_jobs:
+        reason = f"'{OFF_IN_FILE}'"
+    if len(pipeline.gpu_tiers) == 1:
+        (tier,) = pipeline.gpu_tiers
+        reason = f"{_TIER[tier]} && ({reason})"
+    return f"{reason} || ''"
 
 
 def _expected(pipeline: CiPipeline, gpus: bool) -> str:

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from enginegate.plan.schema import Tier
 from enginegate.tools.ci.jobs import (
     CACHE,
+    OFF_FOR_FORKS,
+    OFF_IN_FILE,
+    OFF_VARIABLE,
     REPORTS,
     SMALL_JOB_MINUTES,
     TEST_JOB_MINUTES,
@@ -14,10 +18,15 @@ from enginegate.tools.ci.jobs import (
 )
 
 PATH = ".gitlab-ci.yml"
+NOTES = ("An HF_TOKEN among the project's variables reaches every job, or if it is protected, no merge request.",)
 _IMAGE = "python:3.12"
 _TIER = {"pr": '$CI_PIPELINE_SOURCE != "schedule"', "nightly": '$CI_PIPELINE_SOURCE == "schedule"'}
 _NO_FORK = "($CI_MERGE_REQUEST_ID == null || $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID)"
-_GPUS_ON = f'$ENGINEGATE_GPU == "true" && {_NO_FORK}'
+_FORK = "$CI_MERGE_REQUEST_ID && $CI_MERGE_REQUEST_SOURCE_PROJECT_ID != $CI_MERGE_REQUEST_PROJECT_ID"
+_OFF_BY_VARIABLE = (
+    "ENGINEGATE_GPU is not true in this pipeline. If the variable is protected, merge requests do not get it. "
+    "Put gpu_jobs: true in suites/ci.yaml."
+)
 _MERGE_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
 _SCHEDULE_OR_BUTTON = '$CI_PIPELINE_SOURCE == "schedule" || $CI_PIPELINE_SOURCE == "web"'
 _DEFAULT_BRANCH = "$CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH"
@@ -66,7 +75,7 @@ def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
     job = {
         "stage": "suites",
         **_place(batch.image, batch.labels, batch.minutes),
-        "rules": [{"if": _condition(batch.tier, batch.on_gpu)}],
+        "rules": [{"if": _with_gpus(pipeline, batch.tier) if batch.on_gpu else _TIER[batch.tier]}],
         "parallel": {"matrix": matrix},
         "variables": variables,
     }
@@ -80,23 +89,37 @@ def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
 
 def _report_job(pipeline: CiPipeline) -> dict[str, Any]:
     job = _small_job(pipeline, "report", pipeline.report_commands())
-    job["rules"] = [
-        {
-            "if": _condition(tier, gpus),
-            "when": "always",
-            "variables": {"ENGINEGATE_EXPECT": str(pipeline.expected(tier, gpus))},
-        }
-        for tier in TIERS
-        for gpus in (True, False)
-    ]
+    job["rules"] = [rule for tier in TIERS for rule in _report_rules(pipeline, tier)]
     # Only this job publishes JUnit, or each check would show twice.
     job["artifacts"] = _artifacts("reports", "30 days") | {"reports": {"junit": "reports/junit.xml"}}
     return job
 
 
-def _condition(tier: str, gpus: bool) -> str:
-    """The rule for a pipeline of this tier, and with `gpus` for one whose GPU jobs may run."""
-    return f"{_TIER[tier]} && {_GPUS_ON}" if gpus else _TIER[tier]
+def _report_rules(pipeline: CiPipeline, tier: Tier) -> list[dict[str, Any]]:
+    """The first that matches tells the report job how many reports to expect, and why the GPU jobs are off."""
+
+    def rule(condition: str, gpus: bool, why_off: str = "") -> dict[str, Any]:
+        variables = {"ENGINEGATE_EXPECT": str(pipeline.expected(tier, gpus))}
+        if why_off and tier in pipeline.gpu_tiers:
+            variables[OFF_VARIABLE] = why_off
+        return {"if": condition, "when": "always", "variables": variables}
+
+    switch = pipeline.config.gpu_jobs
+    if switch is False:
+        return [rule(_TIER[tier], gpus=False, why_off=OFF_IN_FILE)]
+    rules = [rule(_with_gpus(pipeline, tier), gpus=True)]
+    if switch:
+        return [*rules, rule(_TIER[tier], gpus=False, why_off=OFF_FOR_FORKS)]
+    if tier == "pr" and tier in pipeline.gpu_tiers:
+        rules.append(rule(_FORK, gpus=False, why_off=OFF_FOR_FORKS))
+    return [*rules, rule(_TIER[tier], gpus=False, why_off=_OFF_BY_VARIABLE)]
+
+
+def _with_gpus(pipeline: CiPipeline, tier: Tier) -> str:
+    """The condition for a pipeline of this tier whose GPU jobs run."""
+    if pipeline.config.gpu_jobs:
+        return f"{_TIER[tier]} && {_NO_FORK}"
+    return f'{_TIER[tier]} && $ENGINEGATE_GPU == "true" && {_NO_FORK}'
 
 
 def _place(image: str | None, tags: list[str], minutes: int) -> dict[str, Any]:
