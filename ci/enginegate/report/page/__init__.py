@@ -9,121 +9,143 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from enginegate.report.causes import causes_of
+from enginegate.report.causes import Cause, causes_of
 from enginegate.report.clean import as_json
-from enginegate.report.results import RED, Result, counts, headline, ran_on, skip_reasons, verdict
+from enginegate.report.page import plain
+from enginegate.report.results import RED, Result, counts, verdict
 from enginegate.report.runs import RunRecord
-from enginegate.report.text import one_line, plural, printable
+from enginegate.report.text import one_line, printable
+from enginegate.report.untested import Untested, not_tested, without_phrase
 
 MAX_ROWS = 20_000
 MAX_DETAIL_BYTES = 16_000_000
 """Past either, red checks keep their place and their detail before any other does."""
+MAX_UNTESTED = 5000
+"""The things not tested that the page lists. Its headline counts them all."""
 _STYLES = ("theme.css", "layout.css")
-_SCRIPTS = ("dom.js", "plot.js", "detail.js", "speed.js", "grid.js", "timeline.js", "machines.js", "main.js")
-_LEAN_FACTS = ("case", "model", "configuration", "run", "started", "backend", "device", "resumed", "reused", "lane")
+_SCRIPTS = (
+    "dom.js",
+    "checks.js",
+    "view.js",
+    "terms.js",
+    "plot.js",
+    "detail.js",
+    "filters.js",
+    "lists.js",
+    "speed.js",
+    "grid.js",
+    "timeline.js",
+    "machines.js",
+    "main.js",
+)
+_LEAN_FACTS = (
+    *("case", "model", "configuration", "run", "started", "lane"),
+    *("backend", "device", "emulated", "resumed", "reused", "waiver"),
+)
 """The facts that a check keeps when there is no room for its detail."""
 _RANK = {"failed": 0, "errored": 1, "skipped": 2, "passed": 3}
-_CAUSES_WITHOUT_SCRIPT = 20
-_SKIP_REASONS_SHOWN = 20
-_MAX_RAN_ON = 600
+_MAX_PHRASE = 1000
 _MAX_LEAN_MESSAGE = 200
 _MAX_RED_OUTPUT = 8000
 _MAX_OTHER_OUTPUT = 1000
 _ESCAPED_BRACKET = "\\u003c"
 """Stands for `<` in the data, so that no text can end the element that holds it."""
 
+_Marks = dict[str, dict[str, Any]]
+"""By a check's key, the fields of its row that tie it to a cause and to what was not tested."""
+
 
 def page_html(results: Sequence[Result], runs: Sequence[RunRecord]) -> str:
-    """The page for cleaned results. The verdict is plain HTML, for servers such as Jenkins that let no script run."""
+    """The page for cleaned results."""
     style = "".join(map(_asset, _STYLES))
     script = '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
-    causes = [cause.members for cause in causes_of(results)]
-    plain_causes = [
-        f"<li><b>{html.escape(members[0].name)}</b>: {html.escape(headline(members[0]))}</li>"
-        for members in causes[:_CAUSES_WITHOUT_SCRIPT]
-    ]
+    causes = causes_of(results)
+    untested = not_tested(results, runs)
     return Template(_asset("page.html")).substitute(
         verdict=verdict(results),
-        sentence=_sentence(counts(results), len(causes)),
-        causes="".join(plain_causes),
+        title=html.escape(one_line(verdict(results) + without_phrase(results), _MAX_PHRASE)),
+        sentence=plain.sentence(results, causes, untested),
+        origins=plain.origins(results, runs),
+        causes=plain.cause_list(causes),
+        untested=plain.untested_list(untested),
         style=style,
         style_hash=_hash(style),
         script=script,
         script_hash=_hash(script),
-        data=_data(results, runs, causes).replace("<", _ESCAPED_BRACKET),
+        data=_data(results, runs, causes, untested).replace("<", _ESCAPED_BRACKET),
     )
 
 
-def _sentence(tally: dict[str, int], causes: int) -> str:
-    """The outcome in words, such as "2 of 40 checks failed, from 1 cause"."""
-    if not tally["tests"]:
-        return "Nothing ran."
-    checks = f"{tally['tests']:,} {plural(tally['tests'], 'check')}"
-    if not causes:
-        ending = "; the rest were skipped." if tally["skipped"] else "."
-        return f"{tally['passed']:,} of {checks} passed{ending}"
-    if tally["failed"]:
-        text = f"{tally['failed']:,} of {checks} failed"
-        if tally["errored"]:
-            text += f" and {tally['errored']:,} gave no verdict"
-    else:
-        text = f"{tally['errored']:,} of {checks} gave no verdict"
-    return f"{text}, from {causes:,} {plural(causes, 'cause')}."
-
-
-def _data(results: Sequence[Result], runs: Sequence[RunRecord], causes: Sequence[Sequence[Result]]) -> str:
+def _data(
+    results: Sequence[Result], runs: Sequence[RunRecord], causes: Sequence[Cause], untested: Sequence[Untested]
+) -> str:
     """The JSON that the page's script shows."""
+    marks = _marks(causes, untested)
+    partial = sum("partial" in mark for mark in marks.values())
     head = {
-        "counts": counts(results),
-        "ran_on": one_line(ran_on(results), _MAX_RAN_ON),
-        "skips": list(skip_reasons(results).items())[:_SKIP_REASONS_SHOWN],
-        "causes": [_shared_headline(members) for members in causes[:MAX_ROWS]],
-        "runs": [run.model_dump() for run in runs],
+        "counts": counts(results) | {"partial": partial, "untested": len(untested)},
+        "causes": [
+            {
+                "headline": cause.headline,
+                "advice": cause.advice,
+                "first": _key(cause.members[0]),
+                "size": len(cause.members),
+            }
+            for cause in causes[:MAX_ROWS]
+        ],
+        "untested": [
+            {"kind": one.kind, "what": one_line(one.what, _MAX_PHRASE), "size": len(one.checks)}
+            for one in untested[:MAX_UNTESTED]
+        ],
+        # `untested` has what they left out, which may be long.
+        "runs": [run.model_dump(exclude={"left_out"}) for run in runs],
     }
     open_head = json.dumps(head).removesuffix("}")
-    checks = ",\n".join(_rows(results, causes))
+    checks = ",\n".join(_rows(results, causes, marks))
     return f'{open_head},"checks":[\n{checks}]}}'
 
 
-def _rows(results: Sequence[Result], causes: Sequence[Sequence[Result]]) -> list[str]:
+def _key(result: Result) -> str:
+    """What names a check in the page's address. No two cleaned results share it."""
+    return f"{result.classname}::{result.name}"
+
+
+def _marks(causes: Sequence[Cause], untested: Sequence[Untested]) -> _Marks:
+    marks: _Marks = {}
+    for number, cause in enumerate(causes):
+        for result in cause.members:
+            marks[_key(result)] = {"cause": number}
+    for number, one in enumerate(untested):
+        for result in one.checks:
+            mark = marks.setdefault(_key(result), {})
+            if number < MAX_UNTESTED:
+                mark.setdefault("untested", []).append(number)
+            if result.outcome == "passed":
+                mark["partial"] = True
+    return marks
+
+
+def _rows(results: Sequence[Result], causes: Sequence[Cause], marks: _Marks) -> list[str]:
     """The JSON of each check that fits, in the results' order. The first of each cause has the first claim to room."""
-    cause_of = {id(result): number for number, members in enumerate(causes) for result in members}
-    firsts = {id(members[0]) for members in causes}
-    by_claim = sorted(results, key=lambda result: (id(result) not in firsts, _RANK[result.outcome]))
+    firsts = {_key(cause.members[0]) for cause in causes}
+    by_claim = sorted(results, key=lambda result: (_key(result) not in firsts, _RANK[result.outcome]))
     growth_of_a_bracket = len(_ESCAPED_BRACKET) - 1
     room = MAX_DETAIL_BYTES
     rows = {}
     for result in by_claim[:MAX_ROWS]:
-        row = as_json(_row(result, cause_of.get(id(result)), whole=room > 0))
+        row = as_json(_row(result, whole=room > 0) | marks.get(_key(result), {}))
         rows[id(result)] = row
         room -= len(row) + growth_of_a_bracket * row.count("<")
     return [rows[id(result)] for result in results if id(result) in rows]
 
 
-def _shared_headline(members: Sequence[Result]) -> str:
-    """One headline for all the results of a cause, made word by word."""
-    lines = {headline(result) for result in members}
-    columns = zip(*(line.split() for line in lines), strict=False)
-    return " ".join(_shared_word(set(words)) for words in columns)
-
-
-def _shared_word(words: set[str]) -> str:
-    """Where they differ, whole numbers become a range and anything else an ellipsis."""
-    if len(words) == 1:
-        return words.pop()
-    if all(word.isdecimal() for word in words):
-        return f"{min(words, key=int)}\u2013{max(words, key=int)}"
-    return "\u2026"
-
-
-def _row(result: Result, cause: int | None, whole: bool) -> dict[str, Any]:
+def _row(result: Result, whole: bool) -> dict[str, Any]:
     row = {
         "suite": result.suite,
         "classname": result.classname,
         "name": result.name,
         "outcome": result.outcome,
         "seconds": round(result.seconds, 3),
-        "cause": cause,
     }
     if not whole:
         facts: Mapping[str, Any] = result.facts

@@ -1,60 +1,98 @@
 // All that is known of one check, and the drawer that shows it.
-function badges({ facts }) {
-  const names = [facts.waiver && "waived", facts.retries?.length && "retried", facts.resumed && "resumed", facts.reused && "reused"];
-  return names.filter(Boolean).map((name) => el("span.badge", name));
-}
+const NOT_REACHED = "not reached";
 
 /** Always relative, so that no path can turn into a scheme or another host. */
 const logLink = (path) =>
   el("a", { href: `./${path.toWellFormed().split("/").map(encodeURIComponent).join("/")}`, title: path }, path.split("/").at(-1));
+const sourceOf = ({ facts }) => (typeof facts.source === "string" ? facts.source : "");
 
-function detail(check) {
-  const { facts } = check;
-  const place = [
+function bullets(texts) {
+  const list = el("ul.bullets");
+  return [list, paged(list, texts, 20, (text) => el("li", text))];
+}
+
+/** A finding, less what the check's message has said. Where its summary names only some problems, all are listed. */
+function findingRow(finding, message) {
+  const { gate, outcome, summary, details = [] } = finding;
+  const told = outcome !== "passed" && message.includes(summary);
+  const hasMore = details.some((text) => !summary.includes(text));
+  if (told && !hasMore) return null;
+  return el("tr", el("td.narrow", mark(outcome)),
+    el("td", el("b", gate), ": ", told ? `all ${count(details.length)}` : summary, hasMore && bullets(details)));
+}
+
+function unreachedBy(check) {
+  const findings = (check.facts.findings ?? []).filter((finding) => finding.gate === NOT_REACHED);
+  const stated = findings.flatMap(({ details, summary }) => (details?.length ? details : [summary]));
+  const listed = check.untested.filter((one) => one.kind === NOT_REACHED).map((one) => one.what);
+  return [...new Set(stated.length ? stated : listed)];
+}
+
+/** `link` is the link to the check, which leads its first line. */
+function detail(check, link) {
+  const { facts } = check, advice = REPORT.causes[check.cause]?.advice;
+  const place = dotted([
     check.classname || check.suite,
-    facts.device && `${facts.backend} on ${facts.device}`,
+    placeOf(check),
     facts.emulated?.length && `emulated: ${facts.emulated.join("; ")}`,
-    facts.revision && `revision ${String(facts.revision).slice(0, 12)}`,
+    commitOf(RUNS.get(facts.run)),
+    facts.revision && `model revision ${String(facts.revision).slice(0, SHORT_COMMIT)}`,
     Number.isFinite(facts.seed) && `seed ${facts.seed}`,
     duration(check.seconds),
-  ];
-  const findings = (facts.findings ?? []).filter((finding) => finding.outcome === "passed" || !check.message.includes(finding.summary));
-  const gates = findings.map((finding) => el("tr", el("td.narrow", mark(finding.outcome)), el("th.narrow", finding.gate), el("td", finding.summary)));
-  return el("div.stack.detail",
-    el("p.quiet", place.filter(Boolean).join(" · ")),
+  ]);
+  const findings = (facts.findings ?? []).filter((finding) => finding.gate !== NOT_REACHED);
+  const rowsOf = (own) => own.map((finding) => findingRow(finding, check.message)).filter(Boolean);
+  const problems = rowsOf(findings.filter((finding) => finding.outcome !== "passed"));
+  const passes = rowsOf(findings.filter((finding) => finding.outcome === "passed"));
+  const unreached = unreachedBy(check);
+  const body = el("div.stack.detail",
+    el("div", link, el("p.quiet", place), sourceOf(check) && el("p.quiet", `Source of the model: ${sourceOf(check)}`)),
     check.message && el("pre.message", check.message),
+    problems.length > 0 && titled("Problems", el("table.list", problems)),
+    advice && titled("What to do next", el("p.advice", advice)),
+    facts.repeat && titled("Run it again", copyable(facts.repeat)),
     facts.waiver && titled("Waiver", el("pre", facts.waiver)),
+    unreached.length > 0 && titled("Not reached, and so not tested", bullets(unreached)),
     divergence(facts.divergence),
-    facts.repeat && titled("Repeat", copyable(facts.repeat)),
-    gates.length > 0 && titled(isRed(check.outcome) ? "Other gates" : "Gates", el("table.list", gates)),
+    passes.length > 0 && titled("What was found right", el("table.list", passes)),
     facts.retries?.length > 0 && titled("Earlier attempts", el("div.stack", facts.retries.map((error) => el("pre", error)))),
     check.output && titled("Output", el("pre", check.output)),
     facts.logs?.length > 0 && titled("Logs", el("div.flow", facts.logs.map(logLink))),
     check.cut && el("p.quiet", "The rest of this check is in summary.json and junit.xml; it was left out to keep the page small."));
+  body.append(termsIn(body.textContent) || "");
+  return body;
 }
 
-/** A row that builds its body only when it is opened. */
-function folded(outcome, heading, open, body) {
-  const box = el(`details.card.cause.${outcome}`, el("summary", mark(outcome), heading));
-  const build = () => box.open && box.children.length === 1 && box.append(body());
-  box.ontoggle = build;
-  box.open = open;
-  build();
-  return box;
+const folded = (look, heading, open, body) => unfolding(`.card.cause.${look}`, [mark(look), heading], open, body);
+
+/** The title and the checks of the drawer that the view asks for. */
+function drawerContent() {
+  if (view.cell) return checksOfCell(view.cell);
+  const check = CHECKS.find((one) => one.key === view.check);
+  return check ? [check.facts.case ?? check.suite, [check]] : [view.check, []];
 }
 
-function openDrawer(title, checks) {
-  const drawer = document.getElementById("drawer"), holder = el("div");
+function drawDrawer() {
+  const drawer = document.getElementById("drawer");
+  if (!view.check && !view.cell) {
+    drawer.close();
+    return;
+  }
+  const [title, checks] = drawerContent(), holder = el("div");
   const more = paged(holder, worstFirst(checks), 50, (check, n) =>
-    folded(check.outcome, el("h3", check.name, badges(check)), n === 0, () => detail(check)));
-  const close = el("button", { onclick: () => drawer.close() }, "Close");
-  drawer.replaceChildren(el("div.stack", el("div.top", el("h2", title), close), holder, more));
-  drawer.onclick = (event) => event.target === drawer && drawer.close();
+    folded(check.look, el("h3", check.name, badges(check)), n === 0, () => detail(check, checkLink(check, "Link to this check"))));
+  const close = el("button", { onclick: () => go(NO_DRAWER) }, "Close");
+  const absent = !checks.length && el("p", "This page has no such check. The link may be from another report.");
+  drawer.replaceChildren(el("div.stack", el("div.top", el("h2", title), close), absent, holder, more));
   if (!drawer.open) drawer.showModal();
+  drawer.scrollTop = 0;
+  close.focus();
 }
 
-/** Its address names the check, so a link can be sent to a colleague. */
-function openCheck(check) {
-  openDrawer(check.facts.case ?? check.suite, [check]);
-  history.replaceState(null, "", `#check=${encodeURIComponent(check.key)}`);
+function startDrawer() {
+  const drawer = document.getElementById("drawer");
+  drawer.onclick = (event) => {
+    if (event.target === drawer) go(NO_DRAWER); // a click beside the drawer
+  };
+  drawer.oncancel = () => go(NO_DRAWER);
 }

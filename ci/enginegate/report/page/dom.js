@@ -1,13 +1,11 @@
 // Every node is built here, from text. Nothing in the page is ever parsed as HTML.
-const REPORT = JSON.parse(document.getElementById("data").textContent);
-const OUTCOMES = ["failed", "errored", "passed", "skipped"];
-const GLYPHS = { failed: "✕", errored: "!", inconclusive: "!", passed: "✓", skipped: "–" };
-const SHAPES = new Set(["svg", "path", "line", "rect", "circle", "text", "title"]);
+const SVG = "http://www.w3.org/2000/svg";
+const SHAPES = new Set(["svg", "line", "rect", "circle", "text", "title"]);
 
 /** `el("p.quiet", {title, onclick}, ...children)`; children that are false, null or "" are dropped. */
 function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const node = SHAPES.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const node = SHAPES.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
   if (classes.length) node.setAttribute("class", classes.join(" "));
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
@@ -28,25 +26,15 @@ function groupBy(items, key) {
   return groups;
 }
 
-const rank = (outcome) => OUTCOMES.indexOf(outcome);
-const isRed = (outcome) => rank(outcome) < 2;
-const worstOf = (checks) => OUTCOMES.find((outcome) => checks.some((check) => check.outcome === outcome));
-const worstFirst = (checks) => [...checks].sort((a, b) => rank(a.outcome) - rank(b.outcome));
 const natural = new Intl.Collator("en", { numeric: true }).compare;
 const count = new Intl.NumberFormat("en").format;
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const DATES = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "short" });
 const when = (seconds) => (Math.abs(seconds) < 1e12 ? DATES.format(seconds * 1000) : "an unknown time");
 const titled = (title, ...content) => el("div", el("h4", title), content);
-
-function mark(outcome) {
-  const known = Object.hasOwn(GLYPHS, outcome) ? outcome : "skipped";
-  return el(`span.mark.${known}`, { role: "img", "aria-label": outcome, title: outcome }, GLYPHS[known]);
-}
-
-function tallyOf(checks) {
-  return [...groupBy(worstFirst(checks), (check) => check.outcome)].map(([name, own]) => `${count(own.length)} ${name}`).join(", ");
-}
+const dotted = (parts) => parts.filter(Boolean).join(" · ");
+/** A place along a plot. Plots have no view box, so that their labels keep their size at any width. */
+const along = (share) => `${100 * share}%`;
 
 function duration(seconds) {
   if (seconds < 59.5) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
@@ -67,6 +55,18 @@ function paged(holder, items, size, draw) {
   return more;
 }
 
+/** A `details` element that builds its body only when it is opened. */
+function unfolding(selector, summary, open, body) {
+  const box = el(`details${selector}`, el("summary", summary));
+  box.ontoggle = () => {
+    if (box.open && box.children.length === 1) box.append(body());
+  };
+  box.open = open;
+  box.ontoggle();
+  return box;
+}
+
+/** Replaces the body of a section. One with nothing to show is hidden. */
 function fill(id, ...content) {
   const section = document.getElementById(id), body = el("div", content);
   section.lastElementChild.replaceWith(body);

@@ -24,9 +24,9 @@ function machines(runs) {
   const commands = el("div.stack");
   const more = paged(commands, runs, 10, (run) => {
     const length = run.ended === null ? "never finished" : duration(Math.max(0, run.ended - run.started));
-    return el("div", el("p.quiet", `${runName(run)} · ${when(run.started)} · ${length}`), copyable(run.command.map(quoted).join(" ")));
+    return el("div", el("p.quiet", dotted([runName(run), run.tier && `${run.tier} tier`, commitOf(run), when(run.started), length])), copyable(run.command.map(quoted).join(" ")));
   });
   return el("div.stack", el("div.card", el("dl.common", common)),
-    rows.length > 0 && el("div.card.scroll", titled("Where the runs differ", el("table.list", head, rows))),
+    rows.length > 0 && el("div.card.scroll", titled("Where the runs differ", el("table.list.runs", head, rows))),
     el("div.card", titled("Commands", commands, more)));
 }

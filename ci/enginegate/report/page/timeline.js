@@ -1,8 +1,17 @@
 // When each check ran: a row for each suite of each run, or for each of its lanes.
+
+/** The keyboard passes over it, since the list has the same link and there may be thousands. */
+function barLink(check, bar) {
+  const link = document.createElementNS(SVG, "a");
+  link.setAttribute("href", addressOf({ check: check.key }));
+  link.setAttribute("tabindex", -1);
+  link.append(bar);
+  return link;
+}
+
 function timeline(checks) {
   const timed = checks.filter((check) => check.facts.started > 0);
   if (!timed.length) return null;
-  const runs = new Map(REPORT.runs.map((run) => [run.id, run]));
   const lanes = [...groupBy(timed, (check) => `${check.facts.run} ${check.facts.lane ?? check.suite} ${Boolean(check.facts.resumed)}`).values()].map((own) => ({
     own,
     start: own.reduce((first, check) => Math.min(first, check.facts.started), Infinity),
@@ -17,14 +26,13 @@ function timeline(checks) {
   }
   const span = Math.max(reached - lanes[0].start - idle, 0.001), holder = el("div.lanes");
   const more = paged(holder, lanes, 40, ({ own, start, end, origin }) => {
-    const shard = runs.get(own[0].facts.run)?.shard, row = new DocumentFragment();
+    const shard = RUNS.get(own[0].facts.run)?.shard, row = new DocumentFragment();
     // Red bars come last, so that no neighbour covers them.
     const bars = [...own].sort((a, b) => isRed(a.outcome) - isRed(b.outcome)).map((check) =>
-      el(`rect.${check.outcome}`, {
+      barLink(check, el(`rect.${check.look}`, {
         x: (1000 * (check.facts.started - origin)) / span, width: Math.max((1000 * check.seconds) / span, isRed(check.outcome) ? 2 : 0.5), height: 1,
-        onclick: () => openCheck(check),
-        onpointerenter: ({ target }) => target.replaceChildren(el("title", `${check.name}: ${check.outcome}, ${duration(check.seconds)}`)),
-      }));
+        onpointerenter: ({ target }) => target.replaceChildren(el("title", `${check.name}: ${wordFor(check.look)}, ${duration(check.seconds)}`)),
+      })));
     row.append(el("span", { title: when(start) }, own[0].facts.lane ? `lane ${own[0].facts.lane}` : own[0].suite, shard && ` ${shard.join("/")}`, own[0].facts.resumed && " (before resuming)"),
       el("svg", { viewBox: "0 0 1000 1", preserveAspectRatio: "none", role: "img", "aria-label": tallyOf(own) }, bars),
       el("span.quiet.number", duration(end - start)));
