@@ -256,7 +256,7 @@ def test_a_failure_shows_every_problem_the_advice_and_its_terms(visit, monkeypat
     assert {"position in the text, in tokens", "0.001"} <= set(texts(page, "#causes svg text"))
     page.click("#causes .aside summary")
     page.wait_for_selector("#causes dt")
-    assert {"Nats", "Control", "Decode"} <= set(texts(page, "#causes dt"))
+    assert {"Nats", "Control"} <= set(texts(page, "#causes dt"))
     assert "Waiver" not in texts(page, "#causes dt")
 
 
@@ -311,21 +311,23 @@ def test_every_place_links_to_its_check_and_back_returns(visit):
         ".cell.partial": "test[phi-float32]",
         ".tile": "test[llama-fp8]",
     }
-    start, colleague = page.url, visit()
+    start = page.url
     for place, name in places.items():
         link = page.locator(place).first
         link.click()
         assert texts(page, "#drawer[open] h3")[0].startswith(name)
         assert link.get_attribute("href") == page.url
-        colleague.goto(page.url)
-        assert texts(colleague, "#drawer[open] h3") == texts(page, "#drawer[open] h3")
         page.go_back()
         assert page.url == start and not page.is_visible("#drawer")
     page.go_forward()
+    page.reload()
+    assert len(texts(page, "#drawer[open] h3")) == 8
     page.click("#drawer >> text=Link to this check")
     assert texts(page, "#drawer[open] h3") == ["test[llama-fp8]"]
-    colleague.goto(f"{start}#check=gone")
-    assert "no such check" in colleague.inner_text("#drawer")
+    page.goto(f"{start}#check=gone")
+    assert "no such check" in page.inner_text("#drawer")
+    page.keyboard.press("Escape")
+    page.wait_for_url(start)
 
 
 @pytest.mark.parametrize("place", ["file", "sandboxed frame"])

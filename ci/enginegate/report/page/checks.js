@@ -34,9 +34,13 @@ function mark(look) {
   return el(`span.mark.${known}`, { role: "img", "aria-label": wordFor(look), title: wordFor(look) }, GLYPHS[known]);
 }
 
+/** Such as "1 failed, 8 passed (4 in part)". */
 function tallyOf(checks) {
-  const groups = [...groupBy(worstFirst(checks), (check) => check.look)];
-  return groups.map(([look, own]) => `${count(own.length)} ${wordFor(look)}`).join(", ");
+  const parts = [...groupBy(worstFirst(checks), (check) => check.outcome)].map(([outcome, own]) => {
+    const partial = own.filter((check) => check.partial).length;
+    return `${count(own.length)} ${outcome}${partial ? ` (${count(partial)} in part)` : ""}`;
+  });
+  return parts.join(", ");
 }
 
 function badges({ facts, partial }) {

@@ -45,22 +45,23 @@ function detail(check, link) {
   const problems = rowsOf(findings.filter((finding) => finding.outcome !== "passed"));
   const passes = rowsOf(findings.filter((finding) => finding.outcome === "passed"));
   const unreached = unreachedBy(check);
-  const body = el("div.stack.detail",
+  const terms = termsIn([check.message, advice, place, ...findings.map(({ gate, summary }) => `${gate} ${summary}`)].join(" "));
+  return el("div.stack.detail",
     el("div", link, el("p.quiet", place), sourceOf(check) && el("p.quiet", `Source of the model: ${sourceOf(check)}`)),
     check.message && el("pre.message", check.message),
     problems.length > 0 && titled("Problems", el("table.list", problems)),
+    isRed(check.look) && terms,
     advice && titled("What to do next", el("p.advice", advice)),
     facts.repeat && titled("Run it again", copyable(facts.repeat)),
     facts.waiver && titled("Waiver", el("pre", facts.waiver)),
     unreached.length > 0 && titled("Not reached, and so not tested", bullets(unreached)),
     divergence(facts.divergence),
-    passes.length > 0 && titled("What was found right", el("table.list", passes)),
+    passes.length > 0 && titled(isRed(check.look) ? "Other findings" : "Findings", el("table.list", passes)),
+    !isRed(check.look) && terms,
     facts.retries?.length > 0 && titled("Earlier attempts", el("div.stack", facts.retries.map((error) => el("pre", error)))),
     check.output && titled("Output", el("pre", check.output)),
     facts.logs?.length > 0 && titled("Logs", el("div.flow", facts.logs.map(logLink))),
     check.cut && el("p.quiet", "The rest of this check is in summary.json and junit.xml; it was left out to keep the page small."));
-  body.append(termsIn(body.textContent) || "");
-  return body;
 }
 
 const folded = (look, heading, open, body) => unfolding(`.card.cause.${look}`, [mark(look), heading], open, body);
@@ -95,4 +96,8 @@ function startDrawer() {
     if (event.target === drawer) go(NO_DRAWER); // a click beside the drawer
   };
   drawer.oncancel = () => go(NO_DRAWER);
+  // Escape may also close it with no `cancel` event, as it does if the reader has not yet touched the page.
+  drawer.onclose = () => {
+    if (!drawer.open && (view.check || view.cell)) go(NO_DRAWER);
+  };
 }

@@ -1,5 +1,6 @@
 // The bar of filters, what they let through, and how a match is shown.
 const EXCERPT = { before: 40, length: 160 };
+const TOGGLES = { failed: "failed", errored: "errored", passed: "passed", partial: "of them in part", skipped: "skipped" };
 
 const searchWords = () => view.q.toLowerCase().split(/\s+/).filter(Boolean);
 const chosenLooks = () => view.outcome.split(",").filter(Boolean);
@@ -98,13 +99,13 @@ function menu(name, values) {
 }
 
 function startFilters() {
-  const bar = document.getElementById("filters"), hint = "Search names, devices and findings";
+  const bar = document.getElementById("filters"), hint = "Search checks and findings";
   const search = el("input", {
     type: "search", name: "q", placeholder: hint, "aria-label": hint,
     oninput: () => filterBy({ q: search.value }, { amend: view.q !== "" }),
   });
-  const toggles = LOOKS.filter((look) => REPORT.counts[look]).map((look) =>
-    el(`button.${look}`, { value: look, onclick: () => toggleLook(look) }, `${count(REPORT.counts[look])} ${wordFor(look)}`));
+  const toggles = Object.entries(TOGGLES).filter(([look]) => REPORT.counts[look]).map(([look, words]) =>
+    el(`button.${look}`, { value: look, onclick: () => toggleLook(look) }, `${count(REPORT.counts[look])} ${words}`));
   const slowest = el("button.skipped", { id: "slowest", onclick: () => filterBy({ order: view.order ? "" : "slowest" }) }, "Slowest first");
   const reset = el("button", { id: "reset", onclick: () => go(NO_FILTERS) }, "Reset");
   bar.append(

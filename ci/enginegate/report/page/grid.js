@@ -29,7 +29,7 @@ function grids(checks) {
   const suites = redFirst(checks, (check) => check.suite), holder = el("div.flow");
   const more = paged(holder, suites, 24, ({ name, own, look }) => {
     const placed = own.filter((check) => check.row);
-    const title = drawerLink("a.link.tile", { cell: name }, mark(look), el("span", el("b", name), " ", el("span.quiet", tallyOf(own))));
+    const title = drawerLink("a.link.tile", { cell: name }, mark(look), el("div", el("b", name), el("div.quiet.small", tallyOf(own))));
     return el("div.card", title, placed.length > 0 && grid(name, placed));
   });
   const absent = REPORT.counts.tests - CHECKS.length;

@@ -59,7 +59,7 @@ function finishHeader() {
   ]);
   if (notes) about.append(el("li", notes));
   if (document.querySelector("header.inconclusive")) {
-    document.getElementById("sentence").after(el("p", "Nothing was found wrong with the engine, but this run does not show that it is right."));
+    document.getElementById("sentence").after(el("p", "This run shows neither that the engine is right nor that it is wrong."));
   }
 }
 

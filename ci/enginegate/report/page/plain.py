@@ -76,12 +76,13 @@ def _by_origin(results: Sequence[Result], runs: Sequence[RunRecord]) -> dict[str
     for result in results:
         of_run.get(result.facts.get("run", ""), of_no_run).append(result)
     found: dict[str, _Origin] = {}
-    for run in runs:
+    with_results = [run for run in runs if of_run[run.id]]
+    for run in with_results or runs:
         origin = found.setdefault(_description(run, of_run[run.id]), _Origin())
         origin.runs.append(run)
         origin.results += of_run[run.id]
     if of_no_run:
-        found["no record of a run"] = _Origin(results=of_no_run)
+        found[_dotted([ran_on(of_no_run), "no record of a run"])] = _Origin(results=of_no_run)
     return found
 
 
@@ -96,6 +97,10 @@ def _description(run: RunRecord, results: Sequence[Result]) -> str:
         parts.append(f"commit {run.commit[:SHORT_COMMIT]} with changes")
     else:
         parts.append(f"commit {run.commit[:SHORT_COMMIT]}")
+    return _dotted(parts)
+
+
+def _dotted(parts: Sequence[str]) -> str:
     return " · ".join(one_line(part, _MAX_PHRASE) for part in parts if part)
 
 
@@ -142,7 +147,7 @@ def _first_of(checks: Sequence[Result]) -> str:
 def _list(items: Sequence[str], total: int) -> str:
     """The items, which are HTML and the first of `total`."""
     if not items:
-        return "<p>None.</p>"
+        return "<p>There is nothing to list.</p>"
     if total > len(items):
         items = [*items, f"and {total - len(items):,} more"]
     return f'<ul class="card plain">{"".join(f"<li>{item}</li>" for item in items)}</ul>'

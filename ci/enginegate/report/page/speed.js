@@ -4,6 +4,7 @@ const TONES = new Map([["slower", "failed"], ["same", "passed"], ["faster", "pas
 
 const SPEED_GUIDE = "Each change says how much worse the engine is than its baseline, so + is a loss and \u2212 is a gain. "
   + "The range in brackets, drawn as a bar, is where the true change may lie. A pass needs the whole bar short of the tolerated loss.";
+const METRIC_GUIDE = "A batch figure is for requests that are sent together, and a load figure for several clients that keep the engine busy.";
 
 const toneOf = (verdict) => TONES.get(verdict) ?? "inconclusive";
 const percent = (share) => `${share < 0 ? "\u2212" : "+"}${Math.abs(100 * share).toFixed(1)}%`;
@@ -40,7 +41,7 @@ function measurement(one) {
       : [el("span.engine", "accepted runs, with their margins of error"), el("span.control", "their average, the baseline"), limit,
         el("span.dot", "last point: this run")];
     return el("div.stack", el("p.quiet", dotted(about)),
-      compared && el("p.guide", SPEED_GUIDE), plots, compared && el("div.flow.legend", legend));
+      el("p.guide", METRIC_GUIDE, compared && ` ${SPEED_GUIDE}`), plots, compared && el("div.flow.legend", legend));
   } catch {
     return el("p.quiet", "This check's timings could not be read.");
   }
