@@ -346,17 +346,18 @@ def test_filters_and_theme_survive_a_reload_and_can_be_reset(visit, tmp_path, pl
     page.select_option("[aria-label=model]", "phi")
     page.locator("#filters input").press_sequentially("fp8 ")
     page.click("#theme")
-    with page.expect_navigation():
-        page.evaluate("setTimeout(() => location.reload())")
+    page.click("#reset")
+    assert len(state()[1]) == 5 and page.input_value("[aria-label=model]") == ""
+    page.evaluate("history.go(-2)")  # the reset, and all of the typing
+    page.wait_for_selector("#filters [aria-pressed=true]")
+    assert (page.input_value("#filters input"), page.input_value("[aria-label=model]")) == ("", "phi")
+
+    page.fill("#filters input", "fp8 ")
+    page.evaluate("document.body.id = 'old'; setTimeout(() => location.reload())")
+    page.wait_for_selector("body:not(#old) #checks .link")
     assert state() == ("dark", ["test[phi-fp8]"])
     assert page.input_value("#filters input") == "fp8 "
     assert texts(page, "#filters [aria-pressed=true]") == ["2 failed"]
-
-    page.click("#reset")
-    assert len(state()[1]) == 5 and page.input_value("[aria-label=model]") == ""
-    page.evaluate("history.go(-3)")  # the reset, all of the typing, and the model
-    page.wait_for_selector("#filters [aria-pressed=true]")
-    assert state() == ("dark", ["test[llama-fp8]", "test[phi-fp8]"])
 
 
 def test_long_names_leave_a_phone_readable(visit):

@@ -72,7 +72,8 @@ function excerpt(check) {
   const lines = textsOf(check).flatMap((text) => text.split("\n"));
   const line = lines.reduce((best, other) => (missed(other) < missed(best) ? other : best));
   const places = words.map((word) => line.toLowerCase().indexOf(word)).filter((place) => place >= 0);
-  const start = Math.max(0, Math.min(...places) - EXCERPT.before), end = start + EXCERPT.length;
+  const start = line.length > EXCERPT.length ? Math.max(0, Math.min(...places) - EXCERPT.before) : 0;
+  const end = start + EXCERPT.length;
   return `${start ? "…" : ""}${line.slice(start, end)}${end < line.length ? "…" : ""}`;
 }
 
