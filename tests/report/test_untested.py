@@ -8,6 +8,7 @@ import pytest
 from enginegate.gates import wording
 from enginegate.gates.verdict import Finding
 from enginegate.report.causes import causes_of
+from enginegate.report.clean import cleaned
 from enginegate.report.files import write_report
 from enginegate.report.results import Result, problem, ran_on
 from enginegate.report.runs import RunRecord
@@ -62,6 +63,12 @@ def test_a_run_lists_what_its_plan_left_out(cli, suites):
 def test_a_finding_keeps_every_problem():
     problems = [f"problem {number}" for number in range(8)]
     assert Finding.of("scales", problems, "").as_fact()["details"] == problems
+
+
+def test_too_many_problems_do_not_cost_a_check_its_findings():
+    finding = Finding.of("scales", [f"{number} {'wide ' * 20}" for number in range(1000)], "")
+    (result,) = cleaned([check("scales", finding, outcome="failed")])
+    assert result.facts["findings"][0]["details"][100].startswith("and 900 more")
 
 
 def test_one_defect_is_told_once(report):

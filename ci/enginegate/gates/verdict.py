@@ -62,6 +62,11 @@ class Finding:
             summary += f"; and {len(problems) - _PROBLEMS_SHOWN} more"
         return cls(gate, "failed", summary, details=tuple(problems))
 
+    @classmethod
+    def not_reached(cls, things: Sequence[str]) -> "Finding":
+        """What a check was after and could not test. It stops no pass, and the report lists it as not tested."""
+        return cls("not reached", "passed", "; ".join(things), {"boundaries": len(things)}, tuple(things))
+
     def as_fact(self) -> dict[str, Any]:
         """As a report keeps it."""
         fact = {"gate": self.gate, "outcome": self.outcome, "summary": self.summary, "figures": dict(self.figures)}

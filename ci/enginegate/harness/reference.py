@@ -120,9 +120,7 @@ class ReferenceHandle:
         yield from _cache_findings(run)
         yield from rank_evidence(context, run)
         if unreached := _not_reached(run, met_the_reference=bool(scored or unscored)):
-            yield Finding(
-                "not reached", "passed", "; ".join(unreached), {"boundaries": len(unreached)}, tuple(unreached)
-            )
+            yield Finding.not_reached(unreached)
 
     def _malformed(self, run: Run) -> Finding | None:
         """The finding that an answer has the wrong form, or that the engine read a prompt as other tokens."""

@@ -18,6 +18,7 @@ MAX_FACTS = 64_000
 """The characters of JSON that one result's facts may take."""
 MAX_IN_FLIGHT = 2_000_000
 """The requests that killed an engine have room of their own: two of the nightly tier's longest prompts take 0.4 MB."""
+_FEWER_DETAILS = 100
 _NUMBER_ROOM = 12
 """What a repeated name leaves free for its ending, such as ` (2)`, with up to nine digits."""
 _LATEST_START = 1e11
@@ -81,8 +82,22 @@ def _clean_facts(facts: Facts, secrets: Secrets) -> Facts:
     if secrets.may_be_in(dumped):
         facts = secrets.hide(facts)
     if len(dumped) > MAX_FACTS:
-        facts = _without_the_largest(facts)
+        facts = _without_the_largest(_with_fewer_details(facts))
     return facts
+
+
+def _with_fewer_details(facts: Facts) -> Facts:
+    """Shorten the long lists of problems, which would otherwise cost a check all its findings."""
+    if len(json.dumps(facts.get("findings"))) <= MAX_FACTS // 2:
+        return facts
+    findings = []
+    for finding in facts["findings"]:
+        details = finding.get("details", ())
+        if len(details) > _FEWER_DETAILS:
+            rest = f"and {len(details) - _FEWER_DETAILS:,} more, for which the report has no room"
+            finding = finding | {"details": [*details[:_FEWER_DETAILS], rest]}
+        findings.append(finding)
+    return facts | {"findings": findings}
 
 
 def _without_the_largest(facts: Facts) -> Facts:

@@ -131,7 +131,9 @@ class MeasurementLoop:
 def findings(measurement: Measurement) -> Iterator[Finding]:
     """The measurement as a gate's findings: the verdict, then one for each metric."""
     outcome = _GATE_OUTCOMES[measurement.verdict]
-    yield Finding("speed", outcome, "; ".join((_headline(measurement), *measurement.missing)))
+    # What is missing may be why it did not pass.
+    reasons = () if outcome == "passed" else measurement.missing
+    yield Finding("speed", outcome, "; ".join((_headline(measurement), *reasons)))
     uncompared: GateOutcome = "passed" if outcome == "passed" else "inconclusive"
     for metric, figure in measurement.run.figures.items():
         value = f"{figure.value:.4g} {unit_of(metric)}"
@@ -146,6 +148,8 @@ def findings(measurement: Measurement) -> Iterator[Finding]:
             yield Finding(metric, _GATE_OUTCOMES[comparison.verdict], summary, numbers)
         else:
             yield Finding(metric, uncompared, f"{value}, not compared", {"value": figure.value})
+    if measurement.missing and outcome == "passed":
+        yield Finding.not_reached(measurement.missing)
 
 
 def _headline(measurement: Measurement) -> str:
