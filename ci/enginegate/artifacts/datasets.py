@@ -15,6 +15,7 @@ import numpy as np
 from enginegate.artifacts.bundled import FOLDER, calibration_text
 from enginegate.contract import Chat, Prompt
 from enginegate.errors import InputError, SetupError
+from enginegate.plan.clipping import clipped
 from enginegate.plan.files import read_text
 from enginegate.plan.schema import Task
 from enginegate.plan.settings import Settings
@@ -176,7 +177,7 @@ class _Row:
         value = self.fields[name]
         is_text_or_number = isinstance(value, str | int | float) and not isinstance(value, bool)
         if not is_text_or_number or not str(value).strip():
-            shown = json.dumps(value, default=str)[:_VALUE_CHARACTERS_SHOWN]
+            shown = clipped(json.dumps(value, default=str), _VALUE_CHARACTERS_SHOWN)
             raise InputError(f"{self.place}: '{name}' should be text, but is {shown}.")
         if re.search("[\ud800-\udfff]", str(value)):
             raise InputError(

@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from enginegate.contract import TRUST_VARIABLE, Chat, Prompt, Tokens
 from enginegate.errors import InputError, SetupError
+from enginegate.plan.clipping import clipped
 from enginegate.plan.settings import Attention, Dtype
 
 # TF32 would give a float32 model the noise of a float16 one.
@@ -180,4 +181,4 @@ def _model_class(folder: Path, config: Any) -> Any:
 
 
 def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:_LONGEST_GIST]
+    return clipped(" ".join(str(error).split()), _LONGEST_GIST)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from enginegate.errors import InputError, unknown
+from enginegate.plan.clipping import clipped
 
 KeyPath = tuple[str | int, ...]
 """The keys and list positions that lead from the top of a file to one of its values."""
@@ -86,7 +87,7 @@ def problems(error: ValidationError) -> Iterator[tuple[KeyPath, str]]:
         elif item["type"] == "missing":
             yield item["loc"], "this key is required"
         else:
-            given = str(item["input"])[:_INPUT_CHARACTERS_SHOWN]
+            given = clipped(str(item["input"]), _INPUT_CHARACTERS_SHOWN)
             yield item["loc"], f"{_reworded(item['msg'])}, got {given!r}"
 
 

@@ -10,6 +10,7 @@ from xml.parsers import expat
 
 import junit_xml
 
+from enginegate.plan.clipping import clipped
 from enginegate.report.clean import as_json
 from enginegate.report.junit import FACTS_MARK, REPEAT_MARK, RUN_PROPERTY
 from enginegate.report.results import RED, Result, by_suite, ran_on
@@ -129,7 +130,7 @@ def _case(result: Result, detail: _Detail) -> Any:
     if result.outcome != "passed":
         # GitLab shows the element's text and ignores its message.
         text = shortened(result.message, max(detail.text, _SHORT_MESSAGE)) or result.outcome
-        summary = text.partition("\n")[0][:_SHORT_MESSAGE]
+        summary = clipped(text.partition("\n")[0], _SHORT_MESSAGE)
         if repeat := facts.get("repeat"):
             text += REPEAT_MARK + printable(repeat)
         add = {"failed": case.add_failure_info, "errored": case.add_error_info, "skipped": case.add_skipped_info}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from enginegate.errors import ExitCode
+from enginegate.plan.clipping import clipped
 
 Outcome = Literal["passed", "failed", "errored", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "errored", "skipped")
@@ -138,17 +139,17 @@ def headline(result: Result) -> str:
     """The line that says most. pytest marks it with E, a Python traceback ends with it, and the rest start with it."""
     text = result.message or result.output.strip().rpartition("\n")[2]
     if marked := re.search(r"(?m)^E {3,}(\S.*)", text):
-        return marked[1][:_MAX_HEADLINE]
+        return clipped(marked[1], _MAX_HEADLINE)
     lines = text.strip().splitlines() or [f"{result.outcome}, with no message"]
     if "Traceback (most recent call last):" in lines[:2]:
         raised: list[str] = re.findall(r"(?m)^[\w.]+(?:Error|Exception)\b.*", text)
         if raised:
-            return raised[-1][:_MAX_HEADLINE]
+            return clipped(raised[-1], _MAX_HEADLINE)
     line = lines[0]
     # Every fidelity failure starts alike, and only a trigger tells one defect from another.
     if trigger(result):
         line += f" Trigger: {trigger(result)}"
-    return line[:_MAX_HEADLINE]
+    return clipped(line, _MAX_HEADLINE)
 
 
 def trigger(result: Result) -> str:
@@ -158,7 +159,7 @@ def trigger(result: Result) -> str:
 
 
 def skip_reason(result: Result) -> str:
-    line = result.message.partition("\n")[0][:_MAX_SKIP_REASON]
+    line = clipped(result.message.partition("\n")[0], _MAX_SKIP_REASON)
     return "no reason given" if line in ("", "skipped") else line
 
 

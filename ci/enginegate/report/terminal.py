@@ -19,6 +19,7 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
+from enginegate.plan.clipping import clipped_to_end
 from enginegate.report.causes import causes_of
 from enginegate.report.redact import Secrets, redact
 from enginegate.report.results import OUTCOMES, Result, by_suite, counts, ran_on, verdict
@@ -130,7 +131,7 @@ class Terminal:
         for cause in causes[:_CAUSES_SHOWN]:
             first = cause.members[0]
             self.say(f"\n{first.outcome}: {cause.title}", _STYLES[first.outcome])
-            self.say(first.message or first.output[-_OUTPUT_SHOWN:])
+            self.say(first.message or clipped_to_end(first.output, _OUTPUT_SHOWN))
             for line in cause.epilogue:
                 self.say(line)
         if len(causes) > _CAUSES_SHOWN:

@@ -4,6 +4,8 @@ import html
 import re
 from collections.abc import Sequence
 
+from enginegate.plan.clipping import first_words, last_words
+
 MAX_TEXT = 16_000
 """The characters that are kept of one message or one output."""
 _NOT_CHARACTERS = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
@@ -30,7 +32,7 @@ def shortened(text: str, limit: int) -> str:
     """Cut the middle out of a long text. The start says what was tried, and the end what went wrong."""
     if len(text) <= limit:
         return text
-    return text[: limit // 3] + _CUT + text[-(limit // 2) :]
+    return first_words(text, limit // 3) + _CUT + last_words(text, limit // 2)
 
 
 def one_line(text: str, limit: int) -> str:

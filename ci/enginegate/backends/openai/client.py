@@ -14,6 +14,7 @@ import httpx
 
 from enginegate.backends.openai.pacing import Pacer
 from enginegate.errors import InputError, SetupError
+from enginegate.plan.clipping import clipped
 
 QUICK_SECONDS = 30.0
 """To connect, and to answer a GET. A completion may take as long as its case allows."""
@@ -175,7 +176,7 @@ class Client:
             with contextlib.suppress(ValueError):
                 return response.json()
         complaint = self.key.hide(_complaint(response))
-        said = " ".join(complaint.split())[:_QUOTED_CHARACTERS]
+        said = clipped(" ".join(complaint.split()), _QUOTED_CHARACTERS)
         raise RequestRefused(f"HTTP {response.status_code} from {response.url.path}: {said}", response.status_code)
 
 

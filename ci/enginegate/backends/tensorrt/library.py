@@ -9,6 +9,7 @@ import torch
 
 from enginegate.backends.tensorrt.spec import INSTALL, Library, choose_library
 from enginegate.errors import CheckFailed, SetupError
+from enginegate.plan.clipping import clipped
 
 _QUOTED_CHARACTERS = 2000
 """The most of TensorRT's logged errors that a failure repeats."""
@@ -55,7 +56,7 @@ class Tensorrt:
         """Return the result of a call to TensorRT, or raise with the errors that it logged if the call failed."""
         if result is None or result is False:
             distinct = dict.fromkeys(self._errors)
-            said = " ".join(distinct)[:_QUOTED_CHARACTERS] or "It logged no error."
+            said = clipped(" ".join(distinct), _QUOTED_CHARACTERS) or "It logged no error."
             raise CheckFailed(f"{self.name} could not {action}. {said}")
         return result
 

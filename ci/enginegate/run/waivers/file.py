@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 
 from enginegate.errors import InputError, unknown
+from enginegate.plan.clipping import clipped
 from enginegate.plan.files import read_text
 from enginegate.plan.machine import Machine
 from enginegate.plan.schema import supported_version
@@ -136,7 +137,7 @@ def _parse_line(number: int, text: str) -> Waiver:
     pattern = _leading_id(text)
     tail = _TAIL.fullmatch(text, len(pattern))
     if not tail:
-        unread = text[len(pattern) :].strip()[:_CHARACTERS_SHOWN]
+        unread = clipped(text[len(pattern) :].strip(), _CHARACTERS_SHOWN)
         raise ValueError(f"cannot read '{unread}'. A reason needs parentheses. {_FORM}")
     marker = (tail["marker"] or "XFAIL").upper()
     if marker not in MARKERS:
@@ -186,7 +187,7 @@ def _date(text: str) -> date:
         year, month, day = map(int, found.groups())
         with contextlib.suppress(ValueError):
             return date(year, month, day)
-    raise ValueError(f"'{text[:_CHARACTERS_SHOWN]}' is not a date as YYYY-MM-DD, such as 2027-03-31. {_FORM}")
+    raise ValueError(f"'{clipped(text, _CHARACTERS_SHOWN)}' is not a date as YYYY-MM-DD, such as 2027-03-31. {_FORM}")
 
 
 def _minutes(text: str) -> float:
