@@ -24,3 +24,24 @@ def test_a_new_library_version_is_a_new_build(open_case, llama, monkeypatch):
 
 def test_a_checkpoint_that_is_already_in_its_precision_is_not_copied(open_case, llama):
     assert open_case(llama).artifacts.engine(Settings(dtype="float32")) == llama
+
+
+def test_a_miss_names_the_file_that_changed_and_only_for_the_same_model(open_case, llama, edited, session, monkeypatch):
+    said = []
+    monkeypatch.setattr(session.store, "notify", said.append)
+
+    def cause(folder):
+        open_case(folder).artifacts.engine(Settings(dtype="bfloat16"))
+        return said.pop().partition("for model: ")[2].partition(" (against")[0]
+
+    folder = edited(llama, rms_norm_eps=0.02)
+    cause(folder)
+    assert cause(edited(llama, rms_norm_eps=0.03)) == "the first for this model"
+    with (folder / "tokenizer.json").open("a") as file:
+        file.write("\n")
+    assert cause(folder) == "tokenizer.json changed"
+    (folder / "notes.txt").touch()
+    assert cause(folder) == "notes.txt was added"
+    changed = edited(llama, lambda weights: weights["model.norm.weight"].add_(0.5))
+    (changed / "model.safetensors").replace(folder / "model.safetensors")
+    assert cause(folder) == "weights changed"

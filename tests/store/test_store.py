@@ -1,3 +1,4 @@
+import json
 import os
 import re
 from hashlib import sha256
@@ -46,8 +47,19 @@ def test_a_miss_names_what_changed_against_the_nearest_entry(tmp_path):
     assert len(said) == 4
     assert said[0].endswith("for llama: the first of its kind")
     assert "settings.tp: absent -> 2" in said[1]
-    assert "weights changed" in said[2]
+    assert said[2].endswith("for phi: the first for this model")
     assert said[3].endswith(f'for llama: versions.torch: "2.11" -> "2.13" (against {nearest.key[:8]})')
+
+
+def test_an_entry_of_the_first_release_is_still_used_but_explains_no_miss(tmp_path):
+    said = []
+    store = Store(tmp_path, said.append)
+    manifest = store.get("engines", {"weights": key_of(1)}, write("x"), "llama").path.parent / "manifest.json"
+    fields = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps({name: fields[name] for name in ("version", "label", "inputs", "files")}))
+    assert not store.get("engines", {"weights": key_of(1)}, write("x"), "llama").built
+    store.get("engines", {"weights": key_of(2)}, write("x"), "llama")
+    assert said[-1].endswith("is from an earlier release of enginegate")
 
 
 NAMES = st.text("abc", min_size=1, max_size=2)

@@ -45,6 +45,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         both = before + after
         if len(both) < _READABLE_BELOW and not _HASH.search(both):
             changes.append(f"{name}: {before} -> {after}")
+        elif _ABSENT in (before, after):
+            changes.append(f"{name} was {'added' if before == _ABSENT else 'removed'}")
         else:
             changes.append(f"{name} changed")
     return changes

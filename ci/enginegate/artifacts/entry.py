@@ -26,6 +26,11 @@ class Manifest(BaseModel, frozen=True):
     inputs: dict[str, Any]
     files: dict[str, tuple[int, str]]
     """The size and SHA-256 of each."""
+    lineage: str | None = None
+    """Entries with the same lineage are builds of one thing, at different times or with different settings.
+
+    Those of release 3931daf have none.
+    """
 
 
 @dataclass(frozen=True)
@@ -73,12 +78,12 @@ class Entry:
         except (OSError, ValueError):
             return None
 
-    def seal(self, label: str, inputs: Mapping[str, object], digests: Digests) -> None:
+    def seal(self, label: str, lineage: str, inputs: Mapping[str, object], digests: Digests) -> None:
         """Write the manifest of the files as they are."""
         sizes = _sizes(self.files)
         hashes = digests.of_all(self.files / name for name in sizes)
         files = {name: (size, hashes[self.files / name]) for name, size in sizes.items()}
-        manifest = Manifest(version=FORMAT_VERSION, label=label, inputs=dict(inputs), files=files)
+        manifest = Manifest(version=FORMAT_VERSION, label=label, inputs=dict(inputs), files=files, lineage=lineage)
         self._manifest.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 
     def damage(self, digests: Digests, reread: bool = False) -> str | None:

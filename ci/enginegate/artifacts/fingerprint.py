@@ -39,6 +39,7 @@ _VARIABLES = (
 )
 """The starts of the environment variables that can change what an engine computes."""
 _PLANNING_FILES = ("suite.yaml", "models.yaml", "ci.yaml", "waives.txt", "durations.json", "baselines.json")
+_TENSOR_SUFFIXES = (".safetensors", ".bin")
 _REPORT_FILE = "journal.jsonl"
 """A folder with this file is a run's output."""
 _UNKNOWN = "unknown"
@@ -78,7 +79,22 @@ def weights(folder: Path, store: Store) -> str:
     try:
         return store.digest(model_files(folder))
     except OSError as error:
-        raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from None
+        raise _unreadable(error) from None
+
+
+def model_parts(folder: Path, store: Store) -> dict[str, str]:
+    """What `weights` covers, in parts that a message can name: the weights together, and each other file."""
+    try:
+        files = model_files(folder)
+        tensors = [file for file in files if file.suffix in _TENSOR_SUFFIXES]
+        others = {file.name: store.digest([file]) for file in files if file not in tensors}
+        return {"weights": store.digest(tensors), **others}
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"{error.filename}: cannot be read ({error.strerror}).")
 
 
 # What a verdict depends on besides.

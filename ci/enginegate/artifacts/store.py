@@ -102,12 +102,19 @@ class Store:
         return self._base / kind
 
     def get(
-        self, kind: str, inputs: Mapping[str, object], build: Callable[[Path], object], label: str = ""
+        self,
+        kind: str,
+        inputs: Mapping[str, object],
+        build: Callable[[Path], object],
+        label: str = "",
+        lineage: str = "",
     ) -> Artifact:
         """The artifact made from `inputs`. On a miss, `build` fills the empty folder that it is given.
 
-        The label says to people what the artifact is of, and is no part of the key.
+        The label says to people what the artifact is of. The lineage tells that from other things with the same label,
+        and chooses the entries against which a miss is explained. Neither is part of the key.
         """
+        lineage = lineage or label
         entry = Entry(self.folder(kind) / key_of(inputs))
         title = f"{entry.short_name} for {label}" if label else entry.short_name
         with self._locks() as locks:
@@ -117,14 +124,14 @@ class Store:
                     locks.take(f"build {entry.name}", wait=True)
                 cause = None
                 if not entry.folder.exists():
-                    cause = self._explain_miss(kind, inputs, label)
+                    cause = self._explain_miss(kind, inputs, label, lineage)
                 elif damage := entry.damage(self.digests):
                     cause = f"the stored one is damaged: {damage}"
                     entry.remove()
             if cause:
                 self.notify(f"store: building {title}: {cause}")
                 self.sweep(held=entry)
-                self._build(entry, inputs, build, label)
+                self._build(entry, inputs, build, label, lineage)
             if self._use_locks is None:
                 self._use_locks = self._locks()
             self._use_locks.take(f"use {entry.name}", shared=True, wait=True)
@@ -177,7 +184,9 @@ class Store:
         with self.explaining():
             return Locks(self._base / "locks")
 
-    def _build(self, entry: Entry, inputs: Mapping[str, object], build: Callable[[Path], object], label: str) -> None:
+    def _build(
+        self, entry: Entry, inputs: Mapping[str, object], build: Callable[[Path], object], label: str, lineage: str
+    ) -> None:
         staging = entry.staging()
         try:
             with self.explaining():
@@ -193,7 +202,7 @@ class Store:
             if cause := self._full():  # a writer that ignores errors has left a short file
                 raise self._no_room(f"build {entry.short_name}", cause)
             with self.explaining():
-                staging.seal(label, inputs, self.digests)
+                staging.seal(label, lineage, inputs, self.digests)
                 staging.folder.rename(entry.folder)
         finally:
             shutil.rmtree(staging.folder, ignore_errors=True)
@@ -216,20 +225,20 @@ class Store:
             "Nothing was stored. Run `enginegate cache prune --max-size SIZE`, or move ENGINEGATE_CACHE elsewhere."
         )
 
-    def _explain_miss(self, kind: str, inputs: Mapping[str, object], label: str) -> str:
-        """Say how `inputs` differ from those of the nearest entry.
+    def _explain_miss(self, kind: str, inputs: Mapping[str, object], label: str, lineage: str) -> str:
+        """Say how `inputs` differ from those of the nearest entry of the same lineage.
 
-        That is one with the same label if there is any, then with the fewest changes, then the one last used.
+        That is the one with the fewest changes, and then the one last used. Another model's would explain nothing.
         """
-        candidates = []
-        for entry in reversed(self.entries(kind)):
-            if manifest := entry.manifest():
-                changes = differences(manifest.inputs, inputs)
-                distance = (manifest.label != label, len(changes))
-                candidates.append((distance, changes, entry))
-        if not candidates:
+        stored = [(entry, manifest) for entry in reversed(self.entries(kind)) if (manifest := entry.manifest())]
+        if not stored:
             return "the first of its kind"
-        _, changes, nearest = min(candidates, key=lambda candidate: candidate[0])
+        related = [(differences(old.inputs, inputs), entry) for entry, old in stored if old.lineage == lineage]
+        if not related:
+            if any(old.lineage is None and old.label == label for _, old in stored):
+                return "what is stored under this name is from an earlier release of enginegate"
+            return "the first for this model"
+        changes, nearest = min(related, key=lambda candidate: len(candidate[0]))
         shown = "; ".join(changes[:_CHANGES_SHOWN])
         if len(changes) > _CHANGES_SHOWN:
             shown += f"; and {len(changes) - _CHANGES_SHOWN} more"

@@ -113,16 +113,17 @@ class Artifacts:
         packages = tuple(backend.packages(job.settings))
         self._session.require_packages(packages)
         folders = [self.source]
-        previous_key = ""
+        made_from: dict[str, str] = {}
         for stage in backend.stages(job):
             if only_on_cpu and not stage.on_cpu:
                 break
             texts = tuple(calibration_samples(job.settings.calibration_samples)) if stage.calibrates else ()
             adapters = job.adapters if stage.holds_adapters else ()
             gpus = self._placement.gpus if stage.tied_to_gpu else ()
+            made_from = made_from or fingerprint.model_parts(self.source, self._store)
             inputs = {
                 "backend": backend.name,
-                "model files": previous_key or fingerprint.weights(self.source, self._store),
+                **made_from,
                 "settings": dict(stage.inputs),
                 "calibration": key_of(texts),
                 "adapters": [fingerprint.weights(adapter.path, self._store) for adapter in adapters],
@@ -131,7 +132,7 @@ class Artifacts:
             }
             request = (backend.entry, backend.arguments, stage.kind, folders[-1], replace(job, calibration=texts))
             folders.append(self._get(stage.kind, inputs, engine_worker.build, *request, stage=stage))
-            previous_key = key_of(inputs)
+            made_from = {"the step before it": key_of(inputs)}
         return folders
 
     @functools.cached_property
@@ -178,7 +179,7 @@ class Artifacts:
         *options: Unpack[Arguments],
     ) -> Path:
         inputs = {
-            "weights": fingerprint.weights(source, self._store),
+            **fingerprint.model_parts(source, self._store),
             "maker": name_of(function),
             "options": options,
             **self._software([name_of(function)]),
@@ -234,7 +235,15 @@ class Artifacts:
             if step.spoils_worker:
                 session.pool.end("build")
 
-        return self._store.get(kind, inputs, build, case.model_name).path
+        lineage = f"{name_of(function)} of {_identity(case.model)}"
+        return self._store.get(kind, inputs, build, case.model_name, lineage).path
+
+
+def _identity(model: Model) -> str:
+    """What a model is known by while its files change. Its name is not enough, as many folders are called `model`."""
+    if model.source and Path(model.source).is_dir():
+        return str(Path(model.source).resolve())
+    return model.source or f"the miniature {model.miniature}"
 
 
 def _adapters_in(folder: Path) -> list[Adapter]:
