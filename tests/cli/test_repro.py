@@ -112,3 +112,48 @@ def test_minimize_finds_where_a_wrong_attention_window_begins(cli, open_case, ed
     done = cli("repro", "summary.json", case["case"], "-k", "long_prompts", "--minimize")
     length = int(done.stdout.partition("that still fails: a prompt of ")[2].split()[0])
     assert 100 - 12 < length <= 101, done.stdout  # the probe decodes 12 tokens
+
+
+SEVERAL = """
+    SEEN = []
+    def test_first(case): SEEN.append(case)
+    def test_alone(case): assert not case
+    def test_after_first(case): assert not SEEN
+    def test_last(case): assert case
+"""
+PLAIN = "demo-tiny-float32"
+
+
+def reproduced():
+    cases = json.loads(Path("reports/repro/summary.json").read_text())["cases"]
+    return {case["name"].partition("[")[0]: case for case in cases}
+
+
+@pytest.mark.parametrize(
+    ("keyword", "name", "expected"),
+    [
+        ("alone", PLAIN, "test_alone"),
+        ("alone or last", PLAIN, "test_alone test_last"),
+        ("", f"test_alone[{PLAIN}]", "test_alone"),
+        ("", f"test_after_first[{PLAIN}]", "test_first test_alone test_after_first"),
+        ("", PLAIN, "test_first test_alone test_after_first test_last"),
+    ],
+)
+def test_no_more_checks_run_than_the_report_and_the_name_call_for(cli, suites, keyword, name, expected):
+    cli("run", "--suites", suites("smoke: [{model: tiny}]", SEVERAL), "-k", keyword)
+    assert cli("repro", "reports/junit.xml", name).returncode == 1
+    assert list(reproduced()) == expected.split()
+
+
+def test_its_own_repeat_command_runs_one_check_and_no_search(cli, suites):
+    cli("run", "--suites", suites("smoke: [{model: tiny}]", SEVERAL))
+    cli("repro", "reports", PLAIN, "--minimize", "--with", "beams=2", "--max-prompt", "9", "--share-gpu")
+    failed = reproduced()["test_alone"]
+    done = cli(*shlex.split(failed["repeat"])[1:])
+    assert "Minimizing" not in done.stdout
+    assert [(case["name"], case["repeat"]) for case in reproduced().values()] == [(failed["name"], failed["repeat"])]
+
+
+def test_a_job_that_required_gpus_can_be_reproduced_without_any(cli, report):
+    edit(report, repeating("enginegate run demo --suites 'my suites' --require gpu"))
+    assert cli("repro", report, RED).returncode == 1

@@ -26,11 +26,11 @@ def finding(gate, summary="", **figures):
 def compare(cli):
     """Writes two reports, compares them, and adds the `found` of compare.json."""
 
-    def compare(a, b):
+    def compare(a, b, *flags):
         write_report(a, Path("a"))
         write_report(b, Path("b"))
-        done = cli("compare", "a", "b/summary.json", "--out", "out")
-        done.found = json.loads(Path("out/compare.json").read_text())
+        done = cli("compare", "a", "b/summary.json", "--out", "out", *flags)
+        done.found = None if done.returncode == 2 else json.loads(Path("out/compare.json").read_text())
         return done
 
     return compare
@@ -120,6 +120,67 @@ def test_figures_that_are_not_numbers_are_passed_over(compare):
     broken = check("failed", findings=finding("fidelity", error=float("nan"), control=1, sensitivity=float("inf")))
     done = compare([check(findings=finding("fidelity", error=1, control=1, sensitivity=2))], [broken])
     assert (done.returncode, done.found["fidelity"]) == (1, [])
+
+
+def of_model(model, configuration="float16", suite="check", outcome="passed"):
+    case = f"{model}-{configuration}"
+    facts = {"case": case, "model": model, "configuration": configuration}
+    return Result(suite=suite, name=f"test_one[{case}]", outcome=outcome, facts=facts)
+
+
+def test_a_checked_model_is_paired_with_its_copy(compare):
+    same = compare([of_model("original")], [of_model("copy")])
+    assert (same.returncode, same.found["unchanged"]) == (0, 1)
+    assert "Paired: original-float16 of A with copy-float16 of B" in same.stdout
+    worse = compare([of_model("original")], [of_model("copy", outcome="failed")]).found
+    assert [(change["a"], change["b"]) for change in worse["new_failures"]] == [("passed", "failed")]
+    assert (worse["lost_coverage"], worse["paired"]) == ([], {"original-float16": "copy-float16"})
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "pair"),
+    [
+        ([of_model("old")], [of_model("new", "float16-fp8")], "old new"),
+        ([of_model("old")], [of_model("old", "float32")], "old-float16 old-float32"),
+        ([of_model("old")], [of_model("new"), of_model("newer")], "old newer"),
+        (*([of_model(name, dtype, "demo") for dtype in ("float16", "float32")] for name in ("old", "new")), "old new"),
+    ],
+)
+def test_other_cases_are_paired_only_on_request(compare, a, b, pair):
+    unasked = compare(a, b)
+    assert (unasked.returncode, "give --pair" in unasked.stdout) == (1, True)
+    asked = compare(a, b, "--pair", *pair.split())
+    assert (asked.returncode, asked.found["unchanged"]) == (0, len(a))
+
+
+@pytest.mark.parametrize(
+    ("pair", "words"), [("olf new", "Did you mean 'old'?"), ("old old", "only B has"), ("old new", "same suite")]
+)
+def test_a_pair_that_pairs_nothing_is_refused(compare, pair, words):
+    done = compare([of_model("old")], [of_model("new", suite="demo")], "--pair", *pair.split())
+    assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_what_was_not_reached_is_read_from_the_details(compare):
+    def unreached(*details):
+        return [check(findings=[finding("not reached", "some things")[0] | {"details": details}])]
+
+    done = compare(unreached("beams"), unreached("beams", "one; or two"))
+    assert [change["detail"] for change in done.found["lost_coverage"]] == ["not reached: one; or two"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "code"), [("not reached: eviction", 0), ("not reached: eviction; beams", 1), ("needs a GPU", 1)]
+)
+def test_a_skip_loses_nothing_if_the_earlier_pass_had_missed_the_same(compare, reason, code):
+    steady = check(name="test_steady")
+    before = check(findings=finding("not reached", "eviction"))
+    assert compare([steady, before], [steady, check("skipped", message=reason)]).returncode == code
+
+
+def test_a_long_reason_is_cut_between_words(compare):
+    compare([check()], [check("failed", message="unabbreviated " * 99)])
+    assert " unabbreviated... |" in Path("out/compare.md").read_text()
 
 
 def test_a_message_cannot_break_the_table(compare):

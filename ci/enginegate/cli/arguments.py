@@ -18,8 +18,8 @@ def options_from(kind: type[Options], arguments: argparse.Namespace, **changes: 
     """A frozen record of options, each field from the argument of its name. A command may lack some."""
     names = {field.name for field in dataclasses.fields(cast(Any, kind))}
     given = {name: value for name, value in vars(arguments).items() if name in names}
-    if "variables" in given:
-        given["variables"] = dict(given["variables"])
+    for name in given.keys() & {"variables", "changes"}:
+        given[name] = dict(given[name])
     return kind(**given | changes)
 
 
@@ -80,6 +80,15 @@ def build_parser() -> argparse.ArgumentParser:
     compare = command("compare", "Set two runs side by side: new failures, lost coverage, moved fidelity and speed.")
     compare.add_argument("a", type=Path, metavar="RUN_A", help="the baseline: a report folder or its summary.json")
     compare.add_argument("b", type=Path, metavar="RUN_B", help="the run to judge against it")
+    compare.add_argument(
+        "--pair",
+        dest="pairs",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("IN_A", "IN_B"),
+        help="two models, or two case ids, that stand for each other; repeatable",
+    )
     compare.add_argument("--out", type=Path, metavar="DIR", help="also write compare.json and compare.md there")
 
     drill = command("drill", "Test the tests: plant defects, run the ordinary gates, and see which are caught.")
@@ -98,7 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
     _backend(drill)
     _execution(drill)
 
-    _repro(command("repro", "Run a case of a report again, and list how this machine differs."))
+    _repro(command("repro", "Run a case or a check of a report again, and list how this machine differs."))
 
     _baseline(command("baseline", "List the speed gate's baselines, or accept the timings of reports as such."))
 
@@ -109,16 +118,7 @@ def build_parser() -> argparse.ArgumentParser:
     prune = actions.add_parser("prune", help="remove the least recently used entries that no live run holds")
     prune.add_argument("--max-size", required=True, metavar="SIZE", help="what may stay, such as 50GB, or 0")
 
-    init = command("init", "Write a small repository that checks one model. It overwrites nothing.")
-    init.add_argument("folder", type=Path, metavar="DIR")
-    init.add_argument("--model", required=True, metavar="MODEL", help="a hub name or a folder")
-    init.add_argument(
-        "--from",
-        dest="origin",
-        metavar="SOURCE",
-        help="enginegate's git URL, wheel or folder (default: this one's)",
-    )
-    init.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+    _init(command("init", "Write a small repository that checks one model. It overwrites nothing."))
 
     schema = command("schema", "Write the JSON Schemas of models.yaml and suite.yaml, for editors.")
     schema.add_argument("folder", nargs="?", type=Path, default=Path("suites"), metavar="DIR", help="default: suites")
@@ -211,6 +211,32 @@ def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--floor", type=_positive, metavar="SCORE", help="the least that the task may score, of 100")
     parser.add_argument("--quality-budget", type=_positive, metavar="NATS", help="the most that quantization may cost")
     parser.add_argument("--timeout", type=_positive, metavar="SECONDS", help="for each build, load or probe")
+
+
+def _init(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--model", required=True, metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument(
+        "--backend", metavar="NAME", help="torch, trtllm, tensorrt or openai (default: cases for both torch and trtllm)"
+    )
+    parser.add_argument("--url", metavar="URL", help="the running server to check, with the openai backend")
+    parser.add_argument("--served-model", metavar="NAME", help="the server's name for MODEL, if it serves several")
+    parser.add_argument("--dtype", metavar="D", help="float32, float16 or bfloat16 (default: the backend's)")
+    parser.add_argument(
+        "--suites",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="of single_gpu, multi_gpu, fp8, quantization, lora and perf (default: all that fit, but perf)",
+    )
+    parser.add_argument(
+        "--ci", choices=("gitlab", "github", "both", "none"), default="both", help="whose pipeline (default: both)"
+    )
+    parser.add_argument(
+        "--from", dest="origin", metavar="SOURCE", help="enginegate's git URL, wheel or folder (default: this one's)"
+    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python code run")
 
 
 def _repro(parser: argparse.ArgumentParser) -> None:

@@ -1,13 +1,16 @@
 """`enginegate check`"""
 
+import functools
 from argparse import Namespace
+from dataclasses import replace
 
 from enginegate.backends import choose_backend
 from enginegate.cli.arguments import options_from
 from enginegate.errors import ExitCode
 from enginegate.plan.machine import Machine
 from enginegate.run.options import CheckOptions, RunOptions
-from enginegate.run.qualify.case import explain, make_case, plan_of, repeat_command
+from enginegate.run.qualify.case import explain, make_case, plan_of
+from enginegate.run.repeating import repeat_check
 from enginegate.run.runner import PlanRun, Work
 
 
@@ -20,6 +23,6 @@ def main(arguments: Namespace) -> ExitCode:
     explain(plan, wanted, backend)
     for note in plan.notes:
         print(note)
-    repeat = repeat_command(wanted, options, backend)
-    work = Work(plan=plan, backend=backend, machine=Machine.detect(), repeat=lambda _: repeat, verbose=True)
+    repeat = functools.partial(repeat_check, wanted, replace(options, backend=backend.name))
+    work = Work(plan=plan, backend=backend, machine=Machine.detect(), repeat=repeat, verbose=True)
     return PlanRun(work, options).execute()

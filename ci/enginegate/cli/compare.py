@@ -18,7 +18,7 @@ def main(arguments: Namespace) -> ExitCode:
     b = read_summary(arguments.b)
     if not a:
         raise InputError(f"{arguments.a} lists no check, so it cannot be a baseline. Give a run in which some ran.")
-    comparison = compare(a, b)
+    comparison = compare(a, b, arguments.pairs)
     runs = {"a": compare_text.describe_run(arguments.a, a), "b": compare_text.describe_run(arguments.b, b)}
     if arguments.out:
         compare_text.write_comparison(comparison, runs, arguments.out)
@@ -28,7 +28,7 @@ def main(arguments: Namespace) -> ExitCode:
 
 def _show(comparison: Comparison, runs: compare_text.Runs) -> None:
     terminal = Terminal()
-    terminal.say(printable("\n".join(compare_text.about(runs))))
+    terminal.say(printable("\n".join(compare_text.about(comparison, runs))))
     for section in compare_text.sections(comparison):
         terminal.say(f"\n{section.title}", "bold")
         if section.rows:

@@ -20,7 +20,7 @@ def main(arguments: Namespace) -> ExitCode:
 
 def _recorded_command(original: Original, options: ReproOptions, argv: list[str]) -> RecordedCommand:
     """A report is a download. It is read as our own arguments, and may not grant itself trust or receive a key."""
-    text = str(original.fact("repeat"))
+    text = original.command
     try:
         words = shlex.split(text)
     except ValueError:
@@ -30,6 +30,7 @@ def _recorded_command(original: Original, options: ReproOptions, argv: list[str]
     recorded = build_parser().parse_args(words[1:])
     run = options_from(RunOptions, recorded, command="repro", argv=argv, out=options.out, keyword=options.keyword)
     run = replace(run, suites=options.suites or run.suites, share_gpu=options.share_gpu or run.share_gpu, reuse=False)
+    run = replace(run, require=None)  # the job insisted on its GPUs, but `repro` is for another machine too
     if recorded.command == "run":
         if recorded.source or recorded.slurm:
             raise InputError(f"{original.case} runs commands that the report names. Read this, then run it: {text}")

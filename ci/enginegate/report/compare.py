@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from enginegate.report.compare_pairs import pair_cases, renamed
 from enginegate.report.results import RED, Result, RunVerdict
 
 ResultPair = tuple[Result, Result]
@@ -64,6 +65,8 @@ class Comparison:
     """Checks that passed or failed in both runs."""
     fidelity: list[Move]
     speed: list[Move]
+    paired: dict[str, str]
+    """The cases of A that B has under another id, by which they are listed here."""
 
     @property
     def verdict(self) -> RunVerdict:
@@ -72,8 +75,10 @@ class Comparison:
         return "passed" if self.judged_in_both else "inconclusive"
 
 
-def compare(run_a: Sequence[Result], run_b: Sequence[Result]) -> Comparison:
-    in_a = _by_check(run_a)
+def compare(run_a: Sequence[Result], run_b: Sequence[Result], asked: Sequence[Sequence[str]] = ()) -> Comparison:
+    """`asked` holds what the user gave to each --pair."""
+    paired = pair_cases(run_a, run_b, asked)
+    in_a = _by_check(renamed(run_a, paired))
     in_b = _by_check(run_b)
     changes: dict[str, list[OutcomeChange]] = {kind: [] for kind in KINDS}
     unchanged = 0
@@ -87,7 +92,7 @@ def compare(run_a: Sequence[Result], run_b: Sequence[Result]) -> Comparison:
             unchanged += 1
     pairs = [(in_a[key], in_b[key]) for key in in_a if key in in_b]
     judged = sum(a.outcome in _JUDGED and b.outcome in _JUDGED for a, b in pairs)
-    return Comparison(changes, unchanged, judged, list(_fidelity_moves(pairs)), list(_speed_moves(pairs)))
+    return Comparison(changes, unchanged, judged, list(_fidelity_moves(pairs)), list(_speed_moves(pairs)), paired)
 
 
 def _by_check(results: Sequence[Result]) -> dict[tuple[str, str, str], Result]:
@@ -108,6 +113,14 @@ def _change(a: Result | None, b: Result | None) -> tuple[str | None, str]:
         lost = list(_newly_unreached(a, b))
         if lost:
             return "lost_coverage", f"not reached: {'; '.join(lost)}"
+    if (
+        a
+        and b
+        and (a.outcome, b.outcome) == ("passed", "skipped")
+        and _unreached(b)
+        and not any(_newly_unreached(a, b))
+    ):
+        return None, ""  # release 3931daf passed a check that had missed the thing that it is named for
     detail = b.message if b else ""
     return _kind(_outcome(a), _outcome(b)), detail
 
@@ -142,18 +155,29 @@ def _unreached(result: Result) -> dict[str, tuple[int, str]]:
     Each is named without the backend's own reason. One that starts at a position is known by where it starts.
     """
     found: dict[str, tuple[int, str]] = {}
-    for finding in result.facts.get("findings", ()):
-        if finding["gate"] != "not reached":
-            continue
-        for text in re.split(r"; (?![^(]*\))", finding["summary"]):  # at each semicolon outside brackets
-            if span := re.fullmatch(r"positions from (\d+) to \d+", text):
-                name = "positions"
-                entry = (int(span[1]), text)
-            else:
-                name = text.partition(" (")[0]
-                entry = (0, text)
-            found[name] = min(entry, found.get(name, entry))
+    for text in _unreached_items(result):
+        if span := re.fullmatch(r"positions from (\d+) to \d+", text):
+            name = "positions"
+            entry = (int(span[1]), text)
+        else:
+            name = text.partition(" (")[0]
+            entry = (0, text)
+        found[name] = min(entry, found.get(name, entry))
     return found
+
+
+def _unreached_items(result: Result) -> Iterator[str]:
+    """A pass lists them in a finding, and a check that was skipped for them lists them in its reason."""
+    for finding in result.facts.get("findings", ()):
+        if finding["gate"] == "not reached":
+            yield from finding.get("details") or _split(finding["summary"])
+    if result.outcome == "skipped" and (listed := re.match(r"(?i)not reached: (.+)", result.message)):
+        yield from _split(listed[1])
+
+
+def _split(listing: str) -> list[str]:
+    """Split at each semicolon outside brackets."""
+    return re.split(r"; (?![^(]*\))", listing)
 
 
 def _fidelity_moves(pairs: Sequence[ResultPair]) -> Iterator[Move]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from enginegate.plan.clipping import clipped
 from enginegate.report.compare import ABSENT, FIDELITY_FACTOR, KINDS, SPEED_FACTOR, Comparison, Move, OutcomeChange
 from enginegate.report.files import write_files
 from enginegate.report.results import Result, counts, ran_on, verdict
@@ -45,14 +46,16 @@ def headline(comparison: Comparison) -> str:
     return f"{_HEADLINES[comparison.verdict]}: {tally}, unchanged {comparison.unchanged}"
 
 
-def about(runs: Runs) -> Iterator[str]:
-    """A line that introduces each run."""
+def about(comparison: Comparison, runs: Runs) -> Iterator[str]:
+    """A line that introduces each run, and one for each pair of cases whose ids differ."""
     for name, run in runs.items():
         count = run["counts"]["tests"]
         line = f"{name.upper()}: {run['path']}: {run['verdict']}, {count} {plural(count, 'check')}"
         if run["ran_on"]:
             line += f"; {run['ran_on']}"
         yield line
+    for in_a, in_b in comparison.paired.items():
+        yield f"Paired: {in_a} of A with {in_b} of B"
 
 
 def sections(comparison: Comparison) -> Iterator[Section]:
@@ -67,7 +70,7 @@ def _changes_section(kind: str, changes: Sequence[OutcomeChange]) -> Section:
     title = kind.replace("_", " ").capitalize()
     note = ""
     if any(change.b == ABSENT for change in changes):
-        note = "`enginegate plan` says why a case was left out."
+        note = "`enginegate plan` says why a case was left out. If B has it under another id, give --pair."
     return _bounded(title, ("case", "check", "A", "B", "why"), _change_rows(changes), note)
 
 
@@ -75,7 +78,7 @@ def _change_rows(changes: Sequence[OutcomeChange]) -> list[Sequence[str]]:
     """The checks of a case that changed in one way are one row."""
     groups: dict[tuple[str, str, str, str], list[str]] = {}
     for change in changes:
-        why = " ".join(change.detail.split())[:_DETAIL_WIDTH]
+        why = clipped(" ".join(change.detail.split()), _DETAIL_WIDTH)
         groups.setdefault((change.case, change.a, change.b, why), []).append(_without_case(change.check, change.case))
     rows: list[Sequence[str]] = []
     for (case, a, b, why), (first, *others) in groups.items():
@@ -110,7 +113,7 @@ def _without_case(check: str, case: str) -> str:
 
 def _markdown(comparison: Comparison, runs: Runs) -> str:
     lines = ["## enginegate compare", "", headline(comparison), ""]
-    lines += [f"- {inline(line)}" for line in about(runs)]
+    lines += [f"- {inline(line)}" for line in about(comparison, runs)]
     for section in sections(comparison):
         lines += ["", f"### {section.title}"]
         if section.rows:

@@ -20,12 +20,15 @@ class _Finding(BaseModel):
     gate: str
     summary: str = ""
     figures: dict[str, float] = Field(default_factory=dict)
+    details: tuple[str, ...] = ()
 
 
 class _Facts(BaseModel):
     """The facts that `compare` and `baseline` need."""
 
     case: str | None = None
+    model: str | None = None
+    configuration: str | None = None
     backend: str = ""
     device: str | None = None
     emulated: tuple[str, ...] = ()

@@ -54,6 +54,7 @@ class RunOptions(PlanOptions):
     jobs: int = 0
     min_checks: int = 0
     deadline: float | None = None
+    mpi: str | None = None
 
     @property
     def require_gpu(self) -> bool:

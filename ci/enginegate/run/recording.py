@@ -1,7 +1,7 @@
 """Turns each test into a result, and sends the results to the journal and the terminal."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import pytest
 
 from enginegate.errors import CheckFailed, GateError, InputError, NotRun, Unsupported
-from enginegate.plan.case import Case
 from enginegate.report.journal import Journal
 from enginegate.report.results import Facts, Outcome, Result, problem
 from enginegate.report.terminal import Terminal
 from enginegate.run.plugin import FixturePlugin, case_of
+from enginegate.run.repeating import Repeats
 from enginegate.run.waivers.applying import Waivers
 
 
@@ -63,16 +63,14 @@ class ResultSink:
 class ResultsPlugin:
     """The pytest plugin that makes one `Result` of each test, from its outcome and its `CheckRecord`."""
 
-    def __init__(
-        self, fixtures: FixturePlugin, sink: ResultSink, repeat: Callable[[Case], str], waivers: Waivers
-    ) -> None:
+    def __init__(self, fixtures: FixturePlugin, sink: ResultSink, repeats: Repeats, waivers: Waivers) -> None:
         self.listener: Listener = sink
         """A lane puts its own here."""
         self._fixtures = fixtures
         self._sink = sink
         self._journal = sink.journal
         self._terminal = sink.terminal
-        self._repeat = repeat
+        self._repeats = repeats
         self._waivers = waivers
         self._result = problem("enginegate", "(run)", "no check has started")
         """Of the check in hand, so far."""
@@ -174,7 +172,7 @@ class ResultsPlugin:
                 "model": case.model_name,
                 "configuration": case.settings.label(),
                 "backend": self._fixtures.session.backend.name,
-                "repeat": self._repeat(case),
+                "repeat": self._repeats.alone(item, case),
             }
         return Result(suite=suite, classname=f"{suite}.{item.path.stem}", name=item.name, outcome="passed", facts=facts)
 
@@ -190,6 +188,8 @@ class ResultsPlugin:
         lines = [printed]
         context = self._fixtures.context
         if context and context.case is case_of(item):
+            if context.broken:
+                facts["repeat"] = self._repeats.with_earlier(item, context.case)
             if context.check.speed:
                 facts["speed"] = context.check.speed
             if result.outcome != "skipped" or context.check.verdicts:

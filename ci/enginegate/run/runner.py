@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from enginegate.artifacts.sources import describe_sources
@@ -11,7 +11,6 @@ from enginegate.backends import BackendSpec
 from enginegate.errors import ExitCode, GateError
 from enginegate.harness.session import Session
 from enginegate.launch.worker import Limits
-from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
 from enginegate.plan.placement import Placement
 from enginegate.plan.planner import Plan
@@ -27,6 +26,7 @@ from enginegate.run.options import RunOptions
 from enginegate.run.parallel.dispatch import Dispatcher
 from enginegate.run.plugin import FixturePlugin, run_pytest
 from enginegate.run.recording import ResultSink, ResultsPlugin
+from enginegate.run.repeating import Repeat, Repeats
 from enginegate.run.reuse import Reuse
 from enginegate.run.stopping import Stopping
 from enginegate.run.waivers.applying import Waivers, wholly_waived
@@ -40,8 +40,7 @@ class Work:
     plan: Plan
     backend: BackendSpec
     machine: Machine
-    repeat: Callable[[Case], str]
-    """The command that runs one case again."""
+    repeat: Repeat
     native: Sequence[NativeRunner] = ()
     plugins: Sequence[object] = ()
     """Further pytest plugins."""
@@ -152,8 +151,9 @@ class PlanRun:
             self._announce()
         if not work.plan.suites:
             return None
-        results = ResultsPlugin(self._fixtures, sink, work.repeat, waivers)
-        plugins = [self._fixtures, results, self._stopping, *work.plugins]
+        repeats = Repeats(work.repeat, self._options.keyword)
+        results = ResultsPlugin(self._fixtures, sink, repeats, waivers)
+        plugins = [self._fixtures, repeats, results, self._stopping, *work.plugins]
         if work.of_suites:
             plugins += [Dispatcher(self._fixtures, results, sink, self._options.jobs), reuse]
         return run_pytest(work.plan, plugins, self._options.keyword)

@@ -1,7 +1,6 @@
 """Makes the one case of `enginegate check` from its options."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,15 +19,10 @@ from enginegate.plan.records import parse, spelled
 from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task
 from enginegate.plan.server import Server
 from enginegate.plan.settings import Settings
-from enginegate.run.options import CheckOptions, RunOptions, flag
+from enginegate.run.options import CheckOptions, flag
 
 _SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
 _SERVER = ("url", "served_model", "dialect", "concurrency")
-_REPEATED = (
-    *("reference", *_SETTINGS, "engine", "engine_options", *_SERVER, "tier", "prompts", "task", "data", "floor"),
-    *("quality_budget", "timeout"),
-)
-"""The options that take one value, in the order in which the command that repeats a check gives them."""
 
 
 def plan_of(case: Case) -> Plan:
@@ -117,21 +111,7 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
     return case
 
 
-def repeat_command(options: CheckOptions, run: RunOptions, backend: BackendSpec) -> str:
-    """The command that checks the same case again."""
-    command = ["enginegate", "check", options.model, "--backend", backend.name]
-    for name, value in (_given(options, _REPEATED) | _given(run, ["reference_memory"])).items():
-        command += [flag(name), str(value)]
-    for folder in options.lora:
-        command += ["--lora", str(folder)]
-    if run.share_gpu:
-        command.append("--share-gpu")
-    if options.trust_remote_code:
-        command.append("--trust-remote-code")
-    return shlex.join(command)
-
-
-def _given(options: CheckOptions | RunOptions, names: Sequence[str]) -> dict[str, Any]:
+def _given(options: CheckOptions, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
 
 

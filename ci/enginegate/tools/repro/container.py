@@ -3,12 +3,12 @@
 import os
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from enginegate.errors import ExitCode, InputError
 from enginegate.plan.machine import Machine
 from enginegate.plan.suite import suites_folder
-from enginegate.run.options import flag
 from enginegate.run.select.runners import CiFile
 from enginegate.tools.container import CPU_BASE, build, container_command, make_shared_folders, own_image
 from enginegate.tools.repro.options import ReproOptions
@@ -23,17 +23,8 @@ def in_container(original: Original, options: ReproOptions, machine: Machine) ->
     report = Path(os.path.relpath(options.out)) / "original" / f"{report_file(options.report).name}.copy"
     report.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(report_file(options.report), report)
-    inner = ["enginegate", "repro", str(report), original.case, f"--out={report.parents[1]}"]
-    inner += [f"--with={axis}={value}" for axis, value in options.changes]
-    values = {
-        "-k": options.keyword,
-        "--max-prompt": options.max_prompt,
-        "--requests": ",".join(map(str, options.requests)),
-        "--suites": options.suites,
-        "--url": options.url,
-    }
-    inner += [f"{name}={value}" for name, value in values.items() if value]
-    inner += [flag(name) for name in ("minimize", "trust_remote_code", "share_gpu") if getattr(options, name)]
+    inner = replace(options, report=report, container=None, dry_run=False).words()
+    inner.append(f"--out={report.parents[1]}")
     image = options.container or _rebuilt(original, options)
     if not options.dry_run:
         make_shared_folders()

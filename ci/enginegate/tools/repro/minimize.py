@@ -20,6 +20,7 @@ from enginegate.report.runs import RunRecord
 from enginegate.report.terminal import Terminal
 from enginegate.run.plugin import FixturePlugin, run_pytest
 from enginegate.run.recording import ResultSink, ResultsPlugin
+from enginegate.run.repeating import Repeats
 from enginegate.run.waivers.applying import Waivers
 
 StillFails = Callable[[Settings, int | None], bool | None]
@@ -116,8 +117,9 @@ class Trials:
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(Journal(Path(folder))) as journal:
             journal.begin(RunRecord(id="trial"), {}, resume=False)
             unwaived = Waivers(None, self._session.backend.name, self._session.machine)
-            results = ResultsPlugin(fixtures, ResultSink(journal, self._terminal), lambda _: "", unwaived)
-            if run_pytest(fixtures.plan, [self, fixtures, results], None):
+            repeats = Repeats(lambda case, keyword: "", None)
+            results = ResultsPlugin(fixtures, ResultSink(journal, self._terminal), repeats, unwaived)
+            if run_pytest(fixtures.plan, [self, fixtures, repeats, results], None):
                 raise SetupError("the search was interrupted.")
         for result in journal.state.results(None):
             if result.outcome in ("passed", "failed"):

@@ -1,11 +1,12 @@
 """What `enginegate repro` is asked to do."""
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from enginegate.run.options import CheckOptions, RunOptions
+from enginegate.run.repeating import flags_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,29 +20,25 @@ class ReproOptions:
     container: str | None = None
     """An image, or empty for the report's own."""
     dry_run: bool = False
-    keyword: str | None = None
-    """-k"""
-    changes: Sequence[tuple[str, str]] = ()
-    """--with"""
-    max_prompt: int | None = None
-    requests: tuple[int, ...] = ()
+    suites: Path | None = None
     url: str | None = None
     trust_remote_code: bool = False
     share_gpu: bool = False
-    suites: Path | None = None
+    keyword: str | None = None
+    """-k"""
+    changes: Mapping[str, str] = field(default_factory=dict)
+    """--with"""
+    max_prompt: int | None = None
+    requests: tuple[int, ...] = ()
 
-    def command(self, *flags: str) -> str:
-        """This `repro`, with what it was told of the place, and with other flags."""
-        command = ["enginegate", "repro", str(self.report), self.case, *flags]
-        if self.suites:
-            command.append(f"--suites={self.suites}")
-        if self.url:
-            command.append(f"--url={self.url}")
-        if self.trust_remote_code:
-            command.append("--trust-remote-code")
-        if self.share_gpu:
-            command.append("--share-gpu")
-        return shlex.join(command)
+    def words(self) -> list[str]:
+        """The command line that gives these options, apart from --out."""
+        flags = flags_of(self, without=("report", "case", "out"))
+        return ["enginegate", "repro", str(self.report), self.case, *flags]
+
+    def repeat(self) -> str:
+        """The command that shows the same failure again, and does not search."""
+        return shlex.join(replace(self, minimize=False).words())
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from enginegate.report.junit import read_report
 from enginegate.report.results import RED, Facts, Result
 from enginegate.report.runs import SHORT_COMMIT, RunRecord
 from enginegate.report.summary import read_summary
+from enginegate.run.repeating import check_keyword
 
 _CASES_NAMED = 12
 _FACTS = ("run", "repeat", "revision", "longest_prompt", "in_flight")
@@ -28,9 +29,40 @@ class Original:
 
     case: str
     checks: list[Result]
+    """In the order in which they ran."""
+    worst: Result
+    """Of the checks that the user's name stands for, the one that fared worst."""
+    one_check: bool
+    """The user named that check, and not its case."""
     run: RunRecord | None
     passed_cases: set[str]
     """The cases of the same run whose checks all passed."""
+
+    @property
+    def command(self) -> str:
+        """The report's own command to repeat the check."""
+        return str(self.worst.facts.get("repeat") or self.fact("repeat"))
+
+    def saved_requests(self) -> Any:
+        """What the engine was serving when it died, unless the user named a check that had ended by then."""
+        checks = self._up_to_worst() if self.one_check else self.checks
+        return next(filter(None, (check.facts.get("in_flight") for check in checks)), None)
+
+    def selections(self) -> tuple[str | None, str | None]:
+        """The -k of the checks to run, or None for all. Then a wider one to try if they pass, where there is one."""
+        if not self.one_check:
+            was_narrowed = self.run is not None and self.run.keyword
+            return (self._keyword(self.checks) if was_narrowed else None), None
+        alone = self._keyword([self.worst])
+        if self.worst.outcome in RED and self.worst is not self.checks[0]:
+            return alone, self._keyword(self._up_to_worst())
+        return alone, None
+
+    def _up_to_worst(self) -> list[Result]:
+        return self.checks[: self.checks.index(self.worst) + 1]
+
+    def _keyword(self, checks: Sequence[Result]) -> str:
+        return " or ".join(dict.fromkeys(check_keyword(check.name, self.case) for check in checks))
 
     def fact(self, name: str) -> Any:
         """A fact from the first of the checks that has it, or None."""
@@ -58,6 +90,8 @@ class Original:
         return cls(
             case=case,
             checks=[check for check in same_run if check.facts["case"] == case],
+            worst=chosen,
+            one_check=name == chosen.name,
             run=next((run for run in runs if run.id == run_id), None),
             passed_cases=passed - red,
         )

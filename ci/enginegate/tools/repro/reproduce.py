@@ -1,7 +1,5 @@
-"""Runs a case of a report again: its saved requests if its engine died, else the whole case. Then it can minimize."""
+"""Runs a case of a report again: its saved requests if its engine died, else its checks. Then it can minimize."""
 
-import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +18,9 @@ from enginegate.report.runs import start_run
 from enginegate.report.stale import JOURNAL
 from enginegate.report.terminal import Terminal
 from enginegate.run.options import RunOptions
-from enginegate.run.planning import make_plan
+from enginegate.run.planning import declared_backend, make_plan
 from enginegate.run.qualify.case import make_case, plan_of
+from enginegate.run.repeating import check_keyword
 from enginegate.run.runner import PlanRun, Work, open_session
 from enginegate.tools.repro.container import in_container
 from enginegate.tools.repro.minimize import Minimal, Trials, differing, minimize, nearest, obstacle, varied
@@ -48,25 +47,45 @@ def reproduce(original: Original, recorded: RecordedCommand, options: ReproOptio
     case = _case(whole, original, options)
     if reason := obstacle(case, backend):
         raise InputError(f"{case.id}: {reason}.")
-    again = shlex.join(recorded.run.argv)
+    # Here the case stands alone, whatever share of a pipeline its job had.
+    plan = replace(whole, cases=[case], left_out=[], set_aside=[], partial=frozenset())
+    run = replace(recorded.run, runner=None)
+    of_the_case = replace(options, case=original.case)
     work = Work(
-        plan=replace(whole, cases=[case], left_out=[]), backend=backend, machine=machine, repeat=lambda _: again
+        plan=plan,
+        backend=backend,
+        machine=machine,
+        repeat=lambda _, keyword: replace(of_the_case, keyword=keyword).repeat(),
     )
     if in_flight:
-        code = _replay(in_flight, work, recorded.run, options)
+        code = _replay(in_flight, work, run, of_the_case)
         if code == ExitCode.FAILED or options.requests:
             return code
-        terminal.say("\nThe saved requests alone did not kill the engine here, so the whole case is run.", "bold")
-    code = PlanRun(replace(work, of_suites=recorded.check is None, verbose=True), recorded.run).execute()
+        terminal.say("\nThe saved requests alone did not kill the engine here, so the checks are run.", "bold")
+    keyword, wider = (options.keyword, None) if options.keyword else original.selections()
+    work = replace(work, of_suites=recorded.check is None, verbose=True)
+    code = PlanRun(work, replace(run, keyword=keyword)).execute()
+    if code == ExitCode.PASSED and wider:
+        return _after_the_earlier(work, replace(run, keyword=wider), options)
     if options.minimize and code == ExitCode.FAILED:
-        _minimize(work, _baseline(case, whole, original, backend), recorded.run, options)
+        _minimize(work, _baseline(case, whole, original, backend), run, of_the_case)
     elif options.minimize:
         terminal.say("No check fails here, so there is nothing to minimize.")
     return code
 
 
+def _after_the_earlier(work: Work, run: RunOptions, options: ReproOptions) -> ExitCode:
+    """A case's checks share one engine, so a check may fail only of what the earlier ones left in it."""
+    terminal = Terminal()
+    terminal.say("\nAlone, the check passes here. It is run again after those that came before it.", "bold")
+    code = PlanRun(replace(work, repeat=lambda case, _: work.repeat(case, run.keyword)), run).execute()
+    if options.minimize:
+        terminal.say("--minimize works on a check that fails alone, so there is nothing to minimize.")
+    return code
+
+
 def _show_differences(original: Original, machine: Machine, terminal: Terminal) -> None:
-    terminal.say(f"The report's command: {original.fact('repeat')}", "bold")
+    terminal.say(f"The report's command: {original.command}", "bold")
     if original.run is None:
         terminal.say("The report does not say what it ran on.")
     elif rows := list(differences(original.run, start_run((), machine))):
@@ -78,7 +97,7 @@ def _show_differences(original: Original, machine: Machine, terminal: Terminal) 
 def _recorded_plan(recorded: RecordedCommand, backend: BackendSpec, machine: Machine) -> Plan:
     if recorded.check:
         return plan_of(make_case(recorded.check, backend))
-    return make_plan(recorded.run, backend, machine)
+    return make_plan(recorded.run, declared_backend(recorded.run), machine)
 
 
 def _case(plan: Plan, original: Original, options: ReproOptions) -> Case:
@@ -109,7 +128,7 @@ class _SavedRequests:
 
 def _saved_requests(original: Original, options: ReproOptions) -> InFlight | None:
     """None where the case is to be run instead: nothing was saved, or the user asks for certain checks or prompts."""
-    saved = original.fact("in_flight")
+    saved = original.saved_requests()
     if saved is None or options.keyword or options.max_prompt:
         if options.requests:
             raise InputError("--requests is for a report that has saved requests, and takes no -k or --max-prompt.")
@@ -132,7 +151,8 @@ def _replay(in_flight: InFlight, work: Work, run: RunOptions, options: ReproOpti
     if in_flight.had_processors:
         terminal.say("They go without their logits processors, which are code and were not saved.", "yellow")
     plan = replace(work.plan, suites={case.suite: Path(__file__).parent / "replayed"})
-    code = PlanRun(replace(work, plan=plan, plugins=[_SavedRequests(in_flight.only(numbers))]), run).execute()
+    saved = _SavedRequests(in_flight.only(numbers))
+    code = PlanRun(replace(work, plan=plan, plugins=[saved], repeat=lambda *_: options.repeat()), run).execute()
     if code != ExitCode.FAILED or not options.minimize:
         return code
     if case.server and case.server.url:
@@ -145,9 +165,7 @@ def _replay(in_flight: InFlight, work: Work, run: RunOptions, options: ReproOpti
     terminal.say(f"\nThe fewest requests that still kill it: {len(needed)} of {len(in_flight.requests)}.", "bold")
     for number in needed:
         terminal.say(f"  {number}: {describe(in_flight.requests[number - 1])}")
-    flags = [f"--with={axis}={value}" for axis, value in options.changes]
-    flags.append(f"--requests={','.join(map(str, needed))}")
-    terminal.say(f"Repeat with: {options.command(*flags)}")
+    terminal.say(f"Repeat with: {replace(options, requests=needed).repeat()}")
     return code
 
 
@@ -174,12 +192,10 @@ def _minimize(work: Work, baseline: Settings, run: RunOptions, options: ReproOpt
     changes = dict(options.changes)
     for axis in differing(found.settings, case.settings):
         changes[axis] = _spelled(found.settings, axis)
-    keyword = " and ".join(re.findall(r"\w+", failed.name.replace(case.id, " ")))
-    flags = ["-k", keyword, *(f"--with={axis}={value}" for axis, value in changes.items())]
-    if found.max_prompt:
-        flags.append(f"--max-prompt={found.max_prompt}")
+    keyword = check_keyword(failed.name, case.id)
+    smallest = replace(options, keyword=keyword, changes=changes, max_prompt=found.max_prompt or options.max_prompt)
     terminal.say(f"\n{_conclusion(found, baseline)}", "bold")
-    terminal.say(f"Repeat with: {options.command(*flags)}")
+    terminal.say(f"Repeat with: {smallest.repeat()}")
 
 
 def _conclusion(found: Minimal, baseline: Settings) -> str:
