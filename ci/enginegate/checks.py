@@ -14,7 +14,7 @@ from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.plan.case import Case
 
-__all__ = ["standard", "triggers"]
+__all__ = ["every", "standard", "triggers"]
 
 
 def standard(name: str, *, where: Callable[[Case], object] = lambda case: True) -> Callable[..., None]:
@@ -29,6 +29,19 @@ def standard(name: str, *, where: Callable[[Case], object] = lambda case: True) 
         check.judge(engine, reference).require()
 
     return test
+
+
+def every(*, triggers_where: Callable[[Case], object] = lambda case: True) -> dict[str, Callable[..., None]]:
+    """A test for each standard check, under its name, for `globals().update`. Each runs where it applies.
+
+    `triggers_where` narrows those that `triggers` would make.
+    """
+    tests = {}
+    for check in CHECKS:
+        test = standard(check.name, where=triggers_where) if check in TRIGGER_CHECKS else standard(check.name)
+        # Nobody asked for this check by name, so it is no gap if it applies to no case.
+        tests[f"test_{check.name}"] = pytest.mark.cases(where=lambda case: True, optional=True)(test)
+    return tests
 
 
 def triggers(*, where: Callable[[Case], object] = lambda case: True) -> Callable[..., None]:

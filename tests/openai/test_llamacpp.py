@@ -1,6 +1,8 @@
 """A real llama-server."""
 
 import json
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -81,3 +83,16 @@ def test_a_suite_starts_a_server_with_a_key_and_stops_it(program, llama, suites,
     written = "".join(path.read_text() for path in (tmp_path / "reports").rglob("*") if path.is_file())
     assert "server is listening" in written and KEY not in written
     assert not [process for process in psutil.process_iter(["cmdline"]) if file in (process.info["cmdline"] or ())]
+
+
+def test_a_repository_that_init_made_for_a_server_passes(program, start_server, llama, cli, tmp_path):
+    gguf_files.write(llama, "F16", tmp_path)
+    file = str(tmp_path / gguf_files.FILE)
+    with start_server(program("llama-server"), "--model", file, *WHERE, "--ctx-size", "2048") as url:
+        origin = "git+https://git.example/enginegate.git@0123abc"
+        assert cli("init", "new", "--model", llama, "--url", url, "--from", origin).returncode == 0
+        make = ["make", "smoke", "ARGS=-k ragged_batch", f"NOX={sys.executable} -m nox --no-venv"]
+        done = subprocess.run(make, cwd="new", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    summary = json.loads((tmp_path / "new/reports/summary.json").read_text())
+    assert summary["counts"]["passed"] == 1 and summary["ran_on"].startswith("openai")

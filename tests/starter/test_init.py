@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size":
 
 @pytest.fixture
 def init(cli):
-    return lambda model: cli("init", "new", "--model", model, "--from", URL)
+    return lambda model, *flags: cli("init", "new", "--model", model, "--from", URL, *flags)
 
 
 def smoke_cases(cli, backend):
@@ -49,6 +50,81 @@ def test_its_pipelines_are_those_that_it_would_generate(cli, init, model, monkey
     init(model())
     monkeypatch.chdir("new")
     assert [cli("ci", platform, "--check").returncode for platform in ("gitlab", "github")] == [0, 0]
+
+
+SERVER = "http://127.0.0.1:8000"
+"""`init` and `plan` send it nothing."""
+USUAL = "single_gpu multi_gpu fp8 quantization lora"
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend", "suites", "platforms"),
+    [
+        ("", "torch", USUAL, "gitlab github"),
+        ("--backend trtllm --ci github --suites lora,FP8", "trtllm", "fp8 lora", "github"),
+        ("--backend tensorrt --ci gitlab", "tensorrt", "single_gpu", "gitlab"),
+        (f"--url {SERVER}/v1 --suites perf single_gpu --ci none", "openai", "single_gpu perf", ""),
+        ("--backend torch --suites perf", "torch", "perf", "gitlab github"),
+    ],
+)
+def test_a_repository_has_what_was_chosen(cli, init, model, validate, monkeypatch, flags, backend, suites, platforms):
+    assert init(model(), *flags.split()).returncode == 0
+    monkeypatch.chdir("new")
+    assert validate(Path("suites")) == len(suites.split()) + 1
+    planned = cli("plan", *suites.split(), "--backend", backend, "--tier", "pr", "--json")
+    assert {row["suite"] for row in json.loads(planned.stdout)} == set(suites.split())
+    assert "; 0 left out" in planned.stderr
+
+    written = {"gitlab": Path(".gitlab-ci.yml").exists(), "github": Path(".github").exists()}
+    assert [platform for platform in written if written[platform]] == platforms.split()
+    for platform in platforms.split():
+        done = cli("ci", platform, "--check")
+        assert (done.returncode, f"{backend} backend" in done.stdout) == (0, True)
+
+    readme = Path("README.md").read_text()
+    named = re.findall(r"[\w./*]+\.(?:yaml|yml|txt|toml|py|json|xml|html)\b", readme)
+    assert len(named) >= 5 and [name for name in named if not list(Path().glob(name))] == []
+    assert re.findall(r"enginegate ci (\w+)", readme) == platforms.split()
+
+    recipes = subprocess.check_output(["make", "--dry-run", "smoke", suites.split()[0], "test", "NOX=nox"], text=True)
+    chosen = [f"--backend {backend}" in line for line in recipes.splitlines()]
+    assert chosen == [bool(flags), bool(flags), False]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--backend openai", "needs the server's --url"),
+        (f"--backend torch --url {SERVER}", "--url describes a server"),
+        ("--served-model m", "--served-model describes a server"),
+        ("--url localhost:8000", "--url: expected a URL"),
+        ("--url http://me:hunter2@127.0.0.1", "takes no credentials"),
+        ("--backend torhc", "Did you mean 'torch'?"),
+        ("--dtype float8", "--dtype: unknown dtype"),
+        ("--suites pref", "Did you mean 'perf'?"),
+        ("--suites ,", "unknown suite"),
+        (f"--url {SERVER} --suites fp8", "cannot do for a running server"),
+        ("--backend tensorrt --suites single_gpu lora", "there can be no lora suite"),
+    ],
+)
+def test_a_choice_that_cannot_be_met_writes_nothing(init, model, flags, message):
+    done = init(model(), *flags.split())
+    assert (done.returncode, Path("new").exists()) == (2, False)
+    assert message in done.stderr and "hunter2" not in done.stderr
+
+
+def test_the_smoke_tier_of_single_gpu_has_every_check_of_the_check_command(cli, init, model):
+    """With no GPU to be had, each check ends at once."""
+
+    def tests(*command):
+        cli(*command, "--require", "gpu")
+        cases = json.loads(Path("reports/summary.json").read_text())["cases"]
+        return [case["name"].partition("[")[0] for case in cases]
+
+    init(folder := model())
+    run = ("run", "single_gpu", "--suites", "new/suites")
+    assert tests(*run) == tests("check", folder, "--beams", "1")
+    assert set(tests(*run, "--tier", "nightly")) == set(tests("check", folder))
 
 
 def test_a_suite_that_could_run_nothing_is_left_out_aloud(cli, init, model):

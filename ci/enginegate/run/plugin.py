@@ -28,6 +28,7 @@ from enginegate.harness.speed.gate import Speed
 from enginegate.helpers import HelperFixtures
 from enginegate.launch.suite_code import exits_refused
 from enginegate.plan.case import Case
+from enginegate.plan.clipping import clipped_to_end
 from enginegate.plan.planner import Plan
 from enginegate.plan.settings import Settings
 from enginegate.run.enforcing import EnforcingPlugin
@@ -125,7 +126,8 @@ class FixturePlugin:
             filters = [marker.kwargs["where"] for marker in metafunc.definition.iter_markers("cases")]
             cases = [case for case in self.plan.cases if case.suite == suite and all(f(case) for f in filters)]
             self.checked.update(case.id for case in cases)
-            if not cases:
+            optional = any(marker.kwargs.get("optional") for marker in metafunc.definition.iter_markers("cases"))
+            if not cases and not optional:
                 self.idle_tests.append(metafunc.definition.nodeid)
             metafunc.parametrize("case", cases, ids=[case.id for case in cases], indirect=True)
 
@@ -220,7 +222,7 @@ def run_pytest(plan: Plan, plugins: Sequence[object], keyword: str | None) -> st
     if code == pytest.ExitCode.USAGE_ERROR:
         raise InputError(said.getvalue().rpartition("ERROR: ")[2].strip())
     if code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.INTERRUPTED):
-        return f"the run stopped early:\n{said.getvalue()[-4000:]}"
+        return f"the run stopped early:\n{clipped_to_end(said.getvalue(), 4000)}"
     return None
 
 

@@ -1,6 +1,5 @@
 """The test module behind `enginegate check`: every standard check, under its own name."""
 
-from enginegate.checks import standard
-from enginegate.harness.checks import CHECKS
+from enginegate import checks
 
-globals().update({f"test_{check.name}": standard(check.name) for check in CHECKS})
+globals().update(checks.every())

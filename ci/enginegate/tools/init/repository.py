@@ -16,51 +16,103 @@ from urllib.request import url2pathname
 import yaml
 
 from enginegate.errors import InputError, SetupError
+from enginegate.plan.schema import FORMAT_VERSION
+from enginegate.run.select.runners import CiFile
+from enginegate.tools.ci import github, gitlab
 from enginegate.tools.ci.files import write_pipelines
-from enginegate.tools.init.fitting import Fitting
+from enginegate.tools.init import readme
+from enginegate.tools.init.fitting import PERF, SINGLE_GPU, Fitting
+from enginegate.tools.init.options import InitOptions
 from enginegate.tools.init.schemas import schema_files
 
 _HERE = Path(__file__).parent
-_PLAIN = ("noxfile.py", "Makefile", ".gitignore", ".dockerignore", "tests/test_plan.py")
+_PLAIN = ("noxfile.py", ".gitignore", ".dockerignore")
 """The files whose templates have nothing to fill in."""
-_OWN_TESTS = {"multi_gpu": "ranks", "fp8": "quantized", "quantization": "quantized", "lora": "adapters"}
-"""For some suites, the template of the tests that follow those of every suite."""
+_PIPELINES = {"gitlab": gitlab.PATH, "github": github.PATH}
+_EVERY_CHECK = "globals().update(checks.every())"
+_FEWER_IN_SMOKE = (
+    f"# In the smoke tier, the probes for known kinds of defect are left to the {SINGLE_GPU} suite.\n"
+    'globals().update(checks.every(triggers_where=lambda case: case.tier != "smoke"))'
+)
 _ASK = "Name its git URL, wheel or folder with --from."
 _SCHEMES = re.compile(r"(git\+)?(https?|file)|git\+(ssh|git)")
 
 
-def write_repository(root: Path, fitting: Fitting, origin: str) -> int:
+def write_repository(options: InitOptions, fitting: Fitting, origin: str) -> int:
     """Write every file of a new repository or none, and return how many there are."""
     # The CI files are planned from the suites, and all must be known before any is written.
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
-        _write_new(draft, _repository_files(fitting, origin))
-        write_pipelines(draft)
+        _write_new(draft, _repository_files(options, fitting, origin))
+        if options.platforms:
+            write_pipelines(draft)
+            for platform in _PIPELINES.keys() - set(options.platforms):
+                (draft / _PIPELINES[platform]).unlink()
         made = sorted(path for path in draft.rglob("*") if path.is_file())
         files = {str(path.relative_to(draft)): path.read_text(encoding="utf-8") for path in made}
-    _write_new(root, files)
+    _write_new(options.root, files)
     return len(files)
 
 
-def _repository_files(fitting: Fitting, origin: str) -> dict[str, str]:
+def _repository_files(options: InitOptions, fitting: Fitting, origin: str) -> dict[str, str]:
     """The text of each file but the CI files, under its path."""
     dockerfile = _shipped("docker/Dockerfile").replace("ENGINEGATE=.", "ENGINEGATE=--requirement=requirements.txt")
+    only = fitting.only_backend.name if fitting.only_backend else None
+    libraries = _extra("torch")
+    if only == "tensorrt":
+        libraries += ', { include-group = "tensorrt" }'  # the image installs no other group
+    backends = json.dumps([backend.name for backend in options.backends()])
     files = {name: _template(name) for name in _PLAIN} | {
-        "README.md": _template("README.md", model=fitting.name, suites=" ".join(fitting.suites)),
-        "pyproject.toml": _template("pyproject.toml", torch=_extra("torch"), trtllm=_extra("trtllm")),
+        "README.md": _readme(options, fitting),
+        "Makefile": _template("Makefile", backend=f" --backend {only}" if only else ""),
+        "tests/test_plan.py": _template("test_plan.py", backends=backends),
+        "pyproject.toml": _template("pyproject.toml", torch=libraries, trtllm=_extra("trtllm")),
         "requirements.txt": _template("requirements.txt", origin=origin),
         "ci/constraints.txt": _shipped("ci/constraints.txt"),
         "Dockerfile": dockerfile,
         "suites/models.yaml": _yaml(fitting.catalogue, "models.schema.json"),
         "suites/waives.txt": "# version: 1\n",
     }
+    if options.platforms:
+        files["suites/ci.yaml"] = _yaml(_runners(fitting), "ci.schema.json")
     for name, suite in fitting.suites.items():
-        tests = _template("suite.py")
-        if name in _OWN_TESTS:
-            tests += _template(f"{_OWN_TESTS[name]}.py")
         files[f"suites/{name}/suite.yaml"] = _yaml(suite, "../suite.schema.json")
-        files[f"suites/{name}/test_{name}.py"] = tests
+        files[f"suites/{name}/test_{name}.py"] = _tests(name, fitting)
     return files | {f"suites/{name}": text for name, text in schema_files().items()}
+
+
+def _readme(options: InitOptions, fitting: Fitting) -> str:
+    text = _template(
+        "README.md",
+        model=fitting.name,
+        commands=readme.commands(fitting),
+        backend=readme.backend(fitting),
+        runners=readme.runners_row(options.platforms),
+        speed=_template("speed.md") if PERF in fitting.suites else "",
+    )
+    return text.rstrip() + "\n"
+
+
+def _tests(suite: str, fitting: Fitting) -> str:
+    """The text of a suite's test file."""
+    if suite == PERF:
+        # A running server has the batch size that it was started with.
+        return _template("perf.py") + ("" if fitting.server else _template("batching.py"))
+    fewer = suite != SINGLE_GPU and SINGLE_GPU in fitting.suites
+    tests = _template("suite.py", standard=_FEWER_IN_SMOKE if fewer else _EVERY_CHECK)
+    if suite == "multi_gpu":
+        tests += _template("ranks.py")
+    return tests
+
+
+def _runners(fitting: Fitting) -> dict[str, Any]:
+    """The content of ci.yaml: the default runners, with the repository's own backend where they can run it."""
+    usual = CiFile()
+    only = fitting.only_backend
+    cpu = {"backend": only.name if only and only.runs_on_cpu else usual.cpu.backend}
+    gpus = [{"machine": gpu.machine, "backend": only.name if only else gpu.backend} for gpu in usual.gpus]
+    # A server has its own GPUs.
+    return {"version": FORMAT_VERSION, "cpu": cpu, "gpus": [] if fitting.server else gpus}
 
 
 def _write_new(root: Path, files: Mapping[str, str]) -> None:
