@@ -242,6 +242,14 @@ class Evidence:
     problems: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class TextComparison:
+    """Whether a copy or a server reads and ends text as the reference does, and what could not be compared."""
+
+    evidence: tuple[Evidence, ...] = ()
+    unreached: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     """What a loaded engine says of itself, where that is not what its settings say."""

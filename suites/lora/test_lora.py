@@ -1,6 +1,9 @@
 import pytest
 
+from enginegate import checks
 from enginegate.gates import probes
+
+test_conversion = checks.standard("conversion")
 
 
 def test_adapters_match_reference(engine, reference, adapters):
@@ -21,3 +24,6 @@ def test_evicted_adapters_come_back_right(engine, reference, adapters, settings)
 @pytest.mark.cases(where=lambda case: case.settings.rounds_activations)
 def test_weights_only_twin_matches_closely(engine, reference, adapters):
     reference.judge(engine.weights_only().run(probes.mixed_adapters(adapters))).require()
+
+
+test_model_matches_reference_before_quantization = checks.standard("unquantized_source")

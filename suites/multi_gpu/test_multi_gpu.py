@@ -1,5 +1,7 @@
 from enginegate import checks
 
+test_conversion = checks.standard("conversion")
+
 
 def test_each_rank_holds_only_its_share(engine):
     engine.evidence().require()

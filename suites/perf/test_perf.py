@@ -1,5 +1,9 @@
 import pytest
 
+from enginegate import checks
+
+test_conversion = checks.standard("conversion")
+
 
 def test_no_slower_than_accepted_runs(speed):
     speed.against_stored().require()

@@ -21,7 +21,7 @@ from enginegate.artifacts.imports import PACKAGE_FOLDER, reachable_source
 from enginegate.artifacts.model_files import model_files
 from enginegate.artifacts.sources import config_file, local_folder, locate_adapter
 from enginegate.artifacts.store import Store
-from enginegate.errors import InputError
+from enginegate.errors import GateError, InputError
 from enginegate.plan.case import Case
 from enginegate.plan.schema import BACKEND_GROUP, Model
 
@@ -187,13 +187,19 @@ class CaseFiles:
         `revision` is the commit that a run used. Otherwise it is the one that a run would use now.
         """
         files = self._digest(self._all(case))
+        if case.reference:
+            # By itself too, or the model and its reference could trade a file unnoticed.
+            files = key_of([files, self._digest(_reference_files(case)), self._reference_commit(case)])
         if case.model.source and not local_folder(case.model):
             return key_of([files, revision or self.revision(case.model)])
         return key_of([files, None])
 
     def local(self, case: Case) -> dict[str, str]:
-        """The files that are on this machine, under the names that a message would use. Nothing is fetched."""
+        """The files that are on this machine, and a reference's commit, under the names that a message would use."""
         digests = {}
+        with contextlib.suppress(GateError):  # the case will say why the hub is out of reach
+            if commit := self._reference_commit(case):
+                digests[f"the hub's commit of the reference of {case.model_name}"] = commit
         for name, place in _local_places(case).items():
             try:
                 digests[name] = self._digest(_files_at(place))
@@ -204,7 +210,8 @@ class CaseFiles:
     def stamps(self, case: Case) -> list[tuple[object, ...]]:
         """Which local files the case's names stand for just now, to notice a swap during a run. Reads none."""
         files = [file for place in _local_places(case).values() for file in _files_at(place)]
-        return [(str(file), file.stat().st_ino, file.stat().st_ctime_ns) for file in files]
+        stamps = [(str(file), file.stat().st_ino, file.stat().st_ctime_ns) for file in files]
+        return [*stamps, (self._reference_commit(case),)]
 
     def changed_since(self, case: Case, moment: float) -> bool:
         """Whether a file was written after a moment. One in the hub's cache may be new, but is never edited."""
@@ -218,6 +225,12 @@ class CaseFiles:
             self._revisions[model] = config_file(model).parent.name
         return self._revisions[model]
 
+    def _reference_commit(self, case: Case) -> str | None:
+        """None unless the case has a reference that comes from the hub."""
+        if case.reference and case.reference.source and not local_folder(case.reference):
+            return self.revision(case.reference)
+        return None
+
     def _digest(self, files: Iterable[Path]) -> str:
         key = tuple(files)
         if key not in self._digests:
@@ -227,14 +240,22 @@ class CaseFiles:
     def _all(self, case: Case) -> list[Path]:
         folders = [local_folder(case.model), *map(locate_adapter, case.model.adapters)]
         files = [file for folder in folders if folder for file in model_files(folder)]
+        files += _reference_files(case)
         files += data_files(case.tasks, case.settings)
         if case.prompts:
             files.append(Path(case.prompts))
         return files
 
 
+def _reference_files(case: Case) -> list[Path]:
+    folder = local_folder(case.reference) if case.reference else None
+    return model_files(folder) if folder else []
+
+
 def _local_places(case: Case) -> dict[str, Path]:
     places = {f"the model {case.model_name}": local_folder(case.model)}
+    if case.reference:
+        places[f"the reference of {case.model_name}"] = local_folder(case.reference)
     for adapter in case.model.adapters:
         places[f"the adapter {adapter.source}"] = local_folder(adapter)
     for task in case.tasks:

@@ -12,6 +12,8 @@ from enginegate.plan.settings import Dtype, KvCache, Quant
 
 EXPORT_CONFIG = "hf_quant_config.json"
 """The file in which ModelOpt says how it quantized a checkpoint."""
+MORE_TEMPLATES = "additional_chat_templates"
+"""The folder in which a model keeps its chat templates other than the default one."""
 CHANGES_THE_BASE = "changes the base model's own weights, so it cannot be served beside other requests"
 _HARMLESS_STARTS = ("gaussian", "eva", "orthogonal")
 """peft repeats an adapter's initialisation as it loads it. Any other, such as PiSSA's, may rewrite the base model."""
@@ -45,7 +47,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def model_files(folder: Path) -> list[Path]:
     """The weights, configuration, tokenizer and code of a model or an adapter."""
-    return sorted(file for file in folder.iterdir() if file.is_file() and file.suffix in _MODEL_SUFFIXES)
+    files = [*folder.iterdir(), *folder.glob(f"{MORE_TEMPLATES}/*.jinja")]
+    return sorted(file for file in files if file.is_file() and file.suffix in _MODEL_SUFFIXES)
 
 
 def layer_of(name: str) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from enginegate.contract import Completion, Count, Iteration, Job, Piece, Profile, RankReport, Request
+from enginegate.contract import Completion, Count, Iteration, Job, Piece, Profile, RankReport, Request, TextComparison
 
 
 class Engine(ABC):
@@ -40,6 +40,10 @@ class Engine(ABC):
     def take_retries(self) -> list[str]:
         """Why requests had to be sent again since the last call. Only one that got no answer ever is."""
         return []
+
+    def compare_text(self, reference: Path) -> TextComparison:
+        """For a server: whether it reads and ends text as the model in this folder does."""
+        return TextComparison(unreached=("the server's own tokenizer (its backend cannot ask for it)",))
 
     # An engine that leaves out any of the rest says that it lacks `async`, `statistics` or `saving`.
 

@@ -18,7 +18,18 @@ import pytest
 
 from enginegate.artifacts.imports import loose_modules
 from enginegate.backends.base import Backend, Engine, completion_of
-from enginegate.contract import Completion, Count, Iteration, Job, Output, Piece, Profile, RankReport, Request
+from enginegate.contract import (
+    Completion,
+    Count,
+    Iteration,
+    Job,
+    Output,
+    Piece,
+    Profile,
+    RankReport,
+    Request,
+    TextComparison,
+)
 from enginegate.errors import GateError, Unsupported
 from enginegate.launch.suite_code import exits_refused, require_ran
 from enginegate.launch.this_rank import rank_and_size
@@ -79,6 +90,10 @@ def profile() -> Profile:
 
 def counts() -> Mapping[Count, int]:
     return _loaded().counts()
+
+
+def compare_text(reference: Path) -> TextComparison:
+    return _loaded().compare_text(reference)
 
 
 def iterations() -> list[Iteration]:

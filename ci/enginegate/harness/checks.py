@@ -10,6 +10,7 @@ from enginegate.gates import probes
 from enginegate.gates.probing import Probe
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
+from enginegate.harness.conversion import has_own_text, judge_conversion
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.plan.case import Case
@@ -28,6 +29,10 @@ class Check:
 
 def _probing(probe: Callable[[], Probe]) -> Judge:
     return lambda engine, reference: reference.judge(engine.run(probe()))
+
+
+def _conversion(engine: EngineHandle, reference: ReferenceHandle) -> Verdict:
+    return judge_conversion(engine)
 
 
 def _exported_scales(engine: EngineHandle, reference: ReferenceHandle) -> Verdict:
@@ -80,6 +85,7 @@ TRIGGER_CHECKS = tuple(Check(probe.__name__, _probing(probe)) for probe in probe
 """One for each probe that aims at a known kind of defect."""
 
 CHECKS = (
+    Check("conversion", _conversion, has_own_text),
     Check("exported_scales", _exported_scales, _quantized),
     Check("ragged_batch", _probing(probes.ragged_batch)),
     Check("quantization_quality", _quality, _quantized),

@@ -16,7 +16,7 @@ from enginegate.plan.schema import Model, Tier
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 from enginegate.plan.shards import Durations, split
-from enginegate.plan.suite import AUTO, Cell, Suite, is_native, read_catalogue, suite_names
+from enginegate.plan.suite import AUTO, Cell, Suite, is_native, read_catalogue, reference_of, suite_names
 
 T = TypeVar("T")
 _PLAIN = Settings()
@@ -211,6 +211,7 @@ class Planner:
             suite=suite.name,
             model_name=name,
             model=model,
+            reference=reference_of(model, self._models),
             shape=shape,
             settings=settings,
             tier=self._tier,

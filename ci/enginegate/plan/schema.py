@@ -91,6 +91,8 @@ class Model(Record):
     revision: Revision | None = None
     root_path: str | None = None
     """Where the model lies under LLM_MODELS_ROOT."""
+    reference: str | None = None
+    """The model that this one was converted from and should equal: a name in this file, a hub name or a folder."""
     shape: Shape | None = None
     """Lets the planner work without the model's config.json."""
     needs: Needs = NO_NEEDS

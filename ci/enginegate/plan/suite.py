@@ -62,8 +62,9 @@ def is_native(folder: Path) -> bool:
 
 
 def read_catalogue(folder: Path) -> dict[str, Model]:
-    """The models of models.yaml, with each `source` that names a folder made absolute."""
-    models = YamlFile.read(folder / "models.yaml").parse(Catalogue).models
+    """The models of models.yaml, with each `source` or `reference` that names a folder made absolute."""
+    file = YamlFile.read(folder / "models.yaml")
+    models = file.parse(Catalogue).models
 
     def anchored(source: str | None) -> str | None:
         if source and (source.startswith(".") or (folder / source).is_dir()):
@@ -73,7 +74,36 @@ def read_catalogue(folder: Path) -> dict[str, Model]:
     for name, model in models.items():
         adapters = tuple(adapter.model_copy(update={"source": anchored(adapter.source)}) for adapter in model.adapters)
         models[name] = model.model_copy(update={"source": anchored(model.source), "adapters": adapters})
+    for name, model in models.items():
+        if model.reference is not None:
+            listed = next((other for other in models if other.lower() == model.reference.lower()), None)
+            models[name] = model.model_copy(update={"reference": listed or anchored(model.reference)})
+            if mistake := _reference_mistake(models[name], models):
+                raise file.error(("models", name, "reference"), mistake)
     return models
+
+
+def reference_of(model: Model, models: Mapping[str, Model]) -> Model | None:
+    """The model that this one should equal, if it names one. `models` are those of `read_catalogue`."""
+    if model.reference is None:
+        return None
+    reference = models.get(model.reference) or Model(source=model.reference, trust_remote_code=model.trust_remote_code)
+    if "reference_dtype" in model.model_fields_set:
+        return reference.model_copy(update={"reference_dtype": model.reference_dtype})
+    return reference
+
+
+def _reference_mistake(model: Model, models: Mapping[str, Model]) -> str | None:
+    reference = reference_of(model, models)
+    assert reference and model.reference is not None
+    if model.reference not in models and "/" not in model.reference:
+        return f"{unknown('model', model.reference, models)} Or give a folder, or a hub name such as org/model."
+    origins = [(one.source, one.miniature, one.revision, one.root_path) for one in (model, reference)]
+    if origins[0] == origins[1]:
+        return "this is the model itself. Name the model that it was converted from, or leave the key out."
+    if reference.trust_remote_code != model.trust_remote_code:
+        return "one process loads both the model and its reference, so give both the same `trust_remote_code`."
+    return None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from enginegate.artifacts.references import check_references
 from enginegate.backends import BackendSpec, choose_backend, choose_line
 from enginegate.errors import InputError, unknown
 from enginegate.plan.machine import Machine, described_machine
@@ -41,6 +42,7 @@ def make_plan(options: PlanOptions, backend: BackendSpec, machine: Machine) -> P
         any_sm=options.any_sm,
     )
     plan = selection.whole()
+    check_references(plan.cases, options.suites_folder)
     if options.shard:
         plan = selection.shard(plan, *options.shard)
     if options.changed_since is not None:

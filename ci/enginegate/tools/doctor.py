@@ -136,7 +136,8 @@ def _fate(case: Case, backend: BackendSpec, machine: Machine) -> str:
 def _suites(options: PlanOptions, backend: BackendSpec, machine: Machine) -> Iterator[Diagnosis]:
     try:
         plan = make_plan(options, backend, machine)
-        absent = sorted({str(case.model.source) for case in plan.cases if not is_local(case.model)})
+        models = {model for case in plan.cases for model in (case.model, case.reference) if model}
+        absent = sorted({str(model.source) for model in models if not is_local(model)})
     except GateError as error:
         yield "suites", BROKEN, str(error)
         return

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from jinja2 import TemplateError
 
@@ -12,8 +13,19 @@ from enginegate.backends.openai.client import NoAnswer, RequestRefused
 from enginegate.backends.openai.dialects.base import MALFORMED, Dialect
 from enginegate.backends.openai.process import ServerProcess
 from enginegate.backends.openai.survey import without_refused
+from enginegate.backends.openai.text import ServerText
 from enginegate.backends.openai.turn import Turn, complete
-from enginegate.contract import WITHHELD, Completion, Count, Profile, RankReport, Request, Tokens, abilities_for
+from enginegate.contract import (
+    WITHHELD,
+    Completion,
+    Count,
+    Profile,
+    RankReport,
+    Request,
+    TextComparison,
+    Tokens,
+    abilities_for,
+)
 from enginegate.errors import EngineDied, InputError, ServerBusy, Unsupported
 
 _EXIT_SECONDS = 10.0
@@ -70,6 +82,12 @@ class ServerEngine(Engine):
     def counts(self) -> Mapping[Count, int]:
         with self._noticing_death():
             return self._dialect.counts()
+
+    def compare_text(self, reference: Path) -> TextComparison:
+        self._last_batch = ()
+        self._client.pacer.begin_batch()
+        with self._noticing_death():
+            return ServerText(self, self._dialect, reference).compare()
 
     def take_retries(self) -> list[str]:
         return self._client.pacer.take_retries()

@@ -23,10 +23,12 @@ from enginegate.contract import (
     ReferenceDevice,
     Request,
     Scorer,
+    TextComparison,
     Tokens,
 )
 from enginegate.errors import GpuFull, says_out_of_memory
 from enginegate.modeling import loading
+from enginegate.modeling.conversion.folders import compare_folders
 from enginegate.modeling.export import Export
 from enginegate.modeling.reference import audit
 from enginegate.modeling.reference.model import ReferenceModel, expected_bytes, fits
@@ -86,6 +88,11 @@ def encode(folder: Path, prompts: Sequence[Prompt]) -> list[Tokens]:
 
 def decode(folder: Path, sequences: Sequence[Tokens]) -> list[str]:
     return [loading.decode(_tokenizer(folder), tokens) for tokens in sequences]
+
+
+def compare_text(copy: Path, reference: Path) -> TextComparison:
+    """Whether a copy reads and ends text as its reference does. It loads no weights."""
+    return compare_folders(copy, reference)
 
 
 def score(reference_device: ReferenceDevice, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:

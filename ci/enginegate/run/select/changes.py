@@ -117,7 +117,7 @@ def _readers_of_inputs(cases: Sequence[Case]) -> list[tuple[Path, set[str]]]:
 
 def _inputs(case: Case) -> Iterator[str]:
     # The catalogue has made every folder absolute, which tells it from a hub name.
-    sources = (case.model.source or "", *(adapter.source for adapter in case.model.adapters))
+    sources = [model.source or "" for model in (case.model, case.reference, *case.model.adapters) if model]
     yield from (source for source in sources if source.startswith(os.sep))
     yield from (task.data for task in case.tasks if task.data not in NAMED_DATA)
     if case.prompts:

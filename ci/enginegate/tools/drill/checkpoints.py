@@ -32,7 +32,9 @@ def apply(source: Path, names: tuple[str, ...], out: Path) -> None:
     config = read_json(source / "config.json") if (source / "config.json").is_file() else {}
     for file in model_files(source):
         if file.suffix not in (".safetensors", ".bin") and not file.name.endswith(".index.json"):
-            shutil.copyfile(file, out / file.name)
+            target = out / file.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
     for name in names:
         EDITS[name](config, tensors)
     if config:

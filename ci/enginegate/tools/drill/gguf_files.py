@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from enginegate.artifacts.model_files import read_json
 from enginegate.errors import NotApplicable, SetupError
+from enginegate.modeling.conversion.generation import stated_settings
 from enginegate.modeling.loading import end_tokens, load_config
 
 FILE = "model.gguf"
@@ -45,11 +46,25 @@ def _convert(folder: Path, target: Path, half: bool) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(float(rope.get("rope_theta") or config["rope_theta"]))
     _add_tokenizer(writer, folder, config)
+    _add_sampling_defaults(writer, folder)
     _add_tensors(writer, folder, config, half)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_sampling_defaults(writer: Any, folder: Path) -> None:
+    adders = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for key, value in stated_settings(folder).items():
+        if key in adders:
+            adders[key](value)
 
 
 def _add_tensors(writer: Any, folder: Path, config: dict[str, Any], half: bool) -> None:

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 from enginegate.backends.openai.client import Client
 from enginegate.backends.openai.turn import TokenStep, Turn, Vocabulary
 from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Count, Gap, Profile, Request, Tokens
+from enginegate.errors import Unsupported
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 """What reading an answer of another shape raises."""
 OWN_TOKENIZER_UNTESTED = (
-    "texts and chats are sent as token ids, so the server's own tokenizer and chat template go untested"
+    "texts and chats are sent as token ids, so the server's own tokenizer and chat template go untested here"
 )
 
 
@@ -28,6 +29,8 @@ class Dialect(ABC):
     overridden: ClassVar[tuple[str, ...]] = (OWN_TOKENIZER_UNTESTED,)
     busy_words: ClassVar[tuple[str, ...]] = ()
     """What such a server says, under an ordinary error's status, when it has no room for one more request."""
+    reads_without_generating: ClassVar[bool] = False
+    """It has routes that only turn a text or a chat into tokens, so it can be asked about many."""
 
     def __init__(self, client: Client, card: Mapping[str, Any], vocabulary: Vocabulary) -> None:
         self.client = client
@@ -64,6 +67,38 @@ class Dialect(ABC):
     def tokenize(self, prompt: str | Chat) -> Tokens:
         """The tokens that the server reads in a text or a chat, or ours if it cannot be asked."""
         return self.vocabulary.encode(prompt)
+
+    # The conversion check asks the next six. Each raises Unsupported if such a server cannot show it.
+
+    def read_text(self, text: str) -> Tokens | int:
+        """The tokens that the server reads in a text, or else how many it counts."""
+        return self._count_prompt("/v1/completions", {"prompt": text})
+
+    def read_chat(self, body: Mapping[str, Any]) -> Tokens | int:
+        """The same for a chat, which is given as the fields of a request."""
+        return self._count_prompt("/v1/chat/completions", body)
+
+    def detokenize(self, tokens: Tokens) -> str:
+        raise Unsupported("it is not known to have a route for that")
+
+    def listed_end_tokens(self) -> tuple[set[int], set[int]]:
+        """The end tokens that the server says its model's files name, and all at which it stops."""
+        raise Unsupported("it lists none")
+
+    def sampling_defaults(self) -> Mapping[str, float]:
+        """What a request gets for each setting that it leaves out, under the names of generation_config.json."""
+        raise Unsupported("it does not show its defaults")
+
+    def gap_with_text(self, text: str) -> str | None:
+        """The known gap that may be why the server reads this text otherwise than the reference does."""
+        return None
+
+    def _count_prompt(self, path: str, body: Mapping[str, Any]) -> int:
+        answer = self.client.post(path, {"model": self.model, "max_tokens": 1, "temperature": 0.0, **body})
+        count = int(answer["usage"]["prompt_tokens"])
+        if not count:
+            raise Unsupported("it counts no tokens")
+        return count
 
     def max_length(self) -> int | None:
         """The most tokens that a prompt and its output may have together, if the server says."""

@@ -1,6 +1,7 @@
 """llama-server. Only its own /completion lists every token that it generated."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,10 +9,19 @@ from enginegate.backends.openai.client import RequestRefused
 from enginegate.backends.openai.dialects.base import Dialect, messages, standard_settings, token_ids
 from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import Ability, Chat, Request, Tokens
+from enginegate.errors import Unsupported
 
 _UNPARSED = ("Failed to parse input", "does not match the expected")
 """What the server says when its chat parser fails on an output."""
 _NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+_NO_JINJA = "requires --jinja"
+_SETTING_NAMES = {
+    "repetition_penalty": "repeat_penalty",
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+}
+"""llama-server's name for each setting of generation_config.json."""
+_NOT_NORMALIZED = "Known gap: llama.cpp does not bring a text into one Unicode form, as some tokenizers do first."
 
 
 class LlamaCpp(Dialect):
@@ -21,6 +31,7 @@ class LlamaCpp(Dialect):
     owner = "llamacpp"
     version_path = "/props"
     overridden = ()
+    reads_without_generating = True
     # By default its slots share one context, so requests that each fit may not fit together.
     busy_words = ("Context size has been exceeded",)
     lacks: ClassVar[Mapping[Ability, str]] = {
@@ -64,10 +75,39 @@ class LlamaCpp(Dialect):
         return False
 
     def tokenize(self, prompt: str | Chat) -> Tokens:
-        if isinstance(prompt, Chat):
-            prompt = self.client.post("/apply-template", {"model": self.model, "messages": messages(prompt)})["prompt"]
-        body = {"model": self.model, "content": prompt, "add_special": True, "parse_special": True}
+        return self.read_chat({"messages": messages(prompt)}) if isinstance(prompt, Chat) else self.read_text(prompt)
+
+    def read_text(self, text: str, marked: bool = True) -> Tokens:
+        body = {"model": self.model, "content": text, "add_special": marked, "parse_special": True}
         return token_ids(self.client.post("/tokenize", body)["tokens"])
+
+    def read_chat(self, body: Mapping[str, Any]) -> Tokens:
+        try:
+            prompt = self.client.post("/apply-template", {"model": self.model, **body})["prompt"]
+        except RequestRefused as error:
+            if _NO_JINJA in str(error):
+                raise Unsupported("chats with tools (llama-server takes them only with --jinja)") from None
+            raise
+        return self.read_text(prompt)
+
+    def detokenize(self, tokens: Tokens) -> str:
+        return str(self.client.post("/detokenize", {"model": self.model, "tokens": list(tokens)})["content"])
+
+    def listed_end_tokens(self) -> tuple[set[int], set[int]]:
+        """`ignore_eos` puts a bias on each end token, and the answer repeats the biases."""
+        prompt = list(self.vocabulary.encode("a"))
+        answer = self._complete({"model": self.model, "prompt": prompt, "n_predict": 1, "ignore_eos": True})
+        ends = {int(entry["token"]) for entry in answer["generation_settings"]["logit_bias"] if entry["bias"] is None}
+        if not ends:
+            raise Unsupported("it lists none")
+        return ends & set(self.read_text(self.about.get("eos_token", ""), marked=False)), ends
+
+    def sampling_defaults(self) -> Mapping[str, float]:
+        defaults = self.about["default_generation_settings"]["params"]
+        return {name: float(defaults[own]) for name, own in _SETTING_NAMES.items()}
+
+    def gap_with_text(self, text: str) -> str | None:
+        return None if unicodedata.is_normalized("NFKC", text) else _NOT_NORMALIZED
 
     def max_length(self) -> int | None:
         """One slot's context, less the position that the server keeps free."""

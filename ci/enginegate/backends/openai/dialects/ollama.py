@@ -60,6 +60,12 @@ class Ollama(Dialect):
             return self.vocabulary.encode(prompt)
         return self._read(prompt)
 
+    def read_text(self, text: str) -> Tokens:
+        return self._read(text)
+
+    def read_chat(self, body: Mapping[str, Any]) -> Tokens:
+        raise Unsupported("Ollama makes prompts by its Modelfile's template, which is not the model's")
+
     def max_length(self) -> int:
         return self._context
 

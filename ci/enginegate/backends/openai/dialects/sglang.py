@@ -22,7 +22,7 @@ class Sglang(Dialect):
     name = "SGLang"
     owner = "sglang"
     version_path = "/get_server_info"
-    overridden = ("chats are sent as token ids, so the server's own chat template goes untested",)
+    overridden = ("chats are sent as token ids, so the server's own chat template goes untested here",)
     lacks: ClassVar[Mapping[Ability, str]] = {
         "full scores": "SGLang reports log-probabilities after the temperature and any bias",
         "penalties": "SGLang's repetition penalty leaves out the prompt",
@@ -72,6 +72,9 @@ class Sglang(Dialect):
         body = {"text": prompt, "sampling_params": settings, "return_logprob": True, "logprob_start_len": 0}
         rows = self.client.post("/generate", body)["meta_info"]["input_token_logprobs"]
         return self._with_last_token([row[1] for row in rows], self.vocabulary.encode(prompt))
+
+    def read_text(self, text: str) -> Tokens:
+        return self.tokenize(text)
 
     def max_length(self) -> int | None:
         """The context, or the whole KV cache if that is smaller."""

@@ -43,6 +43,7 @@ class Vllm(Dialect):
     owner = "vllm"
     version_path = "/version"
     overridden = ()
+    reads_without_generating = True
     _holds_back_seeds = False
 
     def generate(self, prompt: Tokens, request: Request) -> Turn:
@@ -74,8 +75,16 @@ class Vllm(Dialect):
         )
 
     def tokenize(self, prompt: str | Chat) -> Tokens:
-        body = {"messages": messages(prompt)} if isinstance(prompt, Chat) else {"prompt": prompt}
+        return self.read_chat({"messages": messages(prompt)}) if isinstance(prompt, Chat) else self.read_text(prompt)
+
+    def read_text(self, text: str) -> Tokens:
+        return token_ids(self.client.post("/tokenize", {"model": self.model, "prompt": text})["tokens"])
+
+    def read_chat(self, body: Mapping[str, Any]) -> Tokens:
         return token_ids(self.client.post("/tokenize", {"model": self.model, **body})["tokens"])
+
+    def detokenize(self, tokens: Tokens) -> str:
+        return str(self.client.post("/detokenize", {"model": self.model, "tokens": list(tokens)})["prompt"])
 
     def spare(self) -> None:
         """Avoid every fault that the server does not rule out: a gateway can hide both its release and its metrics."""

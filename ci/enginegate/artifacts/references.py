@@ -1,0 +1,43 @@
+"""Checks the files of the models that others are compared with, before any work is done."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from enginegate.artifacts.model_files import exported_formats, read_json, tensor_header
+from enginegate.artifacts.sources import local_folder, locate, shape_of
+from enginegate.errors import InputError
+from enginegate.plan.case import Case
+from enginegate.plan.files import YamlFile
+from enginegate.plan.schema import Model
+
+_SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+
+
+def check_references(cases: Iterable[Case], suites: Path) -> None:
+    """Raise an InputError, with its line of models.yaml, for a reference that could not serve as one."""
+    references = {case.model_name: case.reference for case in cases if case.reference}
+    for name, reference in references.items():
+        try:
+            _check(reference)
+        except InputError as error:
+            raise YamlFile.read(suites / "models.yaml").error(("models", name, "reference"), str(error)) from None
+
+
+def _check(reference: Model) -> None:
+    """Of a model on the hub only config.json is fetched, and not even that if models.yaml gives its shape."""
+    is_here = local_folder(reference) is not None
+    if is_here or not reference.shape:
+        shape_of(reference)
+    if not is_here:
+        return
+    folder = locate(reference)
+    if any(exported_formats(folder)):
+        raise InputError(f"{folder} is quantized. Name the model that it was made from.")
+    if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
+        raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
+    for name in _SETTINGS_FILES:
+        if (folder / name).is_file():
+            read_json(folder / name)
+    for file in folder.glob("*.safetensors"):
+        tensor_header(file)

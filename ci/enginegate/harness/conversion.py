@@ -1,0 +1,56 @@
+"""The conversion check: does the model under test, or its server, read and end text as the reference does?"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from enginegate.contract import TextComparison
+from enginegate.errors import Unsupported
+from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness.engine import EngineHandle
+from enginegate.harness.remote import engine_worker, reference_worker
+from enginegate.plan.case import Case
+
+
+def has_own_text(case: Case) -> bool:
+    """Whether anything but the reference's own files turns the case's texts into tokens."""
+    return bool(case.reference or case.server or _engine_with_tokenizer(case))
+
+
+def judge_conversion(engine: EngineHandle) -> Verdict:
+    """Compare each folder with the reference's, which loads no engine, and then the server if there is one.
+
+    The first that differs ends the comparison, since the later ones are made from it.
+    """
+    findings = []
+    unreached: list[str] = []
+    for comparison in _comparisons(engine):
+        findings += [Finding.of(proof.gate, proof.problems, proof.summary) for proof in comparison.evidence]
+        unreached += comparison.unreached
+        if any(proof.problems for proof in comparison.evidence):
+            break
+    if not findings:
+        raise Unsupported(f"nothing could be compared: {'; '.join(unreached) or 'this backend uses no server'}")
+    if unreached:
+        figures = {"boundaries": len(unreached)}
+        findings.append(Finding("not reached", "passed", "; ".join(unreached), figures, tuple(unreached)))
+    return engine.context.conclude(findings)
+
+
+def _comparisons(engine: EngineHandle) -> Iterator[TextComparison]:
+    context = engine.context
+    case = context.case
+    source, reference = context.artifacts.resolve_models()
+    copies = (source if case.reference else None, _engine_with_tokenizer(case))
+    for folder in dict.fromkeys(filter(None, copies)):
+        yield context.ask_reference(reference_worker.compare_text, folder, reference)
+    if context.session.backend.uses_server:
+        yield engine.call(engine_worker.compare_text, reference)[0]
+
+
+def _engine_with_tokenizer(case: Case) -> Path | None:
+    """A prebuilt engine's folder, if it is a checkpoint that brings a tokenizer. A compiled one takes the model's."""
+    if case.engine is None:
+        return None
+    folder = Path(case.engine)
+    is_checkpoint = any(folder.glob("model*.safetensors"))
+    return folder if is_checkpoint and (folder / "tokenizer_config.json").is_file() else None
