@@ -4,6 +4,7 @@ Each decodes a real model, and refuses a field that its original does not define
 vLLM to the real server.
 """
 
+import copy
 import json
 import threading
 from dataclasses import dataclass, field
@@ -63,6 +64,27 @@ class Mock(ThreadingHTTPServer):
 
     def health(self, _):
         return ""
+
+    def read(self, body):
+        """The tokens of a request's text or chat."""
+        if "messages" not in body:
+            return self.tokenizer.encode(body["prompt"])
+        if not self.tokenizer.chat_template:
+            raise Refusal(400, "the tokenizer defines no chat template")
+        messages = copy.deepcopy(body["messages"])
+        for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+            call["arguments"] = json.loads(call["arguments"])
+        options = {"tools": body.get("tools"), "add_generation_prompt": body.get("add_generation_prompt", True)}
+        options |= body.get("chat_template_kwargs", {})
+        text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def counted(self, body):
+        """Of the answer to a text or a chat, only its `usage`."""
+        only(body, {"model", "prompt", "messages", "max_tokens", "temperature"})
+        return {"usage": {"prompt_tokens": len(self.read(body))}}
+
+    v1_chat_completions = counted
 
     def die(self):
         """From a route: close the port, as a server that has crashed does."""
@@ -125,6 +147,8 @@ class Mock(ThreadingHTTPServer):
 
 class Generic(Mock):
     def v1_completions(self, body):
+        if isinstance(body["prompt"], str):
+            return self.counted(body)
         if body["logprobs"] > 5:
             raise Refusal(400, "logprobs must be at most 5")
         done = self.completion(body, SAMPLING)
@@ -188,10 +212,10 @@ class Vllm(Mock):
         self.cached.update(prefixes)
 
     def tokenize(self, body):
-        if "messages" in body:
-            text = self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True, tokenize=False)
-            return {"tokens": self.tokenizer.encode(text, add_special_tokens=False)}
-        return {"tokens": self.tokenizer.encode(body["prompt"])}
+        return {"tokens": self.read(body)}
+
+    def detokenize(self, body):
+        return {"prompt": self.tokenizer.decode(body["tokens"])}
 
     def v1_completions(self, body):
         self.validate(body)
@@ -215,6 +239,8 @@ class Trtllm13(Mock):
         return {"version": self.release}
 
     def v1_completions(self, body):
+        if isinstance(body["prompt"], str):
+            return self.counted(body)
         # The bias is a vector as long as the tokenizer's base vocabulary, which leaves out added tokens.
         if any(int(token) >= self.tokenizer.vocab_size for token in body.get("logit_bias", ())):
             raise Refusal(400, "a token of logit_bias is out of the vocabulary's range")

@@ -139,7 +139,7 @@ def test_check_exits_3_and_leaves_a_busy_server_alone(serve, llama, command):
         Proxy, serve(Vllm, llama).url, lambda path, number: (429, {"Retry-After": 900}) if number > 20 else None
     )
     done = command("check", llama, "--backend", "openai", "--url", proxy.url, "--concurrency", 1, "--tier", "smoke")
-    first, *later = (case["message"] for case in done.summary["cases"])
+    first, *later = (case["message"] for case in done.summary["cases"] if case["outcome"] != "passed")
     assert (done.returncode, done.summary["counts"]["failed"], proxy.completions) == (3, 0, 21)
     assert "shed load with HTTP 429" in first and all(message.startswith("not run") for message in later)
-    assert "--concurrency 1" in done.summary["cases"][0]["repeat"]
+    assert "--concurrency 1" in done.summary["cases"][-1]["repeat"]

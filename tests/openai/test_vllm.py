@@ -27,7 +27,7 @@ TESTS = """
 def check(command, model, url, *flags):
     done = command("check", model, "--backend", "openai", "--url", url, *flags)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.summary["counts"]["passed"] == done.summary["counts"]["tests"] == 9
+    assert done.summary["counts"]["passed"] == done.summary["counts"]["tests"] == 10
     done.found = {found["gate"]: found["summary"] for case in done.summary["cases"] for found in case["findings"]}
     return done
 

@@ -52,6 +52,22 @@ def test_a_change_selects_the_cases_that_it_can_affect(repository, changed, file
     assert changed() == expected
 
 
+def test_a_change_to_a_reference_selects_the_cases_of_its_copy(repository, changed):
+    weights = '{"w": {"data_offsets": [0, 0]}}'
+    config = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 64}
+    original = {
+        "original/config.json": json.dumps(config | {"intermediate_size": 64, "vocab_size": 64}),
+        "original/model.safetensors": chr(len(weights)) + "\0" * 7 + weights,
+        "original/tokenizer.json": "{}",
+    }
+    named = MODELS.replace("mixtral", "mixtral, reference: ../original")
+    base = repository.commit(original | {"suites/models.yaml": named})
+    repository.write({"original/tokenizer.json": "{ }"})
+    assert changed(base) == {MOE}
+    repository.write({"original/tokenizer.json": "{}", "suites/models.yaml": MODELS})
+    assert changed(base) == {MOE}
+
+
 def test_what_the_target_branch_gained_since_is_no_change(repository, changed):
     repository.git("switch", "--quiet", "main")
     repository.commit({"noxfile.py": ""})

@@ -92,8 +92,9 @@ def counts() -> Mapping[Count, int]:
     return _loaded().counts()
 
 
-def compare_text(reference: Path) -> TextComparison:
-    return _loaded().compare_text(reference)
+def compare_text(reference: Path) -> tuple[TextComparison, list[str]]:
+    """Like `generate`, it also gives the retries."""
+    return _loaded().compare_text(reference), _loaded().take_retries()
 
 
 def iterations() -> list[Iteration]:

@@ -44,7 +44,9 @@ def _comparisons(engine: EngineHandle) -> Iterator[TextComparison]:
     for folder in dict.fromkeys(filter(None, copies)):
         yield context.ask_reference(reference_worker.compare_text, folder, reference)
     if context.session.backend.uses_server:
-        yield engine.call(engine_worker.compare_text, reference)[0]
+        comparison, retries = engine.call(engine_worker.compare_text, reference)[0]
+        context.session.pool.incidents.retried += retries
+        yield comparison
 
 
 def _engine_with_tokenizer(case: Case) -> Path | None:

@@ -217,7 +217,7 @@ class ServerText:
                 request = Request(prompt, 2, ignore_eos=False, logit_bias=((token, _FORCING_BIAS),))
                 for output in self._engine.generate([request])[0].outputs:
                     if output.tokens[:1] == (token,):
-                        stops[token] = len(output.tokens) == 1
+                        stops[token] = output.finish_reason == "stop" and output.tokens.count(token) == 1
         if not stops:
             raise Unsupported("a logit bias brought none about")
         return stops

@@ -62,7 +62,8 @@ class Conversation:
         return " ".join(parts)
 
     def __len__(self) -> int:
-        return len(str(self))
+        """How many things it holds."""
+        return len(self.messages) + len(self.tools) + len(self.switches)
 
 
 def _turn(role: str, content: Any, **fields: Any) -> Message:
