@@ -1,18 +1,23 @@
 """The nox sessions of every pipeline: one for each folder in suites/, the merged report, and `docker-smoke`.
 
 nox imports this before any of enginegate's dependencies is installed, so what it imports of ours must need nothing but
-the standard library.
+the standard library. The one exception is the reader of suite files, for which `_provide_yaml` fetches PyYAML.
 """
 
+import contextlib
+import importlib.util
 import os
 import re
 import shutil
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import nox
 
+from enginegate.errors import InputError
 from enginegate.launch.process.signals import PARENT_VARIABLE, follow_parent
 
 PINS = Path("ci/constraints.txt")
@@ -24,8 +29,8 @@ TRTLLM_LIMITS = (
     "pyarrow<26",  # later ones do not declare that they need numpy 2, and fail to import beside 1.2's numpy 1
 )
 _SUITE_REPORTS = Path("reports/suites")
-_ONLY_WHEN_NAMED = rb"""(?mi)^(kind: *native|only[-_]when[-_]named *: *["']?(true|yes|on|1)\b)"""
-"""Finds, with no YAML parser, a suite file whose suite a plain `nox` leaves out."""
+_SUITES = Path("suites")
+_YAML_FOLDER = Path(".nox/.pyyaml")
 _MAKE_VARIABLE = "ENGINEGATE_MAKE"
 """The Makefile sets this to make's pid."""
 _INTERRUPT_SECONDS = 20
@@ -45,7 +50,8 @@ class Pipeline:
         self._dockerfile = dockerfile
         self._trtllm = os.environ.get("ENGINEGATE_TRTLLM", "")
         """A release of TensorRT-LLM, or a wheel of it, for the suites to install."""
-        self._suites: list[str] = []
+        self._suites: dict[str, object] = {}
+        """The session that each suite was given."""
         self._ran: set[str] = set()
         self._on_request: set[str] = set()
         """These run only when they are named."""
@@ -53,9 +59,13 @@ class Pipeline:
             nox.options.envdir = ".nox/trtllm"
         # A killed make takes nox with it, and enginegate in turn follows nox.
         follow_parent(_MAKE_VARIABLE)
-        for path in sorted(Path("suites").glob("*/suite.yaml")):
-            on_request = bool(re.search(_ONLY_WHEN_NAMED, path.read_bytes()))
-            self._define_suite(path.parent.name, on_request)
+        try:
+            suites = _read_suites()
+        except InputError as error:
+            _remove_reports(_SUITE_REPORTS.parent)
+            raise SystemExit(f"enginegate: {error}") from None
+        for name, on_request in suites.items():
+            self._define_suite(name, on_request)
         self._define_report()
         self._define_docker_smoke()
 
@@ -63,11 +73,9 @@ class Pipeline:
         """Install enginegate and some pinned groups. Under --no-venv the environment is taken as it is."""
         if session.venv_backend == "none":
             return
-        # uv ignores pip's settings, so a local wheel folder has to be passed on.
-        links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
         # With --exact, a reused environment loses the packages that its group has dropped.
         chosen = [f"--group={name}" for name in groups]
-        session.install("--exact", f"--constraint={pins}", *links, self._package, *chosen)
+        session.install("--exact", f"--constraint={pins}", *_wheel_folders(), self._package, *chosen)
 
     def enginegate(self, session: nox.Session, *arguments: str) -> None:
         """Run the `enginegate` command in the session's environment."""
@@ -82,6 +90,7 @@ class Pipeline:
 
     def _define_suite(self, name: str, on_request: bool) -> None:
         def run(session: nox.Session) -> None:
+            self._require_own_sessions(session)
             self._ran.add(name)
             out = _SUITE_REPORTS / name
             if not any(argument.startswith("--out") for argument in session.posargs):
@@ -94,12 +103,22 @@ class Pipeline:
                 self.install(session, *self._groups_for(name, session.posargs))
             self.enginegate(session, "run", name, "--out", str(out), *session.posargs)
 
-        self._suites.append(name)
         if on_request:
             self._on_request.add(name)
         run.__doc__ = f"Build, run and judge the {name} suite."
         tags = [] if on_request else ["suites"]
         nox.session(name=name, python=self._trtllm_python(), default=not on_request, tags=tags)(run)
+        self._suites[name] = nox.registry.get().get(name)
+
+    def _require_own_sessions(self, session: nox.Session) -> None:
+        """A session that the noxfile defines later replaces the suite of its name, which would then never run."""
+        from enginegate.plan.listing import name_is_taken
+
+        defined = nox.registry.get()
+        for name, own in self._suites.items():
+            if defined.get(name) is not own:
+                _remove_reports(_SUITE_REPORTS.parent)
+                session.error(str(name_is_taken(_SUITES / name)))
 
     def _groups_for(self, suite: str, arguments: Sequence[str]) -> list[str]:
         """The suite's dependency group, and the one named like the chosen backend if there is one."""
@@ -114,6 +133,7 @@ class Pipeline:
         @nox.session
         def report(session: nox.Session) -> None:
             """Merge the suites' latest reports into reports/."""
+            self._require_own_sessions(session)
             _remove_reports(_SUITE_REPORTS.parent)
             # A plain `nox` has not run the suites that must be named, so their earlier reports are no part of it.
             stale = (self._on_request - self._ran) if self._ran else set()
@@ -169,6 +189,43 @@ def scratch_file(session: nox.Session, name: str, rows: Sequence[str]) -> Path:
     path = session.cache_dir / f"{session.name}-{name}"
     path.write_text("\n".join(rows))
     return path
+
+
+def _read_suites() -> dict[str, bool]:
+    """Each suite's name, and whether it runs only when it is named."""
+    _provide_yaml()
+    from enginegate.plan.listing import only_when_named, suite_names
+
+    suites = dict.fromkeys(suite_names(_SUITES), False)
+    for name in suites:
+        with contextlib.suppress(InputError):  # its own session reports that, and the other suites still run
+            suites[name] = only_when_named(_SUITES / name)
+    return suites
+
+
+def _provide_yaml() -> None:
+    """Make PyYAML importable. The environment that make or pipx gives nox has none, so uv fetches it, once."""
+    if importlib.util.find_spec("yaml"):
+        return
+    if not _YAML_FOLDER.is_dir():
+        _YAML_FOLDER.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_YAML_FOLDER.parent) as scratch:
+            fetched = Path(scratch, "fetched")
+            options = ["--quiet", f"--python={sys.executable}", f"--target={fetched}", *_wheel_folders()]
+            if PINS.is_file():
+                options.append(f"--constraint={PINS}")
+            try:
+                subprocess.run([nox.virtualenv.UV, "pip", "install", *options, "pyyaml"], check=True)
+            except (OSError, subprocess.CalledProcessError):
+                raise InputError("uv could not fetch PyYAML, which reads the suites. Install it beside nox.") from None
+            with contextlib.suppress(OSError):  # another nox was quicker
+                fetched.rename(_YAML_FOLDER)
+    sys.path.append(str(_YAML_FOLDER.resolve()))
+
+
+def _wheel_folders() -> list[str]:
+    """uv ignores pip's settings, so a local wheel folder has to be passed on."""
+    return [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
 
 
 def _run_module(session: nox.Session, *arguments: str) -> None:

@@ -81,3 +81,84 @@ def test_cnn_dailymail_from_the_models_root_takes_20_of_the_latest_versions_test
     monkeypatch.setenv("LLM_MODELS_ROOT", str(tmp_path))
     examples = examples_of(Task(kind="summarization", data="cnn_dailymail"))
     assert [example.prompt for example in examples] == [f"3.0.0 test {n}" for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (
+            "a.tsv",
+            'question\tanswer\n"To be?\tHamlet\nWhere?\tRome\nA 5" nail?\tsteel\n',
+            "a.tsv:2: a cell opens",
+        ),
+        ("a.tsv", 'question\tanswer\n"To be" is from?\tHamlet\n', "a.tsv:2: a cell opens with a quote"),
+        ("a.tsv", 'question\tanswer\n"To be\tHamlet\nWhere?\tRome\nA nail of 5"\tsteel\n', "one row of 3 lines"),
+        ("a.csv", 'prompt,answer\n"He said \\"no\\" twice",b\n', "a.csv:2: a cell opens with a quote"),
+        ("a.csv", "article,question,answer\nIt is in Italy.,Where?,Italy\n", "a.csv:2: 'question' may hold a part"),
+        ("a.csv", "Context,question,answer\nIt is in Italy.,Where?,Italy\n", "'context' may hold a part"),
+        ("a.csv", "question,A,B,answer\nWhere?,Italy,Spain,A\n", "'a' may hold a part"),
+        ("a.jsonl", '{"instruction": "Translate", "input": "Hi", "output": "Salut"}', "'instruction' may hold"),
+        ("a.jsonl", '{"question": "Which?", "choices": {"text": ["x", "y"]}, "answer": "x"}', "'choices' may hold"),
+        ("a.jsonl", '{"system_prompt": "Be brief", "prompt": "Hi", "answer": "x"}', "'system_prompt' may hold"),
+        ("a.csv", "text,summary,target\na,b,c\n", "both 'summary' and 'target' may be the answer"),
+        ("a.csv", "prompt,answer,\nRain, then sun,Mixed\n", "a.csv:2: more cells than the header"),
+        ("a.csv", "prompt,answer,notes\na,b,\nRain, then sun,Mixed,\n", "a.csv:3: more cells than the header"),
+        ("a.jsonl", '{"prompt": "a", "answer": NaN}', "'answer' should be text, but is NaN"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read_examples(saved(tmp_path, name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"system": "Be brief", "messages": [{"role": "user", "content": "Hi"}]}', "'system' may hold"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "content": "x", "tool_calls": [1]}]}', "has 'tool_calls'"),
+        ("a.jsonl.txt", '{"prompt": "One"}\n{"prompt": "Two"}', "not plain text"),
+        ("a.tab", "id\tprompt\n1\tOne", "not plain text"),
+        ("a.yaml", "- One\n- Two", "not plain text"),
+    ],
+)
+def test_prompts_that_would_be_sent_in_part_or_with_their_markup_are_refused(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read_prompts(saved(tmp_path, name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompt"),
+    [
+        ("a.jsonl", '{"prompt": "Add: 1 + 0.1", "instruction": "Add", "input": "", "answer": 1.10}', "Add: 1 + 0.1"),
+        ("a.tsv", 'question\tanswer\nA 5" nail, or "two"?\t1.10\n', 'A 5" nail, or "two"?'),
+        ("a.tsv", 'question\tanswer\n"if a:\n\tb(""c"")" \t1.10\n', 'if a:\n\tb("c")'),
+        ("a.csv", ",prompt,answer,notes\n0,a,1.10,fine,\n", "a"),
+    ],
+)
+def test_what_has_one_reading_is_read_as_typed(tmp_path, name, text, prompt):
+    assert read_examples(saved(tmp_path, name, text)) == [Example(prompt, "1.10")]
+
+
+def split_of(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"prompt,answer\n{name},a")
+    return [example.prompt for example in examples_of(Task(kind="exact_match", data=str(folder)))]
+
+
+def test_every_part_of_a_split_is_read_in_order(tmp_path):
+    parts = ["2.10/test-2.csv", "2.10/test-10.csv"]
+    assert split_of(tmp_path, *parts, "2.9/test-1.csv", "2.10/train-1.csv", ".cache/test-3.csv") == parts
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["test-00000-of-00003.csv", "test-00002-of-00003.csv"], "one of 3 parts, but its folder has 2"),
+        (["test.csv", "test_hard.csv"], "more than one test split: test.csv, test_hard.csv"),
+        (["algebra/test.csv", "biology/test.csv"], "more than one test split"),
+    ],
+)
+def test_a_split_that_is_not_whole_or_not_one_is_refused(tmp_path, names, message):
+    with pytest.raises(InputError, match=message):
+        split_of(tmp_path, *names)

@@ -3,6 +3,7 @@ import pytest
 from enginegate.errors import InputError
 from enginegate.plan.files import YamlFile, read_text
 from enginegate.plan.suite import Suite, read_catalogue
+from enginegate.run.select.runners import CiFile
 
 CLEAN = "smoke:\n  - {model: tiny, dtype: float16}\n"
 
@@ -130,3 +131,28 @@ def test_no_encoding_is_guessed(tmp_path, saved, message):
     (tmp_path / "a.txt").write_bytes(saved)
     with pytest.raises(InputError, match=message):
         read_text(tmp_path / "a.txt", 100)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"One\rTwo\r\xe9",
+        b"One\rTwo\r\0",
+        "\ufeff\u0a0a\u010a\r\nTwo\n\ud800x".encode("utf-16-le", "surrogatepass"),
+    ],
+    ids=["cr", "nul", "utf-16"],
+)
+def test_the_line_of_a_bad_character_is_counted_in_text_and_not_in_bytes(tmp_path, saved):
+    (tmp_path / "a.txt").write_bytes(saved)
+    with pytest.raises(InputError, match=r"a\.txt:3: "):
+        read_text(tmp_path / "a.txt", 100)
+
+
+def test_no_break_spaces_stay_in_quotes_and_in_blocks_of_text(tmp_path):
+    (tmp_path / "a.yaml").write_text("é:~'1~kg'\nb:\n~~- \"~x~\"\nc: |\n~~2~kg\nd:~e".replace("~", "\xa0"), "utf-8")
+    assert YamlFile.read(tmp_path / "a.yaml").data == {"é": "1\xa0kg", "b": ["\xa0x\xa0"], "c": "2\xa0kg\n", "d": "e"}
+
+
+def test_a_variable_with_no_value_is_empty(tmp_path):
+    (tmp_path / "ci.yaml").write_text("cpu:\n  env:\n    UV_TORCH_BACKEND:\n")
+    assert CiFile.read(tmp_path).cpu.env == {"UV_TORCH_BACKEND": ""}

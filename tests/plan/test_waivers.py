@@ -1,3 +1,5 @@
+import itertools
+import json
 from datetime import date
 
 import pytest
@@ -5,9 +7,10 @@ import pytest
 from enginegate.artifacts.sources import shape_of
 from enginegate.errors import InputError
 from enginegate.plan.machine import described_machine
+from enginegate.plan.settings import Settings
 from enginegate.plan.suite import suites_folder
-from enginegate.run.waivers.applying import unmatched
 from enginegate.run.waivers.file import Waiver, WaiverIndex, names_of, read_waivers
+from enginegate.run.waivers.unmatched import unmatched
 
 MARCH = date(2027, 3, 31)
 
@@ -111,3 +114,89 @@ def test_every_shipped_waiver_matches_and_says_why():
     waivers = read_waivers(folder / "waives.txt")
     assert unmatched(waivers, folder, shape_of) == []
     assert all(waiver.reason and waiver.until for waiver in waivers)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "(bug 1, until 31 Mar 2027)",
+        "(until March 31st, 2027)",
+        "(UNTIL 20270331)",
+        "UNTIL 20270331",
+        "UNTIL 31-Mar-2027",
+        "(expires on 2027-03-31T12:00Z)",
+        "(expiry date: 2027.03.31)",
+        "(valid through 2027-03-31)",
+        "(remove after 31 of March 2027)",
+        "(till 2027-03-31, or until 2999-01-01)",
+        "(bug 1) # until 2027-03-31",
+    ],
+)
+def test_an_expiry_with_one_reading_is_understood(read, tail):
+    assert read(f"a XFAIL {tail}")[0].until == MARCH
+
+
+@pytest.mark.parametrize(
+    "when",
+    [
+        *("until 2020-01", "until Jan 2020", "until 2020", "until 1/2/20", "until 01/2020", "until the end of March"),
+        *("until Q3", "until next week", "expires in 30 days", "until Friday", "deadline 1.2.2020", "until 200101"),
+        *("until 2020\u201301\u201301", "until the fix of 2020-01-01", "until 20201301", "until 1 Jan"),
+        *("ends 2020-01", "fix by Jan 2020"),
+    ],
+)
+def test_any_other_expiry_is_refused(read, when):
+    with pytest.raises(InputError, match=r"waives\.txt:1: .*not a date as YYYY-MM-DD"):
+        read(f"a XFAIL (bug 1, {when})")
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        *("until 1.3 is out", "until bug 5123456 is fixed", "until fixed, filed 2020-01-01", "fine until 2048 tokens"),
+        *(
+            "broken since 2020-01-01",
+            "due to the 2020-01-01 build",
+            "until Marlin works",
+            "the stream ends in 1-2 tokens",
+            "falls through, may hang",
+            "https://a.invalid/?exp=2020",
+        ),
+    ],
+)
+def test_a_reason_may_speak_of_other_numbers_and_days(read, reason):
+    assert read(f"a XFAIL ({reason})")[0].until is None
+
+
+def test_waivers_do_not_make_a_smoke_plan_expand_the_nightly_matrix(cli, suites, monkeypatch):
+    axes = {"beams": [*range(1, 21)], "lora": [*range(20)], "max_batch_size": [*range(1, 21)]}
+    folder = suites(f"smoke: [{{model: tiny}}]\nmatrices: [{{models: [tiny, moe], axes: {axes}}}]", "def test_a(): ...")
+    (folder / "waives.txt").write_text("*-beams21*\ndemo-moe-*-beams20-lora19-max_batch_size20\n*::test_a[*-lora20]")
+    made = []
+    label = Settings.label
+    monkeypatch.setattr(Settings, "label", lambda settings: made.append(settings) or label(settings))
+    notes = [line for line in cli("plan", "--suites", folder).stdout.splitlines() if "unmatched" in line]
+    assert [note.split()[-1] for note in notes] == ["*-beams21*", "*::test_a[*-lora20]"]
+    assert len(made) < 500
+
+
+def test_the_search_agrees_with_the_whole_nightly_plan(read, suites, cli):
+    folder = suites(
+        """
+        smoke: [{model: moe, kv_cache: fp8, block_reuse: false}]
+        matrices:
+          - models: [tiny, moe]
+            axes: {dtype: [fp16, bf16], attention: [fused, eager], beams: [1, 2, 12], tp: [1, 2, 3]}
+            exclude: [{model: moe, beams: 12}]
+        rules: [{when: {dtype: bf16}, set: {attention: fused, prefill_chunk: 8}}]
+        """,
+        "def test_a(engine): ...",
+    )
+    ids = [row["id"] for row in json.loads(cli("plan", "--suites", folder, "--tier=nightly", "--json").stdout)]
+    parts = sorted({part for name in ids for part in name.split("-")} | {"tp3", "FP16", "beams?"})
+    patterns = [form.format(*pair) for pair in itertools.permutations(parts, 2) for form in ("*{}-{}", "*-{}*{}*")]
+    waivers = read("\n".join([*ids, *patterns]))
+    names = [name for case in ids for name in names_of("demo", "test_demo.py", "test_a", case)]
+    matching = set(WaiverIndex(waivers).matching(names))
+    assert len(ids) < len(matching) < len(waivers)
+    assert unmatched(waivers, folder, shape_of) == [waiver for waiver in waivers if waiver not in matching]

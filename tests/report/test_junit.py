@@ -5,7 +5,7 @@ from pathlib import Path
 import junitparser
 import pytest
 
-from enginegate.report import junit
+from enginegate.report import xml_file
 from enginegate.report.junit import FACTS_MARK, read_junit
 from enginegate.report.results import OUTCOMES
 
@@ -58,6 +58,24 @@ QUIRKS = {
     "an error on the root": (f"<testsuites><error/>{suite(PASS)}</testsuites>", 1, (1, 0, 1, 0)),
     "a failure in a header alone": (suite("", 'tests="6" failures="1"'), 1, (0, 0, 1, 0)),
     "a failure in the root's header": (f'<testsuites failures="1">{suite(PASS)}</testsuites>', 1, (1, 0, 1, 0)),
+    "failures in attributes": (
+        suite("".join(case("", a) for a in ('status="failed"', 'status="run" result="FAIL"', 'success="False"'))),
+        1,
+        (0, 3, 0, 0),
+    ),
+    "errors in attributes": (suite(case("", 'status="Timed-Out"') + case("", 'result="error"')), 1, (0, 0, 2, 0)),
+    "a status that nobody knows": (suite(case("", 'status="purple"')), 1, (0, 0, 1, 0)),
+    "skips and passes in attributes": (suite(case("", 'status="SKIPPED"') + case("", 'status="OK"')), 0, (1, 0, 0, 1)),
+    "skipped but failed": (suite(case("<skipped/>", 'status="failed"')), 1, (0, 1, 0, 0)),
+    "a count on a case": (suite(case("", 'failures="1"') + case("<errors/>", 'failures="0"')), 1, (1, 1, 0, 0)),
+    "other elements": (
+        suite(case("<Failure/>") + case("<failed/>") + case("<status>FAILED</status>") + case("<rerunFailure/>")),
+        1,
+        (0, 4, 0, 0),
+    ),
+    "a namespace": (suite(case('<failure xmlns="urn:a"/>')), 1, (0, 1, 0, 0)),
+    "another name for a header's count": (suite(PASS, 'failed="1"'), 1, (1, 0, 1, 0)),
+    "a failed suite": (suite(PASS, 'status="FAILED"'), 1, (1, 0, 1, 0)),
     "cut off": (suite(PASS)[:-5], 1, (0, 0, 1, 0)),
     "an empty file": ("", 1, (0, 0, 1, 0)),
     "another format": ("<coverage/>", 1, (0, 0, 1, 0)),
@@ -117,7 +135,7 @@ ENTITY = '<!DOCTYPE testsuite [<!ENTITY a "text"><!ENTITY b "&a;&a;">]>' + suite
         (lambda: f"<!--{' ' * 2**20}-->{ENTITY}", "no root element in its first megabyte"),
         (lambda: suite(case("", 'name="&b;"')), "undefined entity"),
         (lambda: "<testsuite>" * 5000 + "</testsuite>" * 5000, "more than 64 levels"),
-        (lambda: suite("<a/>" * junit.MAX_TAGS), "more than 2,000,000 tags"),
+        (lambda: suite("<a/>" * xml_file.MAX_TAGS), "more than 2,000,000 tags"),
     ],
 )
 def test_files_past_a_limit_are_errors(read, xml, words):
@@ -127,7 +145,7 @@ def test_files_past_a_limit_are_errors(read, xml, words):
 
 def test_an_oversized_file_is_an_error(tmp_path):
     with (tmp_path / "in.xml").open("wb") as file:
-        file.truncate(junit.MAX_BYTES + 1)
+        file.truncate(xml_file.MAX_BYTES + 1)
     assert "larger than 128 MB" in read_junit(tmp_path / "in.xml")[0].message
 
 
@@ -146,3 +164,37 @@ def test_damaged_facts_change_no_verdict(report, facts):
     done = report("in.xml")
     assert (done.returncode, done.summary["cases"][0]["outcome"]) == (1, "failed")
     json.loads(Path("reports/summary.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("xml", "message"),
+    [
+        (suite(case("<failure>\x1b[31mred</failure>")), r"\x1b[31mred"),
+        (suite(case("<failure>&#27;[31m&#10;red</failure>")), "&#27;[31m\nred"),
+        (suite(case("<failure>caf\xe9</failure>")).encode("latin-1"), r"caf\xe9"),
+        ('\n<?xml version="1.0"?>' + suite(case("<failure>why</failure>")), "why"),
+        (
+            ('<?xml version="1.0" encoding="Shift_JIS"?>' + suite(case("<failure>失敗</failure>"))).encode("sjis"),
+            "失敗",
+        ),
+    ],
+    ids=["escape", "its reference", "stray byte", "blank line", "shift-jis"],
+)
+def test_what_producers_get_wrong_is_read_all_the_same(read, xml, message):
+    assert [(result.outcome, result.message) for result in read(xml)] == [("failed", message)]
+
+
+@pytest.mark.parametrize(
+    ("xml", "words"),
+    [
+        (suite(PASS)[:-5], "may have been cut off"),
+        (suite(case("<failure>a & b</failure>")), "is not well-formed XML"),
+        (suite(PASS) * 2, "is not well-formed XML: junk after document element"),
+        ('<?xml version="1.0" encoding="nonesuch"?>' + suite(PASS), "the encoding nonesuch"),
+        ('\n<?xml version="1.0"?>' + ENTITY, "has a DOCTYPE"),
+    ],
+)
+def test_a_file_that_cannot_be_read_gets_its_true_cause(read, xml, words):
+    (result,) = read(xml)
+    assert words in result.message
+    assert ("cut off" in result.message) == ("cut off" in words)

@@ -1,5 +1,8 @@
 import base64
+import difflib
 import json
+import textwrap
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -87,3 +90,62 @@ def test_a_real_run_leaves_no_secret_anywhere(monkeypatch, command, suites, tmp_
     assert done.summary["runs"][0]["command"][-2:] == ["-k", MASK]
     assert [file for file, text in files.items() if SECRET in text] == []
     assert SECRET not in done.stdout + done.stderr
+
+
+TOKEN = "hf_Qm7ZxT2bLw9RkVd4NcY8sHjE3uPa6GfB5oXi"
+PHRASE = "correct-horse-battery-staple-again"
+
+
+def shows_a_part(secret, text):
+    letters, shown = ("".join(filter(str.isalnum, one)) for one in (secret, text))
+    return any(letters[start : start + 8] in shown for start in range(len(letters) - 7))
+
+
+@pytest.mark.parametrize("secret", [TOKEN, PHRASE])
+@pytest.mark.parametrize(
+    "mangle",
+    [
+        lambda text: f"assert '{text[:12]}...{text[-13:]}' == ''",
+        lambda text: f"é {text[:20]}",
+        lambda text: "\nE     ".join(textwrap.wrap(text, 5)),
+        lambda text: repr("\n".join(textwrap.wrap(text, 7))),
+        lambda text: "\x1b[0m".join(textwrap.wrap(text, 6)),
+        lambda text: str(list(text)),
+        lambda text: "\n".join(difflib.ndiff([text[:-1]], [f"{text[:17]}!{text[18:]}"])),
+    ],
+    ids=["pytest", "cut", "wrapped", "escaped", "coloured", "split", "diff"],
+)
+def test_no_part_of_a_secret_is_left_in_a_text_a_fact_or_a_log(monkeypatch, tmp_path, secret, mangle):
+    monkeypatch.setenv("HF_TOKEN", secret)
+    text = mangle(secret)
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/a.log").write_text(text)
+    write_report([replace(problem("s", "t", text), facts={"retries": [text]})], tmp_path)
+    (case,) = json.loads((tmp_path / "summary.json").read_text())["cases"]
+    assert MASK in case["message"] and case["retries"] == [redact(text)] != [text]
+    log = (tmp_path / "logs/a.log").read_text()
+    assert "*" in log and not shows_a_part(secret, case["message"] + log)
+
+
+def test_a_secret_inside_a_longer_base64_text_is_found(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    for user in ("a:", "ab:", "abc:"):
+        assert len(redact(base64.b64encode(f"{user}{TOKEN}!".encode()).decode())) < 25
+
+
+def test_the_common_words_of_a_secret_stay_in_other_texts(monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "enginegate-float16-12345678-8f3a9c")
+    monkeypatch.setenv("AUTH_URL", "http://localhost:8000/auth/Zq81mPw0Lx72Ka")
+    text = "enginegate check --dtype float16 --url http://localhost:8000 took 0.12345678 s"
+    assert redact(f"{text} Zq81mPw0Lx") == f"{text} {MASK}"
+
+
+def test_pytests_own_shortening_leaves_nothing_in_the_journal_the_report_or_the_terminal(
+    monkeypatch, command, suites, tmp_path
+):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    tests = "import os\ndef test_it(case):\n    token = os.environ['HF_TOKEN']\n    assert token == token[:-2] + '!'"
+    done = command("run", "--suites", suites("smoke: [{model: tiny}]", tests))
+    written = [file.read_text() for file in Path(tmp_path, "reports").rglob("*") if file.is_file()]
+    assert done.returncode == 1 and MASK in done.stdout
+    assert not shows_a_part(TOKEN, "".join([*written, done.stdout, done.stderr]))

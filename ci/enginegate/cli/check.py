@@ -8,6 +8,7 @@ from enginegate.backends import choose_backend
 from enginegate.cli.arguments import options_from
 from enginegate.errors import ExitCode
 from enginegate.plan.machine import Machine
+from enginegate.run.named_files import check_data
 from enginegate.run.options import CheckOptions, RunOptions
 from enginegate.run.qualify.case import explain, make_case, plan_of
 from enginegate.run.repeating import repeat_check
@@ -21,7 +22,7 @@ def main(arguments: Namespace) -> ExitCode:
     backend.require_installed()
     plan = plan_of(make_case(wanted, backend))
     explain(plan, wanted, backend)
-    for note in plan.notes:
+    for note in [*plan.notes, *check_data(plan.cases)]:
         print(note)
     repeat = functools.partial(repeat_check, wanted, replace(options, backend=backend.name))
     work = Work(plan=plan, backend=backend, machine=Machine.detect(), repeat=repeat, verbose=True)

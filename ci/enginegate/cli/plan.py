@@ -3,14 +3,17 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from enginegate.backends import BackendSpec
 from enginegate.backends.spec import planned_job
 from enginegate.cli.arguments import options_from
+from enginegate.cli.streams import safe
 from enginegate.errors import ExitCode
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Machine
+from enginegate.report.redact import redact
 from enginegate.run.native.commands import plan_rows
 from enginegate.run.options import PlanOptions
 from enginegate.run.planning import declared_backend, declared_machine, make_plan, native_plans
@@ -28,7 +31,8 @@ def main(arguments: Namespace) -> ExitCode:
     plan = make_plan(options, backend, machine)
     rows = [_row(case, backend, machine, arguments.commands) for case in plan.cases]
     left_out = list(plan.left_out)
-    for steps in native_plans(options, line or _NATIVE_LINE):
+    native = native_plans(options, line or _NATIVE_LINE)
+    for steps in native:
         rows += plan_rows(steps, machine, arguments.commands)
         left_out += steps.left_out
 
@@ -36,26 +40,35 @@ def main(arguments: Namespace) -> ExitCode:
     notes += [f"waiver {note}" for note in Waivers(options.suites_folder, backend.name, machine).notes()]
     notes += [f"set aside: {aside.case.id}: {aside.reason}" for aside in plan.set_aside]
     notes += [*plan.notes, *plan.passed_over]
-    where = f"in the {options.tier} tier on the {backend.name} backend"
-    if line:
-        where += f" ({line} line)"
-    notes.append(f"{len(rows)} cases {where}; {len(left_out)} left out")
+    totals = []
+    if plan.suites or not native:
+        where = f"on the {backend.name} backend" + (f" ({line} line)" if line else "")
+        totals.append(f"{len(plan.cases)} cases in the {options.tier} tier {where}")
+    if native:
+        totals.append(f"{len(rows) - len(plan.cases)} native steps in the {options.tier} tier")
+    notes.append(f"{', and '.join(totals)}; {len(left_out)} left out")
 
     if arguments.json:
-        print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
+        print("[" + ",\n ".join(map(_as_json, rows)) + "]")
+        print(safe("\n".join(notes)), file=sys.stderr)
     else:
-        _print_table(rows)
-    print("\n".join(notes), file=sys.stderr if arguments.json else sys.stdout)
+        print(safe("\n".join([*_table(rows), *notes])))
     return ExitCode.PASSED
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
+def _as_json(row: dict[str, Any]) -> str:
+    if "commands" in row:
+        row = row | {"commands": redact(row["commands"])}
+    return json.dumps(row)
+
+
+def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
     width = max((len(row["id"]) for row in rows), default=0)
     for row in rows:
         where = f"skipped here: {row['skip']}" if row["skip"] else row["device"]
-        print(f"{row['id']:{width}}  {where}")
+        yield f"{row['id']:{width}}  {where}"
         for command in row.get("commands", ()):
-            print(f"    {command}")
+            yield f"    {command}"
 
 
 def _row(case: Case, backend: BackendSpec, machine: Machine, with_commands: bool) -> dict[str, Any]:

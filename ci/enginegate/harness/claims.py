@@ -14,6 +14,7 @@ ADAPTERS = "adapters"
 BEAMS = "beams"
 PROMPTS = "prompts"
 QUALITY_BUDGET = "quality_budget"
+REFERENCE = "reference"
 OUTPUTS = "outputs"
 """No claim. It is noted when the reference has judged any output of the engine."""
 PROMPTS_TAKEN = "prompts fixture"
@@ -42,6 +43,8 @@ class Claim:
 
 def claims_of(case: Case) -> list[Claim]:
     claims = []
+    if case.reference:
+        claims.append(Claim(REFERENCE, "conversion"))
     if case.has_adapters:
         claims.append(Claim(ADAPTERS, "adapters"))
     if case.settings.beams > 1:

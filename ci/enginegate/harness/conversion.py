@@ -6,6 +6,7 @@ from pathlib import Path
 from enginegate.contract import TextComparison
 from enginegate.errors import Unsupported
 from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness import claims
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.remote import engine_worker, reference_worker
 from enginegate.plan.case import Case
@@ -21,6 +22,7 @@ def judge_conversion(engine: EngineHandle) -> Verdict:
 
     The first that differs ends the comparison, since the later ones are made from it.
     """
+    engine.context.check.judged.add(claims.REFERENCE)
     findings = []
     unreached: list[str] = []
     for comparison in _comparisons(engine):

@@ -1,4 +1,7 @@
-"""Reads the text and YAML files that users write. An error names the file, the line and the key."""
+"""Reads the text and YAML files that users write. An error names the file, the line and the key.
+
+nox reads suite files with this too, and has PyYAML but not pydantic.
+"""
 
 import json
 import re
@@ -9,7 +12,10 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from enginegate.errors import InputError
-from enginegate.plan.records import KeyPath, R, dotted, parse, spelled
+from enginegate.plan.keys import KeyPath, dotted, spelled
+
+if TYPE_CHECKING:
+    from enginegate.plan.records import R
 
 if TYPE_CHECKING or yaml.__with_libyaml__:
     from yaml import CSafeLoader as SafeLoader
@@ -30,7 +36,6 @@ _NO_BREAK_SPACE = "\xa0"
 def read_text(path: Path, max_bytes: int) -> str:
     """The file's text with `\\n` line ends, from UTF-8 or from any Unicode encoding that has a BOM."""
     text = _decode(path, _read_bytes(path, max_bytes))
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined with `cat` have a BOM at the start of a later line.
     text = text.replace(f"\n{_BOM}", "\n")
     return text.rstrip(_DOS_END_OF_FILE)
@@ -54,14 +59,19 @@ def _decode(path: Path, raw: bytes) -> str:
     if encoding.endswith(("-le", "-be")):
         raise _holds_nul(path, line=1)
     try:
-        text = raw.decode(encoding)
+        text = _with_newlines(raw.decode(encoding))
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
+        before = error.object[: error.start].decode(encoding, errors="replace")
+        line = _with_newlines(before).count("\n") + 1
         name = encoding.removesuffix("-sig").upper()
         raise InputError(f"{path}:{line}: not valid {name} text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise _holds_nul(path, _line_of("\0", text))
     return text
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _holds_nul(path: Path, line: int) -> InputError:
@@ -84,12 +94,13 @@ class YamlFile:
     @classmethod
     def read(cls, path: Path) -> "YamlFile":
         # YAML refuses the tabs that editors leave at the ends of lines, and a web page's no-break spaces.
-        rows = [line.rstrip().replace(_NO_BREAK_SPACE, " ") for line in read_text(path, MAX_BYTES).split("\n")]
-        text = "\n".join(rows)
+        rows = [line.rstrip() for line in read_text(path, MAX_BYTES).split("\n")]
+        typed = "\n".join(rows)
+        text = typed.replace(_NO_BREAK_SPACE, " ")
         lines: dict[KeyPath, int] = {}
         try:
             _require_within_limits(path, text)
-            loader = _Loader(text)
+            loader = _Loader(_with_quotations_as_typed(text, typed))
             root = loader.get_single_node()
             if root is None:
                 raise InputError(f"{path}: the file is empty.")
@@ -114,7 +125,9 @@ class YamlFile:
     def error(self, keys: KeyPath, message: str) -> InputError:
         return InputError(f"{self.where(keys)}: {message}")
 
-    def parse(self, record: type[R]) -> R:
+    def parse(self, record: "type[R]") -> "R":
+        from enginegate.plan.records import parse
+
         return parse(record, self.data, self.where)
 
 
@@ -135,6 +148,23 @@ class _Loader(SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+
+
+def _with_quotations_as_typed(text: str, typed: str) -> str:
+    """`text` is `typed` with plain spaces for no-break ones. Put those back that stood in quotes or a block of text."""
+    if text == typed:
+        return text
+    characters = list(text)
+    for token in yaml.scan(text, yaml.SafeLoader):  # this scanner counts characters, whatever libyaml does
+        if not isinstance(token, yaml.ScalarToken) or token.plain:
+            continue
+        start = token.start_mark.index
+        if token.style in ("|", ">"):
+            start += len(text[start : token.end_mark.index].partition("\n")[0])
+        # From the first visible character of each line, since what indents it is no part of the text.
+        for line in re.compile(r"\S.*").finditer(text, start, token.end_mark.index):
+            characters[line.start() : line.end()] = typed[line.start() : line.end()]
+    return "".join(characters)
 
 
 def _syntax_error(path: Path, rows: list[str], error: yaml.MarkedYAMLError) -> InputError:

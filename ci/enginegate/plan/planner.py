@@ -10,13 +10,15 @@ from typing import TypeVar
 
 from enginegate.errors import InputError, unknown
 from enginegate.plan.case import Case, LeftOut
-from enginegate.plan.machine import Machine, Needs
+from enginegate.plan.listing import is_native, only_when_named, suite_names
+from enginegate.plan.machine import NO_NEEDS, Machine, Needs
 from enginegate.plan.placement import smallest_tp
+from enginegate.plan.reach import check_reach
 from enginegate.plan.schema import Model, Tier
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 from enginegate.plan.shards import Durations, split
-from enginegate.plan.suite import AUTO, Cell, Suite, is_native, read_catalogue, reference_of, suite_names
+from enginegate.plan.suite import AUTO, Cell, Suite, model_error, read_catalogue, reference_of
 
 T = TypeVar("T")
 _PLAIN = Settings()
@@ -129,10 +131,11 @@ class Planner:
                 raise InputError(unknown("suite", name, known))
             if is_native(self._folder / name):
                 continue
-            suite = Suite(self._folder / name, self._models)
-            if suite.spec.only_when_named and not names:
+            suite = self.suite(name)
+            if not names and only_when_named(suite.folder):
                 plan.passed_over.append(f"the {name} suite is not included: it runs only when it is named")
                 continue
+            plan.notes += check_reach(suite)
             plan.suites[name] = suite.folder
             if suite.spec.parallel:
                 plan.parallel.add(name)
@@ -141,14 +144,31 @@ class Planner:
             self._add(suite, plan)
         return plan
 
+    def suite(self, name: str) -> Suite:
+        return Suite(self._folder / name, self._models)
+
+    def possible_id(self, suite: Suite, cell: Cell) -> str | None:
+        """The id of a cell's case, unless it is impossible on every machine."""
+        case, impossible = self._case(suite, cell, NO_NEEDS)
+        return None if impossible and cell["tp"] != AUTO else case.id
+
+    def _shape(self, name: str) -> Shape:
+        if name not in self._shapes:
+            model = self._models[name]
+            try:
+                self._shapes[name] = model.shape or self._shape_of(model)
+            except InputError as error:
+                raise model_error(self._folder, name, "miniature" if model.miniature else "source", error) from None
+        return self._shapes[name]
+
     def _add(self, suite: Suite, plan: Plan) -> None:
         cases: dict[str, Case] = {}
         left_out: dict[str, LeftOut] = {}
 
-        unused_server = self._unused_server(suite)
+        server_mismatch = self._server_mismatch(suite)
 
         def admitted(case: Case, impossible: str | None) -> bool:
-            reason = impossible or unused_server or self._refusal(case)
+            reason = impossible or server_mismatch or self._refusal(case)
             if reason:
                 left_out[case.id] = LeftOut(case.id, reason)
             return reason is None
@@ -178,8 +198,10 @@ class Planner:
         plan.cases += sorted(cases.values(), key=lambda case: case.id)
         plan.left_out += left_out.values()
 
-    def _unused_server(self, suite: Suite) -> str | None:
+    def _server_mismatch(self, suite: Suite) -> str | None:
         """A suite that is about a server must not turn green on another engine, unless it asks for that one too."""
+        if self._uses_server and not suite.spec.server:
+            return f"the {self._backend} backend needs a server. Add `server:` to suite.yaml, with a url or a command"
         if not suite.spec.server or self._uses_server or suite.names_backend(self._backend):
             return None
         return (
@@ -192,9 +214,7 @@ class Planner:
         values = dict(cell)
         name = values.pop("model")
         model = self._models[name]
-        if name not in self._shapes:
-            self._shapes[name] = model.shape or self._shape_of(model)
-        shape = self._shapes[name]
+        shape = self._shape(name)
         automatic = values["tp"] == AUTO
         if automatic:
             values["tp"] = 1

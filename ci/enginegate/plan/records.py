@@ -4,24 +4,22 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from enginegate.errors import InputError, unknown
 from enginegate.plan.clipping import clipped
+from enginegate.plan.keys import KeyPath, dotted, spelled
 
-KeyPath = tuple[str | int, ...]
-"""The keys and list positions that lead from the top of a file to one of its values."""
+__all__ = ["KeyPath", "dotted", "spelled"]  # passed on, so that a file's format needs only this module
+
 R = TypeVar("R", bound="Record")
 Keyword = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
 """Text in which letter case does not count."""
+VariableValue = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
+"""The value of an environment variable. YAML reads `NAME:` as null, where a shell would read it as empty."""
 
 _PROBLEMS_SHOWN = 10
 _INPUT_CHARACTERS_SHOWN = 60
-
-
-def spelled(name: object) -> str:
-    """The one spelling of a key or keyword, which users may write in any letter case and with `-` for `_`."""
-    return str(name).strip().lower().replace("-", "_")
 
 
 class Record(BaseModel):
@@ -95,11 +93,6 @@ def _reworded(message: str) -> str:
     message = message.partition(" or instance of")[0]
     message = message.replace("Input should be", "expected")
     return message.replace("valid tuple", "list").replace("valid dictionary", "mapping")
-
-
-def dotted(path: KeyPath) -> str:
-    """A key path as messages show it, such as `smoke[0].model`."""
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
 
 
 def parse(record: type[R], data: Any, where: Callable[[KeyPath], str] = dotted) -> R:

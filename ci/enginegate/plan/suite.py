@@ -49,18 +49,6 @@ def suites_folder(given: Path | None) -> Path:
     return next((folder for folder in candidates if folder.is_dir()), candidates[0])
 
 
-def suite_names(folder: Path) -> list[str]:
-    return sorted(path.parent.name for path in folder.glob("*/suite.yaml"))
-
-
-def is_native(folder: Path) -> bool:
-    """Whether the suite has `kind: native`. Such a suite has steps in place of cases, so the planner passes over it."""
-    data = YamlFile.read(folder / "suite.yaml").data
-    if not isinstance(data, dict):
-        return False
-    return any(spelled(key) == "kind" and spelled(value) == "native" for key, value in data.items())
-
-
 def read_catalogue(folder: Path) -> dict[str, Model]:
     """The models of models.yaml, with each `source` or `reference` that names a folder made absolute."""
     file = YamlFile.read(folder / "models.yaml")
@@ -106,8 +94,13 @@ def _reference_mistake(model: Model, models: Mapping[str, Model]) -> str | None:
     return None
 
 
+def model_error(folder: Path, name: str, key: str, error: object) -> InputError:
+    """An error about a key of a model, with its place in models.yaml."""
+    return YamlFile.read(folder / "models.yaml").error(("models", name, key), str(error))
+
+
 @dataclass(frozen=True)
-class _Grid:
+class Grid:
     """A matrix whose names and values have been checked. Its models are the axis `model`."""
 
     axes: Match
@@ -115,6 +108,10 @@ class _Grid:
     needs: Needs
     tier: Tier
     backends: tuple[str, ...]
+
+    def every_axis(self) -> Match:
+        """The values of the model and of every setting, in the order in which a case's id gives them."""
+        return {"model": ()} | {axis: (value,) for axis, value in _DEFAULTS.items()} | self.axes
 
 
 class Suite:
@@ -131,15 +128,15 @@ class Suite:
         if sum(map(_cell_count, self.spec.matrices)) > MAX_CELLS:
             raise self.file.error(("matrices",), f"past the limit of {MAX_CELLS:,} cases a suite. Split or trim it.")
         self._models = {name.lower(): name for name in models}
-        self._rules = [self._read_rule(rule, ("rules", n)) for n, rule in enumerate(self.spec.rules)]
+        self.rules = [self._read_rule(rule, ("rules", n)) for n, rule in enumerate(self.spec.rules)]
         self.prompts = self._read_path(self.spec.prompts, ("prompts",)) if self.spec.prompts else None
-        self._tasks = [self._read_task(task, ("tasks", n)) for n, task in enumerate(self.spec.tasks)]
-        self._grids = [self._read_matrix(matrix, ("matrices", n)) for n, matrix in enumerate(self.spec.matrices)]
+        self.all_tasks = [self._read_task(task, ("tasks", n)) for n, task in enumerate(self.spec.tasks)]
+        self.grids = [self._read_matrix(matrix, ("matrices", n)) for n, matrix in enumerate(self.spec.matrices)]
         self._smoke = [self._read_smoke_entry(entry, ("smoke", n)) for n, entry in enumerate(self.spec.smoke)]
 
     def tasks(self, model: str, tier: Tier) -> tuple[Task, ...]:
         """The tasks that this model runs in this tier."""
-        due = (task for task in self._tasks if TIERS.index(task.tier) <= TIERS.index(tier))
+        due = (task for task in self.all_tasks if TIERS.index(task.tier) <= TIERS.index(tier))
         return tuple(task for task in due if not task.models or model in task.models)
 
     def smoke(self, backend: str) -> Iterator[tuple[int, Cell, Needs]]:
@@ -159,26 +156,35 @@ class Suite:
         """For each matrix of this tier and backend, its cells after the rules and exclusions."""
         for grid in self._grids_for(backend):
             if TIERS.index(grid.tier) <= TIERS.index(tier):
-                yield self._expand(grid)
+                yield self.expand(grid)
 
     def names_backend(self, backend: str) -> bool:
         """Whether some case or matrix lists the backend under `backends`."""
         in_smoke = any(backend in backends for _, backends in self._smoke)
-        return in_smoke or any(backend in grid.backends for grid in self._grids)
+        return in_smoke or any(backend in grid.backends for grid in self.grids)
 
     def quantizes(self) -> bool:
         """Whether some case, matrix or rule names a quantized format."""
         for axis in ("quant", "kv_cache"):
             in_smoke = any(cell.get(axis) for cell, _ in self._smoke)
-            in_rules = any(changes.get(axis) for _, changes, _ in self._rules)
-            if in_smoke or in_rules or any(any(grid.axes.get(axis, ())) for grid in self._grids):
+            in_rules = any(changes.get(axis) for _, changes, _ in self.rules)
+            if in_smoke or in_rules or any(any(grid.axes.get(axis, ())) for grid in self.grids):
                 return True
         return False
 
-    def _grids_for(self, backend: str) -> list[_Grid]:
-        return [grid for grid in self._grids if not grid.backends or backend in grid.backends]
+    def smoke_grids(self) -> list[Grid]:
+        """Each entry of the smoke list, as a matrix of one cell."""
+        grids = []
+        for chosen, backends in self._smoke:
+            axes = {axis: (value,) for axis, value in chosen.items()}
+            grids.append(Grid(axes, [], NO_NEEDS, "smoke", backends))
+        return grids
 
-    def _expand(self, grid: _Grid) -> Iterator[tuple[Cell, Needs]]:
+    def _grids_for(self, backend: str) -> list[Grid]:
+        return [grid for grid in self.grids if not grid.backends or backend in grid.backends]
+
+    def expand(self, grid: Grid) -> Iterator[tuple[Cell, Needs]]:
+        """A matrix's cells, after the rules and exclusions."""
         for values in itertools.product(*grid.axes.values()):
             cell = _DEFAULTS | dict(zip(grid.axes, values, strict=True))
             folded, needs = self._apply_rules(cell, grid.needs)
@@ -186,7 +192,7 @@ class Suite:
                 yield folded, needs
 
     def _apply_rules(self, cell: Cell, needs: Needs) -> tuple[Cell, Needs]:
-        for when, changes, extra in self._rules:
+        for when, changes, extra in self.rules:
             if _matches(cell, when):
                 cell = cell | changes
                 needs = needs | extra
@@ -204,14 +210,14 @@ class Suite:
         data = task.data if task.data in NAMED_DATA else self._read_path(task.data, (*keys, "data"))
         return task.model_copy(update={"models": models, "data": data})
 
-    def _read_matrix(self, matrix: Matrix, keys: KeyPath) -> _Grid:
+    def _read_matrix(self, matrix: Matrix, keys: KeyPath) -> Grid:
         models = tuple(self._read_value("model", name, (*keys, "models", n)) for n, name in enumerate(matrix.models))
         axes = self._read_match(matrix.axes, (*keys, "axes"))
         if "model" in axes:
             raise self.file.error((*keys, "axes", "model"), "list models under `models`, not `axes`")
         exclude = [self._read_match(match, (*keys, "exclude", n)) for n, match in enumerate(matrix.exclude)]
         backends = self._read_backends(matrix.backends, (*keys, "backends"))
-        return _Grid({"model": models} | axes, exclude, matrix.needs, matrix.tier, backends)
+        return Grid({"model": models} | axes, exclude, matrix.needs, matrix.tier, backends)
 
     def _read_smoke_entry(self, entry: Cell, keys: KeyPath) -> tuple[Cell, tuple[str, ...]]:
         values = {spelled(key): value for key, value in entry.items()}

@@ -97,7 +97,9 @@ def _with_fewer_details(facts: Facts) -> Facts:
             rest = f"and {len(details) - _FEWER_DETAILS:,} more, for which the report has no room"
             finding = finding | {"details": [*details[:_FEWER_DETAILS], rest]}
         findings.append(finding)
-    return facts | {"findings": findings}
+    shorter = facts.copy()
+    shorter["findings"] = findings
+    return shorter
 
 
 def _without_the_largest(facts: Facts) -> Facts:

@@ -1,14 +1,11 @@
 """Reads any producer's JUnit XML, with junitparser."""
 
-import contextlib
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
-from xml.parsers import expat
 
 import junitparser
 import pydantic_core
@@ -19,12 +16,9 @@ from enginegate.report.redact import redact
 from enginegate.report.results import RED, Facts, Outcome, Result, problem
 from enginegate.report.runs import RunRecord
 from enginegate.report.text import printable
+from enginegate.report.xml_file import UnreadableXml, parse_xml
 
-MAX_BYTES = 128_000_000
-MAX_TAGS = 2_000_000
 MAX_DEPTH = 64
-_MAX_PROLOG = 1 << 20
-"""The bytes that are searched for a DOCTYPE. The root element must start within them."""
 _MAX_SECONDS = 1e9
 
 FACTS_MARK = "enginegate-facts-v1: "
@@ -34,8 +28,19 @@ REPEAT_MARK = "\n\nRepeat with: "
 RUN_PROPERTY = "enginegate.run."
 """With a run's id after it, the name of the property that holds the run's record."""
 
-_RESULT_TAGS: dict[str, Outcome] = {"error": "errored", "failure": "failed", "skipped": "skipped"}
-"""Of those that a case has, the first here decides its outcome."""
+_WORST_FIRST: tuple[Outcome, ...] = ("errored", "failed", "skipped", "passed")
+_WORDS: dict[Outcome, str] = {
+    "errored": "error errors errored broken crash crashed timeout timedout aborted cancelled canceled interrupted",
+    "failed": "failure failures fail failed failing false ko nok notok",
+    "skipped": "skipped skip notrun notexecuted disabled suppressed ignored pending untested todo xfail xfailed",
+    "passed": "passed pass passing success successful succeeded ok true run ran executed completed done finished flaky",
+}
+"""What producers call each outcome, in lower case and without spaces or punctuation."""
+_OUTCOME_OF = {word: outcome for outcome, words in _WORDS.items() for word in words.split()}
+_STATUS_NAMES = ("status", "result", "outcome", "state", "verdict", "success", "passed")
+"""The attributes, or elements, in which producers put such a word."""
+_RED_COUNTS = ("failures", "errors", "failed", "errored", "failure", "error", "fails", "broken", "aborted")
+"""The attributes that count what went wrong."""
 _NOT_SUITES = {"properties", "system-out", "system-err"}
 
 
@@ -47,14 +52,6 @@ class Report:
     runs: list[RunRecord] = field(default_factory=list)
 
 
-class UnreadableXml(Exception):
-    """A file is refused. The message completes a sentence that starts with the file's name."""
-
-
-class _RootReached(Exception):
-    """Stops the search for a DOCTYPE at the root element."""
-
-
 def read_junit(path: Path) -> list[Result]:
     return read_report(path).results
 
@@ -62,7 +59,7 @@ def read_junit(path: Path) -> list[Result]:
 def read_report(path: Path) -> Report:
     """Read one JUnit file. Results come from its cases, and whatever else shows that a run broke becomes an error."""
     try:
-        root = _parse_xml(path)
+        root = parse_xml(path)
         if root.tag not in ("testsuites", "testsuite"):
             raise UnreadableXml(
                 f"is not a JUnit report: its root is <{root.tag}>. Name only JUnit files and their folders."
@@ -91,52 +88,6 @@ def _first_complaint(error: ValidationError) -> str:
     return ": ".join([*keys, first["msg"].removeprefix("Value error, ")])
 
 
-def _parse_xml(path: Path) -> Element:
-    data = _read_bounded(path)
-    if data.count(b"<") > MAX_TAGS:
-        raise UnreadableXml(f"has more than {MAX_TAGS:,} tags. Split it.")
-    try:
-        _refuse_doctype(data)
-        return ElementTree.fromstring(data)
-    except (ElementTree.ParseError, expat.ExpatError, ValueError, LookupError) as error:
-        raise UnreadableXml(f"is not a whole JUnit report: {error}. Its run may have been cut off.") from None
-
-
-def _read_bounded(path: Path) -> bytes:
-    too_large = f"is larger than {MAX_BYTES // 10**6} MB. Split it, or have its producer keep less output."
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UnreadableXml(too_large)
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)  # a pipe has no size
-    except OSError as error:
-        raise UnreadableXml(f"cannot be read: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise UnreadableXml(too_large)
-    return data
-
-
-def _refuse_doctype(data: bytes) -> None:
-    """Entities can be declared only in a DOCTYPE, and that only before the root. expat finds it in any encoding.
-
-    defusedxml can refuse one too, but it parses the whole file through Python callbacks, which is slower.
-    """
-
-    def on_doctype(*_: object) -> None:
-        raise UnreadableXml("has a DOCTYPE, which could declare entities. JUnit needs none: remove it.")
-
-    def on_root(*_: object) -> None:
-        raise _RootReached
-
-    parser = expat.ParserCreate()
-    parser.StartDoctypeDeclHandler = on_doctype
-    parser.StartElementHandler = on_root
-    is_whole_file = len(data) <= _MAX_PROLOG
-    with contextlib.suppress(_RootReached):
-        parser.Parse(data[:_MAX_PROLOG], is_whole_file)
-        raise UnreadableXml("has no root element in its first megabyte.")
-
-
 def _read_suite(suite: Element, name: str, path: Path, depth: int) -> list[Result]:
     """Read the root, a suite or anything else that may hold cases, for a case counts at any depth."""
     if depth > MAX_DEPTH:
@@ -153,13 +104,15 @@ def _read_suite(suite: Element, name: str, path: Path, depth: int) -> list[Resul
                         suite_log = printable(redact(_output(suite)))  # where Bazel puts a case's output
                     result = replace(result, output=suite_log)
                 results.append(result)
-        elif child.tag in ("error", "failure"):
+        elif _OUTCOME_OF.get(child.tag) in RED and child.find(".//testcase") is None and _says_something(child):
             results.append(problem(name, "(suite)", _message(child) or "an error outside any test case"))
         elif child.tag not in _NOT_SUITES:
             results += _read_suite(child, name, path, depth + 1)
-    claimed = _number(suite.get("failures", "")) + _number(suite.get("errors", ""))
-    if claimed and not any(result.outcome in RED for result in results):
-        results.append(problem(name, "(suite)", f"{path} claims {claimed:g} failures or errors, but lists none"))
+    if not any(result.outcome in RED for result in results):
+        if claimed := _red_count(suite):
+            results.append(problem(name, "(suite)", f"{path} claims {claimed:g} failures or errors, but lists none"))
+        elif red := [said for said, word in _statuses(suite) if _OUTCOME_OF.get(word) in RED]:
+            results.append(problem(name, "(suite)", f"{path} has a suite with {red[0]}, but lists no failure"))
     return results
 
 
@@ -187,14 +140,59 @@ def _read_cases(outer: Element, suite: str) -> Iterator[Result]:
 
 
 def _outcome(case: Element) -> tuple[Outcome, str]:
-    for tag, outcome in _RESULT_TAGS.items():
-        if entries := case.findall(tag):
-            return outcome, "\n".join(map(_message, entries))
-    if case.get("status") in ("notrun", "disabled") or case.get("result") == "suppressed":
-        return "skipped", "disabled"
-    if case.get("result") == "skipped":
-        return "skipped", ""
+    """The worst that a case says of itself. Its elements come before its attributes, since they have the reasons."""
+    by_element = _outcome_by_element(case)
+    if by_element[0] in RED:
+        return by_element
+    claims = [by_element]
+    for said, word in _statuses(case):
+        outcome = _OUTCOME_OF.get(word)
+        if outcome is None:
+            claims.append(("errored", f"it has {said}, and enginegate does not know whether that is a pass"))
+        elif outcome == "skipped":
+            claims.append((outcome, "disabled" if word in ("notrun", "disabled", "suppressed") else ""))
+        else:
+            claims.append((outcome, f"it has {said}, and gives no reason"))
+    if count := _red_count(case):
+        claims.append(("failed", f"it claims {count:g} failures or errors, and gives no reason"))
+    return min(claims, key=lambda claim: _WORST_FIRST.index(claim[0]))
+
+
+def _outcome_by_element(case: Element) -> tuple[Outcome, str]:
+    entries: dict[Outcome, list[Element]] = {}
+    for child in case:
+        if child.tag in _OUTCOME_OF and _says_something(child):
+            entries.setdefault(_OUTCOME_OF[child.tag], []).append(child)
+    for outcome in _WORST_FIRST[:-1]:
+        if outcome in entries:
+            return outcome, "\n".join(map(_message, entries[outcome]))
+    # Surefire writes these only for a test whose every try went wrong.
+    if reruns := case.findall("rerunfailure") + case.findall("rerunerror"):
+        return "failed", _message(reruns[0])
     return "passed", ""
+
+
+def _says_something(entry: Element) -> bool:
+    """An empty `<errors/>` is a list of none, and `<failed>0</failed>` a count. JUnit's own elements always count."""
+    if entry.tag in ("error", "failure", "skipped"):
+        return True
+    text = (entry.text or "").strip().lower()
+    is_empty_list = entry.tag in ("errors", "failures") and not text and not len(entry)
+    return not is_empty_list and text not in ("0", "false")
+
+
+def _statuses(element: Element) -> Iterator[tuple[str, str]]:
+    """Each status that a case or a suite states: as it is written, and as a word of `_WORDS` would be."""
+    stated = [*element.items(), *((child.tag, child.text or "") for child in element if child.tag in _STATUS_NAMES)]
+    for name, value in stated:
+        is_count = name.lower() in ("success", "passed") and value.isdigit()
+        if name.lower() in _STATUS_NAMES and value.strip() and not is_count:
+            yield f'{name}="{value.strip()}"', re.sub(r"[\W_]", "", value.lower())
+
+
+def _red_count(element: Element) -> float:
+    counts = [value for name, value in element.items() if name.lower() in _RED_COUNTS]
+    return sum(1 if value.lower() == "true" else _number(value) for value in counts)
 
 
 def _output(element: Element) -> str:

@@ -13,7 +13,7 @@ from enginegate.report.journal import KILLED, read_journal
 from enginegate.report.junit import Report, file_problem, read_report
 from enginegate.report.results import RED, Facts, Result, of_cases, problem
 from enginegate.report.runs import SHORT_COMMIT, RunRecord
-from enginegate.report.stale import JOURNAL
+from enginegate.report.stale import JOURNAL, xml_under
 
 UNCHANGED = "NOT TESTED: no case that can run has an input that changed."
 """What to say when `nothing_changed`."""
@@ -73,7 +73,7 @@ def _find(paths: Sequence[Path], out: Path, expect: int) -> tuple[list[Path], li
     problems = []
     for path in paths:
         if path.is_dir():
-            found = _xml_under(path)
+            found = xml_under(path)
             if (len(found) > 1 or expect > 1) and not (out / JOURNAL).is_file():
                 # An earlier merge into this folder would count every case twice, or stand in for what is missing.
                 found = [file for file in found if not _is_merged_file(file, out)]
@@ -87,11 +87,6 @@ def _find(paths: Sequence[Path], out: Path, expect: int) -> tuple[list[Path], li
             problems.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
         files |= {os.path.realpath(file): file for file in found}
     return list(files.values()), problems
-
-
-def _xml_under(folder: Path) -> list[Path]:
-    """The XML files at any depth. A link to nothing is kept, to become an error."""
-    return sorted(file for file in folder.rglob("*.[xX][mM][lL]") if file.is_file() or not file.exists())
 
 
 def _is_merged_file(file: Path, out: Path) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import itertools
 import json
 import mmap
 import os
@@ -12,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote
+
+from enginegate.report.fragments import SHORTEST, Fragments
 
 T = TypeVar("T")
 
@@ -26,20 +29,24 @@ _SECRET_NAME = re.compile(
 )
 _ABOUT_A_SECRET = re.compile(r"_(PATH|FILE|DIR|SOCK|NAME|TYPE|USER|USERNAME|ID|IDS|LIMIT|ENABLED)$")
 """The endings of variables that describe a secret and do not hold one."""
+_PATH = re.compile(r"/[a-z]+/[\w./-]*")
 _URL_LOGIN = re.compile(r"://([^\s/@\"<>]{1,2000})@")
 _URL_PASSWORD = r"://[^\s/@:\"<>]{0,200}:([^\s/@\"<>]{1,2000})@"
 _URL_QUERY = re.compile(r"(?i)[?&][\w-]*(?:token|key|secret|password|signature|sig)=([^&\s]+)")
 
 
 class Secrets:
-    """The credentials of one environment, in the spellings that programs print."""
+    """The credentials of one environment, in the spellings that programs print, whole or in part."""
 
     def __init__(self, environment: frozenset[tuple[str, str]]) -> None:
         spellings: set[str] = set()
+        cores: set[str] = set()
         for name, value in environment:
             for secret in _secrets_in(name, value):
                 if len(secret) >= MIN_LENGTH:
                     spellings |= _spellings(secret)
+                    cores.update(_cores(secret))
+        self._fragments = Fragments(map(_as_bytes, {text for core in cores for text in _spellings_of_parts(core)}))
         self._spellings = sorted(spellings, key=len, reverse=True)
         self._in_json = {json.dumps(text, ensure_ascii=False)[1:-1] for text in self._spellings}
 
@@ -55,7 +62,7 @@ class Secrets:
                 value = value.replace(spelling, MASK)
             if "@" in value:
                 value = re.sub(_URL_PASSWORD, _without_password, value)
-            return value
+            return self._without_fragments(value)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -64,7 +71,9 @@ class Secrets:
 
     def may_be_in(self, dumped: str) -> bool:
         """Whether a record's JSON may hold a secret. Searching that is far quicker than walking the record."""
-        return "@" in dumped or any(spelling in dumped for spelling in self._in_json)
+        if "@" in dumped or any(spelling in dumped for spelling in self._in_json):
+            return True
+        return bool(self._fragments and self._fragments.spans(_as_bytes(dumped)))
 
     def overwrite(self, log: Path) -> None:
         """Mask the secrets in a log with asterisks.
@@ -77,6 +86,21 @@ class Secrets:
                 spans = [found.span(1) for found in re.finditer(pattern, data)]
                 for start, end in spans:
                     data[start:end] = b"*" * (end - start)
+            with memoryview(data) as view:
+                spans = self._fragments.spans(view) if self._fragments else []
+            for start, end in spans:
+                data[start:end] = re.sub(rb"\S", b"*", data[start:end])
+
+    def _without_fragments(self, text: str) -> str:
+        if not self._fragments or len(text) < SHORTEST:
+            return text
+        data = _as_bytes(text)
+        spans = self._fragments.spans(data)
+        if not spans:
+            return text
+        edges = [0, *itertools.chain.from_iterable(spans), len(data)]
+        kept = [data[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+        return MASK.encode().join(kept).decode(errors="replace")
 
 
 _secrets_of = functools.lru_cache(maxsize=1)(Secrets)
@@ -85,7 +109,7 @@ _secrets_of = functools.lru_cache(maxsize=1)(Secrets)
 def redact(value: T) -> T:
     """Mask the secrets in a text, or in lists and dicts of them.
 
-    Call it before shortening a text, or half a secret could remain.
+    Call it before shortening a text, or a few characters of a secret could remain.
     """
     hidden: T = Secrets.here().hide(value)
     return hidden
@@ -147,6 +171,22 @@ def _spellings(value: str) -> set[str]:
     raw = os.fsencode(value)
     in_urls = (quote(raw), quote(raw, safe=""), quote_plus(raw))
     return {value, in_json, in_python, in_shell, *in_urls, _base64(value)}
+
+
+def _cores(secret: str) -> list[str]:
+    """What of a secret may not show even in part. A URL, a path or a JSON login also has much that is common text."""
+    if "://" not in secret and not secret.startswith(("{", "[", "~/", "./")) and not _PATH.fullmatch(secret):
+        return [secret]
+    return [piece for piece in re.findall(r"[\w+=-]{12,}", secret) if not re.fullmatch(r"[a-z_-]+|[A-Z_-]+", piece)]
+
+
+def _spellings_of_parts(value: str) -> set[str]:
+    """Inside a longer text in base64, a value has one of three spellings, by where it starts."""
+    return {*_spellings(value), _base64(value[1:]), _base64(value[2:])}
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
 def _base64(text: str) -> str:

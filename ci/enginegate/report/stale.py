@@ -1,8 +1,9 @@
-"""Keeps an earlier run's report from standing in for a run that could not start."""
+"""Keeps an earlier report from standing in for a command that ended before it wrote its own."""
 
 import contextlib
 import fcntl
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 FILES = ("junit.xml", "summary.json", "summary.md", "index.html")
@@ -10,30 +11,50 @@ JOURNAL = "journal.jsonl"
 
 
 @contextlib.contextmanager
-def never_stale(out: Path) -> Iterator[None]:
-    """Rename the old report if the block fails without writing a new one. A typo should not destroy it."""
-    before = _identity(out)
+def never_stale(out: Path, keep: Collection[str] = ()) -> Iterator[None]:
+    """Rename the report's files, but for those in `keep`, and remove each once the block has written a new one.
+
+    They are renamed first, since a signal may end the block, and not removed, since a typo should not destroy them.
+    """
+    retired = []
+    if not _has_live_run(out):
+        for name in FILES:
+            if name not in keep:
+                with contextlib.suppress(OSError):
+                    (out / name).replace(out / f"{name}.previous")
+                    retired.append(name)
     try:
         yield
-    except BaseException:
-        if before and _identity(out) == before:
-            _rename_report(out)
-        raise
+    finally:
+        for name in retired:
+            with contextlib.suppress(OSError):
+                if (out / name).exists():
+                    (out / f"{name}.previous").unlink()
 
 
-def _rename_report(out: Path) -> None:
-    with contextlib.suppress(OSError), (out / JOURNAL).open("a") as journal:
-        fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # or the report is a live run's
-        for name in FILES:
-            file = out / name
-            if file.exists():
-                file.replace(out / f"{name}.previous")
+def is_input_of_merge(out: Path, paths: Sequence[Path]) -> bool:
+    """Whether a merge of these paths would read the junit.xml in `out`, and not pass over it as an earlier merge."""
+    own = Path(os.path.realpath(out / "junit.xml"))
+    for path in paths:
+        if Path(os.path.realpath(path)) == own:
+            return True
+        if os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it takes any word of a command line)
+            found = {Path(os.path.realpath(file)) for file in xml_under(path)}
+            if found == {own} or (own in found and (out / JOURNAL).is_file()):
+                return True
+    return False
 
 
-def _identity(out: Path) -> tuple[int, int] | None:
-    """What tells one writing of the report from another. None if there is no report."""
+def xml_under(folder: Path) -> list[Path]:
+    """The XML files at any depth. A link to nothing is kept, to become an error."""
+    return sorted(file for file in folder.rglob("*.[xX][mM][lL]") if file.is_file() or not file.exists())
+
+
+def _has_live_run(out: Path) -> bool:
     try:
-        status = (out / FILES[0]).stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
+        with (out / JOURNAL).open("r+") as journal:
+            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Any other error means that there is no journal, or that this filesystem has no locks.
+        return isinstance(error, BlockingIOError)
+    return False

@@ -5,9 +5,11 @@ from dataclasses import replace
 from enginegate.artifacts.references import check_references
 from enginegate.backends import BackendSpec, choose_backend, choose_line
 from enginegate.errors import InputError, unknown
+from enginegate.plan.case import Case
+from enginegate.plan.listing import is_native, suite_names
 from enginegate.plan.machine import Machine, described_machine
 from enginegate.plan.planner import Plan
-from enginegate.plan.suite import is_native, suite_names
+from enginegate.run.named_files import check_data, check_models
 from enginegate.run.native.planner import NativePlan, NativeSelection, plan_native
 from enginegate.run.options import PlanOptions, RunOptions
 from enginegate.run.select.runners import CiFile, Runner
@@ -48,7 +50,18 @@ def make_plan(options: PlanOptions, backend: BackendSpec, machine: Machine) -> P
     if options.changed_since is not None:
         out = options.out if isinstance(options, RunOptions) else None
         plan = selection.changed(plan, options.changed_since, out)
-    return replace(plan, passed_over=[*_native_passed_over(options), *plan.passed_over])
+    notes = [*plan.notes, *_check_files(plan, options, backend, machine)]
+    return replace(plan, notes=notes, passed_over=[*_native_passed_over(options), *plan.passed_over])
+
+
+def _check_files(plan: Plan, options: PlanOptions, backend: BackendSpec, machine: Machine) -> list[str]:
+    """Read what the cases name. -k chooses among them later, and a shard may be planned here for another machine."""
+    runs_all = isinstance(options, RunOptions) and options.command == "run" and not (options.keyword or options.shard)
+
+    def must_run(case: Case) -> bool:
+        return runs_all and not backend.place(case, machine).skip
+
+    return [*check_models(plan.cases, options.suites_folder, must_run), *check_data(plan.cases)]
 
 
 def native_plans(options: PlanOptions, line: str | None = None) -> list[NativePlan]:

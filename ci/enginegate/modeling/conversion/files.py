@@ -79,7 +79,8 @@ def _json_places(copy: Path, reference: Path, name: str, skipped: Sequence[str])
     for folder in (copy, reference):
         content = read_json(folder / name) if (folder / name).is_file() else {}
         sides.append({key: value for key, value in content.items() if key not in skipped})
-    return [f"{name}, {place}" for place in _differing(*sides)]
+    own, theirs = sides
+    return [f"{name}, {place}" for place in _differing(own, theirs)]
 
 
 def _file_places(copy: Path, reference: Path, patterns: Iterable[str]) -> Iterator[str]:

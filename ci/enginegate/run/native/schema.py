@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, mode
 from enginegate.errors import InputError, unknown
 from enginegate.plan.files import YamlFile
 from enginegate.plan.machine import NO_NEEDS, Needs
-from enginegate.plan.records import KeyPath, Record, one_of
+from enginegate.plan.records import KeyPath, Record, VariableValue, one_of
 from enginegate.plan.schema import DEFAULT_TIMEOUT, FORMAT_VERSION, Names, SuiteKind, Tier, Version, file_safe
 from enginegate.plan.settings import Positive
 
@@ -89,7 +89,7 @@ class NativeStep(Record):
     needs: Needs = NO_NEEDS
     ranks: Positive | None = None
     """Starts the step under mpirun."""
-    env: dict[str, str] = Field(default_factory=dict)
+    env: dict[str, VariableValue] = Field(default_factory=dict)
     timeout: PositiveFloat | None = None
     makes: dict[str, str] = Field(default_factory=dict)
     """A glob for each file that the step must write. Later steps have the file as a placeholder."""

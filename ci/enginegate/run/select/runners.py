@@ -10,7 +10,7 @@ from enginegate.backends import BackendSpec, choose_backend
 from enginegate.errors import InputError
 from enginegate.plan.files import YamlFile
 from enginegate.plan.machine import Machine, described_machine
-from enginegate.plan.records import Keyword, Record
+from enginegate.plan.records import Keyword, Record, VariableValue
 from enginegate.plan.schema import FORMAT_VERSION, Names, Version
 from enginegate.plan.settings import Positive
 
@@ -66,7 +66,7 @@ class Runner(Record):
     image: str | None = None
     setup: Names = ()
     """Shell commands that come before make."""
-    env: dict[Annotated[str, AfterValidator(_variable)], str] = Field(default_factory=dict)
+    env: dict[Annotated[str, AfterValidator(_variable)], VariableValue] = Field(default_factory=dict)
     """An empty value removes one of our variables."""
     host_folder: _Folder | None = None
     """Outlives the jobs of one host, and holds its store, models and GPU leases. Without it, the platform's cache."""

@@ -10,10 +10,10 @@ from enginegate.artifacts.sources import shape_of
 from enginegate.backends import BackendSpec, refusal
 from enginegate.errors import InputError
 from enginegate.plan.case import Case
+from enginegate.plan.listing import suite_names
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Plan, Planner, SetAside
 from enginegate.plan.schema import Tier
-from enginegate.plan.suite import suite_names
 from enginegate.run.select.changes import InDoubt, changed_cases
 from enginegate.run.select.runners import CiFile, Runner
 

@@ -1,7 +1,6 @@
 """Applies waives.txt to a run's checks, and says which of its lines should go."""
 
-import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -9,12 +8,9 @@ from pathlib import Path
 from enginegate.artifacts.sources import shape_of
 from enginegate.errors import GateError
 from enginegate.plan.machine import Machine
-from enginegate.plan.planner import Planner
-from enginegate.plan.schema import Model, backend_names
-from enginegate.plan.shape import Shape
-from enginegate.plan.suite import suite_names
 from enginegate.report.results import Result, by_suite, of_cases, problem, verdict
 from enginegate.run.waivers.file import FILE_NAME, Waiver, WaiverIndex, names_of, read_waivers
+from enginegate.run.waivers.unmatched import unmatched
 
 
 class Waivers:
@@ -122,82 +118,3 @@ def _ran_or_was_waived(result: Result) -> bool:
 
 def _described(waiver: Waiver) -> str:
     return f"{waiver} for {waiver.pattern}"
-
-
-def unmatched(waivers: Sequence[Waiver], folder: Path, shape_of: Callable[[Model], Shape]) -> list[Waiver]:
-    """The waivers that match no check in the nightly plan of any backend.
-
-    This plans no more than it must, because a model with no `shape` costs a request to the hub.
-    """
-    remaining = {waiver.line: waiver for waiver in waivers}
-    suites = suite_names(folder)
-    for suite in suites:
-        for backend in backend_names():
-            candidates = [waiver for waiver in remaining.values() if _may_concern(waiver, suite, suites)]
-            if not candidates:
-                break
-            cases = _nightly_case_ids(folder, suite, backend, shape_of)
-            for waiver in _matching_a_test(candidates, folder, suite, cases):
-                remaining.pop(waiver.line, None)
-    return list(remaining.values())
-
-
-def _may_concern(waiver: Waiver, suite: str, suites: Sequence[str]) -> bool:
-    """A pattern that starts with a suite's name concerns that suite alone. Any other may concern them all."""
-    pattern = waiver.pattern.lower()
-    named = [name for name in suites if pattern.startswith((f"{name.lower()}/", f"{name.lower()}-"))]
-    return not named or suite in named
-
-
-def _nightly_case_ids(folder: Path, suite: str, backend: str, shape_of: Callable[[Model], Shape]) -> list[str]:
-    planner = Planner(
-        folder,
-        tier="nightly",
-        backend=backend,
-        machine=Machine(),
-        shape_of=shape_of,
-        refusal=lambda _: None,
-        uses_server=True,
-    )
-    plan = planner.plan([suite])
-    # Whether `tp: auto` is possible depends on the machine.
-    automatic = [case.id for case in plan.left_out if case.id.endswith("-tp_auto")]
-    return [case.id for case in plan.cases] + automatic
-
-
-def _matching_a_test(waivers: Sequence[Waiver], folder: Path, suite: str, cases: Sequence[str]) -> Iterator[Waiver]:
-    """The waivers that match one of the suite's tests, alone or on one of these cases."""
-    exact = WaiverIndex(waivers)
-    loose = WaiverIndex(shortened for waiver in waivers for shortened in _without_parameters(waiver))
-    for file, test, parametrized in _tests(folder / suite):
-        names = {name for case in (None, *cases) for name in names_of(suite, file, test, case)}
-        index = loose if parametrized else exact
-        yield from index.matching(names)
-
-
-def _without_parameters(waiver: Waiver) -> Iterator[Waiver]:
-    """`test[case-a]` as itself, as `test[case]` and so on, since a test's own parameters are unknown until it runs."""
-    yield waiver
-    test, _, inside = waiver.pattern.partition("[")
-    for position, character in enumerate(inside):
-        if character == "-":
-            yield replace(waiver, pattern=f"{test}[{inside[:position]}]")
-
-
-def _tests(suite: Path) -> Iterator[tuple[str, str, bool]]:
-    """The file and name of each test, and whether it has parameters of its own."""
-    for file in sorted(suite.rglob("test_*.py")):
-        try:
-            tree = ast.parse(file.read_bytes())
-        except (OSError, SyntaxError, ValueError):  # running that suite reports it
-            continue
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
-                parametrized = any("parametrize" in ast.dump(mark) for mark in node.decorator_list)
-                yield file.name, node.name, parametrized
-            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id.startswith("test_"):
-                yield file.name, node.id, True  # made by a call, such as `checks.standard`
-            elif isinstance(node, ast.alias):
-                name = node.asname or node.name
-                if name.startswith("test"):
-                    yield file.name, name, True  # an imported test, whose decorators are in another file

@@ -1,6 +1,5 @@
 """waives.txt: TensorRT-LLM's line syntax, with patterns and an expiry date."""
 
-import contextlib
 import fnmatch
 import re
 from collections.abc import Iterable, Sequence
@@ -14,6 +13,7 @@ from enginegate.plan.files import read_text
 from enginegate.plan.machine import Machine
 from enginegate.plan.schema import supported_version
 from enginegate.plan.settings import DTYPE_ALIASES
+from enginegate.run.waivers.expiry import expiry_within, read_date
 
 FILE_NAME = "waives.txt"
 MAX_BYTES = 2**20
@@ -82,7 +82,7 @@ class WaiverIndex:
         self._literal: dict[str, list[Waiver]] = {}
         self._wild: list[tuple[re.Pattern[str], Waiver]] = []
         for waiver in waivers:
-            pattern = _folded(waiver.pattern)
+            pattern = folded(waiver.pattern)
             if "*" in pattern or "?" in pattern:
                 escaped = pattern.replace("[", "[[]")
                 self._wild.append((re.compile(fnmatch.translate(escaped)), waiver))
@@ -91,9 +91,9 @@ class WaiverIndex:
 
     def matching(self, names: Iterable[str]) -> list[Waiver]:
         """The waivers that match one of the names, in the file's order."""
-        folded = set(map(_folded, names))
-        found = [waiver for name in folded for waiver in self._literal.get(name, ())]
-        found += [waiver for pattern, waiver in self._wild if any(map(pattern.match, folded))]
+        spellings = set(map(folded, names))
+        found = [waiver for name in spellings for waiver in self._literal.get(name, ())]
+        found += [waiver for pattern, waiver in self._wild if any(map(pattern.match, spellings))]
         return sorted(found, key=lambda waiver: waiver.line)
 
 
@@ -143,14 +143,16 @@ def _parse_line(number: int, text: str) -> Waiver:
     if marker not in MARKERS:
         raise ValueError(unknown("marker", marker, map(str.lower, MARKERS)))
     reason = (tail["reason"] or "").strip()
-    until = tail["until"] or tail["only_until"] or _date_within(reason)
+    written = tail["until"] or tail["only_until"]
+    # Inside the reason, an expiry leaves the line valid for TensorRT-LLM's own parser.
+    until = read_date(written) if written else expiry_within(text[len(pattern) :])
     return Waiver(
         line=number,
         pattern=pattern,
         marker=marker,
         reason=reason,
         platform=platform,
-        until=_date(until) if until else None,
+        until=until,
         seconds=_minutes(reason) * 60 if marker == "TIMEOUT" else None,
     )
 
@@ -176,20 +178,6 @@ def _leading_id(text: str) -> str:
     return found[0]
 
 
-def _date_within(reason: str) -> str | None:
-    """An expiry date inside the reason, where it leaves the line valid for TensorRT-LLM's own parser."""
-    found = re.search(rf"{_UNTIL}(\d+[-/.]\d+[-/.]\d+)", reason, re.I)
-    return found[1] if found else None
-
-
-def _date(text: str) -> date:
-    if found := re.fullmatch(r"\(?(\d{4})[-/.](\d\d?)[-/.](\d\d?)\)?", text):
-        year, month, day = map(int, found.groups())
-        with contextlib.suppress(ValueError):
-            return date(year, month, day)
-    raise ValueError(f"'{clipped(text, _CHARACTERS_SHOWN)}' is not a date as YYYY-MM-DD, such as 2027-03-31. {_FORM}")
-
-
 def _minutes(text: str) -> float:
     if not re.fullmatch(r"\d{1,4}(\.\d+)?", text) or not float(text):
         raise ValueError("TIMEOUT takes its minutes in parentheses, as in TIMEOUT (90).")
@@ -200,6 +188,6 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"[a-z0-9]+", text.lower()))
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """A name in lower case and with each dtype's full name, so that `FP16` matches `float16`."""
     return _DTYPE_ALIAS.sub(lambda found: DTYPE_ALIASES[found[1]], name.lower())

@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 from enginegate.errors import InputError
+from enginegate.plan.listing import suite_names
 from enginegate.plan.planner import Plan
 from enginegate.plan.schema import Tier
 from enginegate.plan.shards import split
-from enginegate.plan.suite import suite_names
 from enginegate.report.text import plural
 from enginegate.run.select.runners import FILE_NAME, CiFile, GpuRunner, Runner
 from enginegate.run.select.selection import pools, route
