@@ -17,14 +17,19 @@ from enginegate.plan.case import Case
 __all__ = ["every", "standard", "triggers"]
 
 
-def standard(name: str, *, where: Callable[[Case], object] = lambda case: True) -> Callable[..., None]:
-    """A test that runs one standard check, on the cases that it applies to and that `where` accepts."""
+def standard(
+    name: str, *, where: Callable[[Case], object] = lambda case: True, optional: bool = False
+) -> Callable[..., None]:
+    """A test that runs one standard check, on the cases that it applies to and that `where` accepts.
+
+    A test that applies to no case is listed as not tested, unless it is `optional`.
+    """
     by_name = {check.name: check for check in CHECKS}
     if name not in by_name:
         raise InputError(unknown("standard check", name, by_name))
     check = by_name[name]
 
-    @pytest.mark.cases(where=lambda case: check.applies(case) and where(case))
+    @pytest.mark.cases(where=lambda case: check.applies(case) and where(case), optional=optional)
     def test(engine: EngineHandle, reference: ReferenceHandle) -> None:
         check.judge(engine, reference).require()
 
@@ -38,9 +43,9 @@ def every(*, triggers_where: Callable[[Case], object] = lambda case: True) -> di
     """
     tests = {}
     for check in CHECKS:
-        test = standard(check.name, where=triggers_where) if check in TRIGGER_CHECKS else standard(check.name)
+        where = triggers_where if check in TRIGGER_CHECKS else lambda case: True
         # Nobody asked for this check by name, so it is no gap if it applies to no case.
-        tests[f"test_{check.name}"] = pytest.mark.cases(where=lambda case: True, optional=True)(test)
+        tests[f"test_{check.name}"] = standard(check.name, where=where, optional=True)
     return tests
 
 

@@ -1,6 +1,6 @@
 from enginegate import checks
 
-test_conversion = checks.standard("conversion")
+test_conversion = checks.standard("conversion", optional=True)
 
 
 def test_each_rank_holds_only_its_share(engine):

@@ -57,7 +57,8 @@ def test_a_setting_that_a_backend_does_not_name_is_left_out(plan, monkeypatch, n
     honoured = spec().honours()
     monkeypatch.setattr(spec, "honours", lambda _: honoured - {"max_batch_size"})
     rows = "{model: tiny, dtype: float16, max_batch_size: 3}"
-    planned, said = plan(f"smoke: [{rows}]", "--backend", name)
+    server = RUNNING if name == "openai" else ""
+    planned, said = plan(f"{server}\nsmoke: [{rows}]", "--backend", name)
     assert (planned, "max_batch_size" in said.partition("max_batch_size3:")[2]) == ([], True), said
 
 

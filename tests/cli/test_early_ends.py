@@ -42,6 +42,7 @@ def attempt(cli):
         ("run --output there", "there"),
         ("run --out", "reports"),
         ("run --slurm --time never", "reports/shards/1"),
+        ("run --dry-run", "reports"),
         ("rnu", "reports"),
         ("--tier pr run", "reports"),
         ("check", "reports"),

@@ -14,7 +14,7 @@ ONE_CASE = "smoke: [{model: tiny}]\n"
 PASSES = "def test_it(case): assert case\n"
 ON_AN_ENGINE = """
 import pytest
-from enginegate.contract import Request
+from enginegate.contract import Completion, Request
 from enginegate.gates import probes
 from enginegate.gates.probing import Probe
 
@@ -29,8 +29,22 @@ def test_warm_up(engine, reference):
     engine.run(probes.rare_tokens())
     reference.judge(engine.run(probes.ragged_batch())).require()
 
+def test_token_that_does_not_exist(engine, reference):
+    reference.judge(engine.run(Probe("mine", lambda context: context.send(Request((10**9,), 2))))).require()
+
+def test_beams_that_the_case_lacks(engine, reference):
+    reference.judge(engine.run(Probe("mine", lambda context: context.send(Request((1,), 2, beams=4))))).require()
+
+def test_refusal_never_seen(engine):
+    assert len(engine.generate([Request((10**9,), 2)])) == 1
+
+def test_refusal_expected(engine):
+    assert engine.generate([Request((10**9,), 2)])[0].error
+
 def test_warm_up_that_went_wrong(engine, reference):
-    engine.run(Probe("refused", lambda context: context.send(Request((10**9,), 2))))
+    engine.generate = lambda requests: [Completion(error="HTTP 500") for _ in requests]
+    engine.run(probes.rare_tokens())
+    del engine.generate
     reference.judge(engine.run(probes.ragged_batch())).require()
 
 def test_nothing_sent(engine, reference):
@@ -85,6 +99,10 @@ def on_an_engine(tmp_path_factory):
         ("last_run_never_judged", "errored", "'rare tokens', and nothing judged the answers"),
         ("warm_up", "passed", ""),
         ("warm_up_that_went_wrong", "failed", "the engine refused it"),
+        ("token_that_does_not_exist", "errored", "sends token 1000000000 to a model that has"),
+        ("beams_that_the_case_lacks", "errored", "sends 4 beams to a case that has 1"),
+        ("refusal_never_seen", "errored", "the test never looked at the answers"),
+        ("refusal_expected", "passed", ""),
         ("nothing_sent", "errored", "sent no request"),
         ("nothing_evicted", "skipped", "it missed what it is for: eviction"),
         ("nothing_evicted_beside_another_probe", "passed", ""),
@@ -172,6 +190,9 @@ def test_check_refuses_a_budget_with_nothing_quantized(cli, llama):
         ("def test_bad(case): return case is None", "returned False"),
         ("def test_twin(case): assert False\ndef test_twin(case): assert case", "defined 2 times"),
         ("class TestIt:\n    def __init__(self): pass\n    def test_bad(self, case): assert False", "a constructor"),
+        ("import dataclasses\n@dataclasses.dataclass\nclass TestIt:\n    def test_bad(self): pass", "a constructor"),
+        ("import unittest\nclass It(unittest.TestCase):\n    async def test_bad(self): assert False", "is async"),
+        ("import unittest\nclass It(unittest.TestCase):\n    def test_bad(self): yield", "has a `yield`"),
     ],
 )
 def test_a_body_that_never_ran_is_an_error_of_that_test_alone(run, test, words):

@@ -31,12 +31,12 @@ def test_a_dead_rank_fails_its_case_and_the_run_goes_on(command, suites, llama):
     done = command("run", "--suites", suites(TWO_CASES, tests))
     assert done.returncode == 1
     messages = [case["message"] for case in done.summary["cases"]]
-    outcomes = ["failed", "errored", "errored", "failed", "passed", "failed"]
+    outcomes = ["failed", "errored", "errored", "failed", "passed", "errored"]
     assert [case["outcome"] for case in done.summary["cases"]] == outcomes
     assert all("rank 0 of 1 died" in message for message in messages[:3])
     assert [message.startswith("not run") for message in messages[:3]] == [False, True, True]
     assert "planted" in messages[3]
-    assert "no request was sent" in messages[5]
+    assert "sent no request" in messages[5]
 
 
 @pytest.mark.integration

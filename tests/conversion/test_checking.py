@@ -9,13 +9,19 @@ from enginegate.artifacts import fingerprint
 from enginegate.artifacts.store import Store
 from enginegate.backends.torch.spec import TORCH
 from enginegate.harness.checks import run_checks
+from enginegate.plan.listing import suite_names
 from enginegate.plan.machine import Machine
-from enginegate.plan.suite import suite_names, suites_folder
+from enginegate.plan.suite import suites_folder
 from enginegate.run.select.selection import plan_for
 
 SHAPE = "{family: llama, layers: 1, heads: 1, kv_heads: 1, hidden: 1, intermediate: 1, vocab: 1}"
 SUITE = "smoke: [{model: copy}]"
-NOTES_ITS_RUN = "def test_it(case): print('ran', file=open('ran', 'a'), flush=True)"
+NOTES_ITS_RUN = """
+    def test_it(reference):
+        print("ran", file=open("ran", "a"), flush=True)
+        reference._context.check.judged.add("reference")
+        reference._context.conclude([]).required = True
+"""
 
 
 def update(file, **values):
@@ -61,10 +67,21 @@ def test_a_gained_end_token_fails_a_suite(command, suites, pair):
     assert "generation_config.json, key eos_token_id: [2, 5] in the reference, [2, 5, 300] in the copy" in done.stdout
 
 
+def test_a_reference_that_no_test_compares_with_is_an_error(cli, suites, pair):
+    done = cli("run", "--suites", suites(SUITE, "def test_it(case): assert case", pair[2]))
+    assert (done.returncode, "the case has reference, but no test" in done.stdout) == (3, True)
+
+
+def test_a_servers_text_that_no_test_compares_is_listed(cli, suites):
+    folder = suites("server: {url: 'http://127.0.0.1:1'}\nsmoke: [{model: tiny}]", "def test_it(case): assert case")
+    done = cli("run", "--suites", folder, "--backend", "openai")
+    assert (done.returncode, "the server's tokenizer and chat template of demo-" in done.stdout) == (0, True)
+
+
 def test_every_bundled_suite_of_models_has_the_check():
     folder = suites_folder(None)
     for name in set(suite_names(folder)) - {"native"}:
-        assert 'checks.standard("conversion")' in (folder / name / f"test_{name}.py").read_text()
+        assert 'checks.standard("conversion",' in (folder / name / f"test_{name}.py").read_text()
 
 
 def test_a_reference_is_a_listed_model_or_a_source(suites, llama):

@@ -141,7 +141,7 @@ CARELESS = {
         "lost": (without("chat_template.jinja"), "chat_template.jinja: only the reference has it"),
         "broken": (template("{% endfor %}\n{% set", "{% set"), "an error: "),
         "no system turn": (template("in messages", "in messages if m.role != 'system'"), '"role": "system"'),
-        "no tools": (template("{% if tools %}", "{% if false %}"), "with the tools get_depth\n"),
+        "no tools": (template("{% if tools %}", "{% if false %}"), "with the tools "),
         "no tool results": (template("in messages", "in messages if m.role != 'tool'"), '[{"role": "tool"'),
         "one call only": (template("m.tool_calls or []", "(m.tool_calls or [])[:1]"), "get_tide"),
         "escaped arguments": (template("arguments | tojson", "arguments | tojson(ensure_ascii=true)"), "Rhône"),
@@ -217,6 +217,37 @@ def test_a_step_that_transformers_replaces_with_its_own_still_counts(original, t
     found = failures(copied(reference, tmp_path / "copy", steps(normalizer={"type": "Lowercase"})), reference)
     assert "tokenizer.json, key normalizer" in found["tokenizer"]
     assert failures(copied(reference, tmp_path / "saved", save_again), reference) == {}
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (steps(post_processor=None), "tokenizer.json, key post_processor"),
+        (steps(truncation={"max_length": 4000, "strategy": "LongestFirst", "stride": 0}), "key truncation"),
+        (update("tokenizer_config.json", add_eos_token=True), "key add_eos_token"),
+    ],
+)
+def test_so_do_the_marks_around_a_text_and_a_limit_on_its_length(original, tmp_path, edit, words):
+    reference = copied(original, tmp_path / "ref", update("tokenizer_config.json", tokenizer_class="GPTNeoXTokenizer"))
+    assert words in failures(copied(reference, tmp_path / "copy", edit), reference)["tokenizer"]
+    assert failures(copied(reference, tmp_path / "saved", save_again), reference) == {}
+
+
+@pytest.mark.parametrize(
+    ("plain", "knowing", "words"),
+    [
+        ("[{{ m.role }}]", "[{{ 'tool' if m['role'] in ['ipython'] else m.role }}]", "ipython"),
+        (
+            "call.function.arguments | tojson",
+            "call.function.arguments if call.function.arguments is string else call.function.arguments | tojson",
+            "get_tide",
+        ),
+        ("tool | tojson", "tool | tojson | replace('array', 'list')", "book_trip"),
+    ],
+)
+def test_a_form_that_only_some_templates_know_is_tried_on_those(original, tmp_path, plain, knowing, words):
+    reference = copied(original, tmp_path / "reference", template(plain, knowing))
+    assert words in failures(original, reference)["chat template"]
 
 
 def test_a_reference_whose_template_never_works_is_listed_as_not_reached(original, tmp_path):

@@ -100,6 +100,8 @@ def test_cnn_dailymail_from_the_models_root_takes_20_of_the_latest_versions_test
         ("a.jsonl", '{"instruction": "Translate", "input": "Hi", "output": "Salut"}', "'instruction' may hold"),
         ("a.jsonl", '{"question": "Which?", "choices": {"text": ["x", "y"]}, "answer": "x"}', "'choices' may hold"),
         ("a.jsonl", '{"system_prompt": "Be brief", "prompt": "Hi", "answer": "x"}', "'system_prompt' may hold"),
+        ("a.csv", "question,A,B,answer\nWhat is 12 / 4?,1,2,B\n", "'a' may hold a part"),
+        ("a.tsv", 'question\tanswer\tnotes\n"To be\tHamlet\nHow long is 12"\tfoot', "one row of 2 lines"),
         ("a.csv", "text,summary,target\na,b,c\n", "both 'summary' and 'target' may be the answer"),
         ("a.csv", "prompt,answer,\nRain, then sun,Mixed\n", "a.csv:2: more cells than the header"),
         ("a.csv", "prompt,answer,notes\na,b,\nRain, then sun,Mixed,\n", "a.csv:3: more cells than the header"),
@@ -118,6 +120,11 @@ def test_what_would_be_misread_is_refused(tmp_path, name, text, message):
         ("a.jsonl", '{"messages": [{"role": "assistant", "content": "x", "tool_calls": [1]}]}', "has 'tool_calls'"),
         ("a.jsonl.txt", '{"prompt": "One"}\n{"prompt": "Two"}', "not plain text"),
         ("a.tab", "id\tprompt\n1\tOne", "not plain text"),
+        ("a.txt", '{"id": 1, "question": "One"}', "not plain text"),
+        ("a.txt", '["One",\n"Two"]', "not plain text"),
+        ("a.txt", "id,prompt,category\n1,One,easy", "not plain text"),
+        ("a.tsv", 'prompt\n"To be or\nsecond\nthird 12"', "one row of 3 lines"),
+        ("a.csv", "```csv\nprompt\nOne\n```\n", "a Markdown fence"),
         ("a.yaml", "- One\n- Two", "not plain text"),
     ],
 )
@@ -132,6 +139,7 @@ def test_prompts_that_would_be_sent_in_part_or_with_their_markup_are_refused(tmp
         ("a.jsonl", '{"prompt": "Add: 1 + 0.1", "instruction": "Add", "input": "", "answer": 1.10}', "Add: 1 + 0.1"),
         ("a.tsv", 'question\tanswer\nA 5" nail, or "two"?\t1.10\n', 'A 5" nail, or "two"?'),
         ("a.tsv", 'question\tanswer\n"if a:\n\tb(""c"")" \t1.10\n', 'if a:\n\tb("c")'),
+        ("a.jsonl", '{"prompt": "a", "input": NaN, "image": false, "answer": 1.10}', "a"),
         ("a.csv", ",prompt,answer,notes\n0,a,1.10,fine,\n", "a"),
     ],
 )

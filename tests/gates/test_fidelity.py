@@ -41,7 +41,7 @@ def test_healthy_noise_passes_and_states_what_would_have_failed():
 def test_one_bad_sequence_fails_although_the_mean_is_fine():
     finding = judge_fidelity(worsen(healthy(), 6, lambda trace: trace.name == "probe #5"))
     assert finding.outcome == "failed"
-    assert "worst slice: probe #5" in finding.summary
+    assert "worst part (probe #5" in finding.summary
     assert finding.figures["error"] < finding.figures["sensitivity"]
 
 

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from enginegate import runtime
+from enginegate.artifacts.model_files import adapter_config
 from enginegate.backends.torch.spec import TORCH
 from enginegate.errors import CheckFailed, EngineOutOfMemory, GpuFull, InputError, Unsupported
 from enginegate.gates import probes
@@ -64,6 +65,7 @@ def raised_through(*modules):
         (["enginegate.backends.torch.engine", "concurrent.futures", "peft.tuners", "einops"], True),
         (["enginegate.backends.trtllm.llm", "tensorrt_llm.llmapi", "torch.nn"], False),
         (["enginegate.backends.engine_worker", "parrot", "numpy"], False),
+        (["enginegate.backends.engine_worker", "torch.utils._contextlib", "parrot"], False),
     ],
 )
 def test_an_exception_belongs_to_what_our_code_called(modules, ours):
@@ -86,13 +88,21 @@ def adapter(open_case, edited):
     "changes",
     [
         *({"init_lora_weights": start} for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq", "next_year")),
-        {"bias": "all"},
         {"layer_replication": [[0, 2], [1, 4]]},
     ],
 )
 def test_an_adapter_that_would_rewrite_the_base_is_refused_before_any_work(cli, llama, adapter, changes):
     done = cli("check", llama, "--lora", with_config(adapter(), **changes))
     assert (done.returncode, "changes the base model's own weights" in done.stderr) == (2, True), done.stderr
+
+
+def test_an_adapter_that_trains_biases_is_refused_only_if_the_model_has_some(adapter):
+    import torch
+
+    assert adapter_config(with_config(adapter(), bias="lora_only"))
+    bias = {"base_model.model.model.layers.0.self_attn.q_proj.base_layer.bias": torch.ones(4)}
+    with pytest.raises(InputError, match="changes the base model's own weights"):
+        adapter_config(with_config(adapter(lambda tensors: tensors.update(bias)), bias="lora_only"))
 
 
 @pytest.mark.integration

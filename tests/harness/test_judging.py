@@ -40,7 +40,7 @@ def test_each_miniature_passes_and_a_small_defect_in_it_fails(open_case, edited,
 
 @pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quant": "int4_awq"}], ids=str)
 def test_a_halved_rope_base_shows_through_low_precision(open_case, edited, llama, settings):
-    assert "worst slice" in failures(judge(open_case(halve_rope(edited, llama), llama, **settings)))["fidelity"]
+    assert "worst part" in failures(judge(open_case(halve_rope(edited, llama), llama, **settings)))["fidelity"]
 
 
 def test_a_control_too_noisy_to_see_is_inconclusive(open_case):
@@ -49,7 +49,7 @@ def test_a_control_too_noisy_to_see_is_inconclusive(open_case):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", ["keys that match nothing", "some keys missing", "all zeros"])
-def test_an_adapter_that_does_nothing_fails(open_case, edited, llama, how):
+def test_an_adapter_that_does_nothing_is_no_pass(open_case, edited, llama, how):
     def spoil(weights):
         for name in list(weights):
             if how == "all zeros":
@@ -61,7 +61,11 @@ def test_an_adapter_that_does_nothing_fails(open_case, edited, llama, how):
 
     good = open_case("llama", lora=1).artifacts.adapters[0].path
     context = open_case("llama", adapters=(str(edited(good, spoil)),))
-    assert list(failures(judge(context, probes.mixed_adapters(context.artifacts.adapters)))) == ["adapter"]
+    verdict = judge(context, probes.mixed_adapters(context.artifacts.adapters))
+    # An engine that serves an adapter of zeros has done nothing wrong.
+    outcome = "inconclusive" if how == "all zeros" else "failed"
+    objections = {found.gate: found.outcome for found in verdict.findings if found.outcome != "passed"}
+    assert objections == {"adapter": outcome}
 
 
 def test_an_engine_that_drops_adapters_fails(open_case, monkeypatch):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from tests.weights import weights_holding
 
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.artifacts.sources import local_folder, locate
@@ -22,7 +23,7 @@ def put(tmp_path, monkeypatch):
 
     def put(relative, files=None, **config):
         folder = tmp_path / "root" / relative
-        own = {"config.json": json.dumps(miniature_config("llama") | config), "model.safetensors": ""}
+        own = {"config.json": json.dumps(miniature_config("llama") | config), "model.safetensors": weights_holding("a")}
         for name, text in (own | (files or {})).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
@@ -72,7 +73,8 @@ def test_a_folder_at_another_commit_is_passed_over_and_the_hubs_error_says_so(pu
 
 
 def test_the_report_says_what_was_taken_and_claims_no_unverified_revision(put, suites, command, tmp_path):
-    flat, adapter = put("flat"), put("lora", {"adapter_config.json": "{}"})
+    lora = {"adapter_config.json": '{"peft_type": "LORA", "r": 1}', "adapter_model.bin": ""}
+    flat, adapter = put("flat"), put("lora", lora)
     (tmp_path / "root/cached").symlink_to(put(f"models--ours--cached/snapshots/{PINNED}"))
     models = {
         "flat": {"source": "ours/flat", "revision": PINNED, "adapters": [{"source": "ours/x", "root_path": "lora"}]},

@@ -112,13 +112,25 @@ def test_a_suite_with_no_server_is_left_out_on_the_openai_backend(cli, suites):
     assert said.startswith("left out: demo-tiny-float32: the openai backend needs a server")
 
 
+@pytest.mark.parametrize("name", ["ci.yaml", "baselines.json", "durations.json"])
+def test_a_file_that_is_needed_only_later_is_checked_too(cli, suites, name):
+    folder = suites(ONE_CASE)
+    (folder / name).write_text('{"version": 1, "typo": 2}')
+    done = cli("plan", "--suites", folder)
+    assert done.returncode == 2 and name in done.stderr
+
+
 def test_native_steps_have_no_backend(cli):
     assert " native steps in the smoke tier;" in cli("plan", "native").stdout
 
 
 @pytest.mark.parametrize(
     ("file", "message"),
-    [("lint/suite.yaml", "already a make target"), ("more/suite.yml", "would be ignored")],
+    [
+        ("lint/suite.yaml", "already a make target"),
+        ("more/suite.yml", "would be ignored"),
+        ("more/suites.yaml.txt", "would be ignored"),
+    ],
 )
 def test_a_suite_that_make_would_pass_over_is_refused(cli, suites, file, message):
     path = suites(ONE_CASE) / file

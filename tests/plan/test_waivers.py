@@ -109,6 +109,12 @@ def test_unmatched_is_judged_against_every_backends_nightly_plan(read, suites):
     assert [waiver.pattern for waiver in unmatched(read("\n".join(known + stale)), folder, shape_of)] == stale
 
 
+def test_the_tests_that_checks_every_makes_can_be_waived(read, suites):
+    folder = suites("smoke: [{model: tiny}]", "from enginegate import checks\nglobals().update(checks.every())")
+    waivers = read("demo-tiny-float32\ndemo/test_demo.py::test_ragged_batch\ndemo/test_demo.py::test_gone")
+    assert unmatched(waivers, folder, shape_of) == waivers[2:]
+
+
 def test_every_shipped_waiver_matches_and_says_why():
     folder = suites_folder(None)
     waivers = read_waivers(folder / "waives.txt")
@@ -130,6 +136,10 @@ def test_every_shipped_waiver_matches_and_says_why():
         "(remove after 31 of March 2027)",
         "(till 2027-03-31, or until 2999-01-01)",
         "(bug 1) # until 2027-03-31",
+        "(end date: 2027-03-31)",
+        "(temporary, up to 2027-03-31)",
+        "(until the fix lands, at most 2027-03-31)",
+        "(https://a.invalid/1:until 2027-03-31)",
     ],
 )
 def test_an_expiry_with_one_reading_is_understood(read, tail):
@@ -142,7 +152,7 @@ def test_an_expiry_with_one_reading_is_understood(read, tail):
         *("until 2020-01", "until Jan 2020", "until 2020", "until 1/2/20", "until 01/2020", "until the end of March"),
         *("until Q3", "until next week", "expires in 30 days", "until Friday", "deadline 1.2.2020", "until 200101"),
         *("until 2020\u201301\u201301", "until the fix of 2020-01-01", "until 20201301", "until 1 Jan"),
-        *("ends 2020-01", "fix by Jan 2020"),
+        *("ends 2020-01", "fix by Jan 2020", "until 1 Mai 2020"),
     ],
 )
 def test_any_other_expiry_is_refused(read, when):
@@ -160,6 +170,13 @@ def test_any_other_expiry_is_refused(read, when):
             "until Marlin works",
             "the stream ends in 1-2 tokens",
             "falls through, may hang",
+            "accuracy drop after 2020-01-01 upgrade",
+            "cert expired 2020-01-01, bug 5",
+            "hangs until timeout since 2020-01-01",
+            "until Q4_K is supported",
+            "until 2nd rank joins",
+            "until 512345 is fixed",
+            "fix in 2026.1",
             "https://a.invalid/?exp=2020",
         ),
     ],

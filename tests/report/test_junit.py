@@ -73,6 +73,17 @@ QUIRKS = {
         1,
         (0, 4, 0, 0),
     ),
+    "attributes that are named for an outcome": (
+        suite("".join(case("", a) for a in ('passed="0"', 'failure="boom"', 'error="Segfault"', 'failed="no"'))),
+        1,
+        (1, 2, 1, 0),
+    ),
+    "attributes that say it never ran": (
+        suite(case("", 'skipped="true"') + case("", 'executed="False"')),
+        3,
+        (0, 0, 0, 2),
+    ),
+    "a status element with an attribute": (suite(case('<status value="failed"/>')), 1, (0, 1, 0, 0)),
     "a namespace": (suite(case('<failure xmlns="urn:a"/>')), 1, (0, 1, 0, 0)),
     "another name for a header's count": (suite(PASS, 'failed="1"'), 1, (1, 0, 1, 0)),
     "a failed suite": (suite(PASS, 'status="FAILED"'), 1, (1, 0, 1, 0)),
@@ -92,6 +103,15 @@ def test_counts_come_from_the_cases(report, xml, code, tally):
     assert done.summary["counts"] == {"tests": sum(tally), **dict(zip(OUTCOMES, tally, strict=True))}
     assert (done.summary["verdict"] == "passed") == (code == 0)
     assert junitparser.JUnitXml.fromfile("reports/junit.xml").tests == sum(tally)
+
+
+def test_another_programs_file_is_never_taken_for_an_earlier_merge(cli):
+    Path("reports").mkdir()
+    Path("reports/junit.xml").write_text(suite(FAIL))
+    Path("reports/other.xml").write_text(suite(PASS))
+    done = cli("report", "reports")
+    assert (done.returncode, "may be another program's" in done.stderr) == (2, True)
+    assert Path("reports/junit.xml").read_text() == suite(FAIL)
 
 
 @pytest.fixture

@@ -140,6 +140,11 @@ def test_the_common_words_of_a_secret_stay_in_other_texts(monkeypatch):
     assert redact(f"{text} Zq81mPw0Lx") == f"{text} {MASK}"
 
 
+def test_a_cache_key_that_shares_words_with_an_id_leaves_the_id_whole(monkeypatch):
+    monkeypatch.setenv("CACHE_KEY", "linux-single_gpu-m-float-v1-Zq81mPw0Lx72Ka")
+    assert redact("single_gpu-m-float16, Zq81mPw0Lx") == f"single_gpu-m-float16, {MASK}"
+
+
 def test_pytests_own_shortening_leaves_nothing_in_the_journal_the_report_or_the_terminal(
     monkeypatch, command, suites, tmp_path
 ):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tests.weights import weights_holding
 
 from enginegate.artifacts import fingerprint
 from enginegate.artifacts.imports import PACKAGE_FOLDER, reachable_source
@@ -51,6 +52,8 @@ def folder(suites, tmp_path, monkeypatch):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("# one")
     (folder / adapter[0]).write_text('{"peft_type": "LORA", "r": 1}')
+    (folder / "own/config.json").write_text("{}")
+    (folder / "own/model.safetensors").write_text(weights_holding("# one"))
     return folder
 
 
@@ -69,7 +72,7 @@ def folder(suites, tmp_path, monkeypatch):
 def test_resume_is_refused_after_an_edit_that_keeps_size_and_date(cli, folder, file, named):
     assert cli("run", "--suites", folder).returncode == 0
     assert cli("run", "--suites", folder, "--resume").returncode == 0
-    rewrite(folder / file, "# two")
+    rewrite(folder / file, (folder / file).read_text().replace("# one", "# two"))
     done = cli("run", "--suites", folder, "--resume")
     assert (done.returncode, named in done.stderr) == (2, True), done.stderr
 

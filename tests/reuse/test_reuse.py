@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tests.weights import weights_holding
 
 from enginegate.artifacts import fingerprint
 from enginegate.artifacts.store import Store
@@ -13,7 +14,7 @@ from enginegate.artifacts.store import Store
 TESTS = """
     import os, pathlib, pytest
 
-    def test_it(case):
+    def test_it(case, prompts):
         with open("ran", "a") as ran:
             print(case.model_name, file=ran)
         assert case.model_name != os.environ.get("WRONG")
@@ -32,7 +33,9 @@ def folder(suites, tmp_path, monkeypatch):
     (folder / "own").mkdir()
     (folder / "loop").symlink_to(".")
     (folder / "another loop").symlink_to(".")
-    for name in ("own/config.json", "own/model.safetensors", "prompts.txt", "helpers.py"):
+    (folder / "own/config.json").write_text("{}")
+    (folder / "own/model.safetensors").write_text(weights_holding("# one"))
+    for name in ("prompts.txt", "helpers.py"):
         (folder / name).write_text("# one")
     return folder
 
@@ -72,7 +75,7 @@ def test_each_input_runs_the_cases_that_have_it(ran, folder, monkeypatch):
         "demo/expected.json": ["own", "tiny"],
         "expected.json": ["own", "tiny"],
     }.items():
-        (folder / name).write_text("# two")
+        (folder / name).write_text(weights_holding("# two") if name.startswith("own") else "# two")
         assert ran("--reuse") == affected, name
     (folder / "demo/suite.yaml").write_text(SUITE.replace("tiny}", "tiny, beams: 2}"))
     assert ran("--reuse") == ["tiny"]
@@ -93,7 +96,7 @@ def test_a_failure_is_never_replayed_and_voids_the_pass_before_it(ran, monkeypat
 
 
 def test_weights_swapped_during_the_run_get_no_verdict(ran, monkeypatch, folder):
-    (shutil.copytree(folder / "own", Path("new")) / "model.safetensors").write_text("never tested")
+    (shutil.copytree(folder / "own", Path("new")) / "model.safetensors").write_text(weights_holding("never tested"))
     monkeypatch.setenv("EDIT", "1")
     ran()
     monkeypatch.delenv("EDIT")

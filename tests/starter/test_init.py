@@ -86,7 +86,8 @@ def test_a_repository_has_what_was_chosen(cli, init, model, validate, monkeypatc
     assert len(named) >= 5 and [name for name in named if not list(Path().glob(name))] == []
     assert re.findall(r"enginegate ci (\w+)", readme) == platforms.split()
 
-    recipes = subprocess.check_output(["make", "--dry-run", "smoke", suites.split()[0], "test", "NOX=nox"], text=True)
+    make = ["make", "--dry-run", "--no-print-directory"]
+    recipes = subprocess.check_output([*make, "smoke", suites.split()[0], "test", "NOX=nox"], text=True)
     chosen = [f"--backend {backend}" in line for line in recipes.splitlines()]
     assert chosen == [bool(flags), bool(flags), False]
 

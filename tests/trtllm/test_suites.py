@@ -74,7 +74,7 @@ def test_a_users_engine_is_judged_as_built(install, on_cpu, llama, edited, tmp_p
     assert "already built, with --quant int8_wo" in on_cpu("check", llama, "--engine", engine, "--quant", "fp8").stderr
     done = on_cpu("check", llama, "--engine", engine, "--tier", "smoke")
     assert done.returncode == 1
-    assert "worst slice" in done.stdout
+    assert "worst part" in done.stdout
 
 
 @pytest.mark.parametrize("line", LINES)

@@ -135,9 +135,14 @@ def _require_base_unchanged(folder: Path, config: dict[str, Any]) -> None:
             f"{folder} has init_lora_weights: {start}, which {CHANGES_THE_BASE}. Save it as a plain LoRA adapter, with "
             "peft's `path_initial_model_for_weight_conversion`, or merge it into the model."
         )
-    for key in ("bias", "layer_replication"):
-        if config.get(key) not in (None, "none", []):
-            raise InputError(f"{folder} has {key}: {config[key]}, which {CHANGES_THE_BASE}. Merge it into the model.")
+    if config.get("layer_replication"):
+        raise InputError(f"{folder} has layer_replication, which {CHANGES_THE_BASE}. Merge it into the model.")
+    if config.get("bias") in (None, "none"):
+        return
+    # A model with no biases gives it none to train.
+    tensors = [name for file in folder.glob("*.safetensors") for name in tensor_header(file)]
+    if any(name.endswith(".bias") and ".lora_" not in name for name in tensors):
+        raise InputError(f"{folder} has bias: {config['bias']}, which {CHANGES_THE_BASE}. Merge it into the model.")
 
 
 def tensor_header(file: Path) -> dict[str, Any]:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from enginegate.artifacts.tables import MAX_BYTES, SUFFIXES, Row, Table
+from enginegate.artifacts.tables import SUFFIXES, Row, Table, read_unfenced
 from enginegate.contract import Chat
 from enginegate.errors import InputError
 from enginegate.plan.clipping import clipped
-from enginegate.plan.files import read_text
 
 PROMPT_COLUMNS = ("prompt", "article", "question", "input", "text")
 ANSWER_COLUMNS = ("answer", "highlights", "summary", "target", "output")
@@ -26,8 +25,15 @@ _PROMPT_PARTS = re.compile(
 _BOOKKEEPING = re.compile(r"|unnamed: \d+|(?:.*[ _-])?(?:id|idx|index|uuid|url|note|notes|comment|comments)_*")
 """The names of columns that nobody expects a model to see."""
 _READ = frozenset((*PROMPT_COLUMNS, *ANSWER_COLUMNS, "messages", "role", "content"))
-_TURN_PARTS = ("tool_calls", "function_call", "tool_call_id", "name", "images")
+_STARTS_LIKE_JSON = re.compile(rf'\[\s*"[^"]*"\s*,\s*"|[\[\s]*\{{[^{{}}]*"({"|".join(PROMPT_COLUMNS)}|messages)"\s*:')
+"""A list of texts, or an object that has a prompt."""
+_JSON_WITHIN_LINES = 8
+_TURN_PARTS = (
+    *("tool_calls", "tool_call", "function_call", "tool_call_id", "name"),
+    *("image", "images", "audio", "reasoning", "reasoning_content", "thinking"),
+)
 """What a chat template may render of a message, beside its role and content."""
+_SHORT_TEXT = 10
 _VALUE_CHARACTERS_SHOWN = 40
 
 
@@ -70,12 +76,14 @@ def read_examples(path: Path, notes: list[str] | None = None) -> list[Example]:
 
 def _lines(path: Path) -> tuple[str, ...]:
     """The prompts of a text file. A table under another suffix would be sent with its braces and its header."""
-    lines = tuple(line.strip() for line in read_text(path, MAX_BYTES).split("\n") if line.strip())
+    lines = tuple(line.strip() for line in read_unfenced(path).split("\n") if line.strip())
     first = lines[0].lower() if lines else ""
     names = [name.strip(' "') for name in re.split("[,;\t|]", first)]
-    is_header = len(names) > 1 and all(name and not _is_unknown(name) for name in names)
-    is_json = re.match(r'[\[\s]*\{\s*"(prompt|messages)"\s*:', " ".join(lines[:3]))
-    if is_json or (is_header and set(names) & set(PROMPT_COLUMNS)) or path.suffix.lower() in (".yaml", ".yml"):
+    are_known = all(name and not _is_unknown(name) for name in names)
+    is_header = len(names) > 1 and (are_known or re.fullmatch(r"\w+([,;\t|]\w+)+", first))
+    is_table = is_header and set(names) & set(PROMPT_COLUMNS)
+    is_json = _STARTS_LIKE_JSON.match(" ".join(lines[:_JSON_WITHIN_LINES]))
+    if is_table or is_json or path.suffix.lower() in (".yaml", ".yml"):
         raise InputError(
             f"{path}: this is not plain text, but under this name each of its lines would be sent as a prompt. "
             f"Save it as one of {', '.join(SUFFIXES)}."
@@ -144,11 +152,22 @@ def _chat(row: Row) -> Chat:
 def _require_whole(row: Row, sent: str, prompt: str) -> None:
     """Refuse a row in which another column may hold a part of the prompt, unless the prompt has that text too."""
     for name, value in row.fields.items():
-        if name != sent and _PROMPT_PARTS.fullmatch(name) and any(text not in prompt for text in _texts_in(value)):
+        if (
+            name != sent
+            and _PROMPT_PARTS.fullmatch(name)
+            and not all(_holds(prompt, text) for text in _texts_in(value))
+        ):
             raise InputError(
                 f"{row.place}: '{name}' may hold a part of the prompt, but only '{sent}' would be sent. "
                 f"Put the whole prompt in one column named 'prompt', or rename '{name}' if it is no part of it."
             )
+
+
+def _holds(prompt: str, text: str) -> bool:
+    """A short text, such as the choice `2`, must stand as a word of its own, and not within `12`."""
+    if len(text) > _SHORT_TEXT:
+        return text in prompt
+    return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])", prompt))
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -158,7 +177,9 @@ def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from _texts_in(item)
-    elif value is not None and str(value).strip():
+    elif value is None or value is False or (isinstance(value, float) and math.isnan(value)):
+        return
+    elif str(value).strip():
         yield str(value).strip()
 
 

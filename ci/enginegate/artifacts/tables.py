@@ -20,6 +20,8 @@ _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 SUFFIXES = (*_JSON_SUFFIXES, *_DELIMITERS, ".parquet")
 _HEADER_WITHIN_LINES = 20
 """How far down a table its header may be, below a title or notes."""
+_FEWEST_CELLS = 2
+"""A line with so many reads as a row, even of a wider table whose last columns may be empty."""
 _HOW_TO_QUOTE = 'Put the whole cell in quotes, and write each quote within it as "".'
 
 
@@ -84,7 +86,7 @@ class Table:
 
     def _json_items(self) -> Iterator[tuple[str, Any]]:
         """The items of one array, or else the value on each line, each with its place."""
-        text = read_text(self._path, MAX_BYTES)
+        text = read_unfenced(self._path)
         if re.match(r"\s*\[", text):
             for number, item in enumerate(self._parse_json(1, text), start=1):
                 yield f"{self._path}, item {number}", item
@@ -124,7 +126,7 @@ class Table:
 
     def _delimited_rows(self, delimiters: str) -> Iterator[Row]:
         """The rows below the header, apart from empty ones and repeats of the header."""
-        text = read_text(self._path, MAX_BYTES)
+        text = read_unfenced(self._path)
         csv.field_size_limit(MAX_BYTES)
         header = self._find_header(text, delimiters)
         self._require_unique(f"{self._path}:{header.line}", header.names)
@@ -189,9 +191,9 @@ class Table:
         width = len(header.names)
         widths = [line.count(header.delimiter) + 1 for line in lines if line.strip()]
         problem = f"{place}: quotes make one row of {len(lines)} lines, which also read as rows of their own"
-        if header.delimiter == "\t" and width > 1 and min(widths[0], widths[-1]) >= width:
+        if header.delimiter == "\t" and min(widths[0], widths[-1]) >= min(width, _FEWEST_CELLS):
             raise InputError(f"{problem}. Save the table as CSV or JSON Lines, where quotes have one meaning.")
-        if set(widths) == {width}:
+        if min(widths) >= width:
             self.notes.setdefault("joined", problem)
 
     def _require_in_line(self, place: str, cells: Sequence[str], header: _Header, same_length: bool) -> None:
@@ -210,6 +212,14 @@ class Table:
             )
         if len(cells) < named:
             self.notes.setdefault("short", f"{place}: fewer cells than the header has; is a line break not in quotes?")
+
+
+def read_unfenced(path: Path) -> str:
+    """The text of a file of prompts. One that was copied from a page or a chat may still be in its code fence."""
+    text = read_text(path, MAX_BYTES)
+    if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
+        raise InputError(f"{path}: it starts and ends with a Markdown fence (```). Remove those two lines.")
+    return text
 
 
 class _Decimal(str):

@@ -12,7 +12,7 @@ _DEFAULT_OUT = {"run": "reports", "check": "reports", "report": "reports", "repr
 """The commands that write a report, and where."""
 _LIKENESS = 0.65
 """How like one of them a mistyped command must be, from 0 to 1. No other command comes this near."""
-_WRITE_NOTHING = ("-h", "--help", "--version", "--dry-run")
+_WRITE_NOTHING = ("-h", "--he", "--hel", "--help", "--version")
 _OUT_FLAGS = ("--o", "--ou", "--out", "--output", "--out-dir", "--outdir", "--output-dir", "-o", "-out")
 """`--out`, and what people type for it. They still say which report was to be replaced."""
 
@@ -20,6 +20,8 @@ _OUT_FLAGS = ("--o", "--ou", "--out", "--output", "--out-dir", "--outdir", "--ou
 def report_command(argv: Sequence[str]) -> str | None:
     """The command that the words ask for, mistyped or not, if it writes a report."""
     if not argv or set(argv) & set(_WRITE_NOTHING):
+        return None
+    if argv[0] == "repro" and "--dry-run" in argv:
         return None
     if argv[0].startswith("-"):  # a flag that was put before its command
         meant = [word for word in argv if word in _DEFAULT_OUT]

@@ -20,6 +20,7 @@ from enginegate.contract import (
     Tokens,
     abilities_for,
 )
+from enginegate.errors import InputError
 from enginegate.plan.schema import Tier
 from enginegate.plan.settings import Settings
 
@@ -181,6 +182,9 @@ class ProbeContext:
 
     def send(self, *requests: Request, shares_prefix: bool = False) -> Sequence[Completion]:
         """Send as one batch the requests that the engine can serve, and keep the results for the gates."""
+        for request in requests:
+            if mistake := self._mistake_in(request):
+                raise InputError(f"the probe '{self._probe}' sends {mistake}, which an engine is right to refuse.")
         biased = [request for request in requests if request.logit_bias]
         plain = [request for request in requests if not request.logit_bias]
         if biased and plain and not self.lacks("logit bias") and self.lacks("mixed biases"):
@@ -247,6 +251,18 @@ class ProbeContext:
             return
         served = completion.served or request
         self._run.samples.append(Sample(self._probe, self._sent, served, completion, batch, shares_prefix))
+
+    def _mistake_in(self, request: Request) -> str | None:
+        """What makes the request impossible for any engine of this case."""
+        if request.prompt == ():
+            return "an empty prompt"
+        if not 1 <= request.beams <= self.settings.beams:
+            return f"{request.beams} beams to a case that has {self.settings.beams}"
+        prompt = request.prompt if isinstance(request.prompt, tuple) else ()
+        for token in (*prompt, *request.stop_tokens, *dict(request.logit_bias)):
+            if not 0 <= token < self.facts.vocab:
+                return f"token {token} to a model that has {self.facts.vocab}"
+        return None
 
     def _possible(self, request: Request) -> bool:
         return not any(self.lacks(ability) for ability in abilities_for(request))

@@ -15,6 +15,7 @@ BEAMS = "beams"
 PROMPTS = "prompts"
 QUALITY_BUDGET = "quality_budget"
 REFERENCE = "reference"
+SERVERS_TEXT = "server's tokenizer and chat template"
 OUTPUTS = "outputs"
 """No claim. It is noted when the reference has judged any output of the engine."""
 PROMPTS_TAKEN = "prompts fixture"
@@ -34,6 +35,8 @@ class Claim:
 
         A limit never is, since only a gate applies one.
         """
+        if self.name == SERVERS_TEXT:
+            return True  # the suite names a server, but did not ask for this
         if OUTPUTS in judged:
             return False
         if self.name == PROMPTS:
@@ -45,6 +48,8 @@ def claims_of(case: Case) -> list[Claim]:
     claims = []
     if case.reference:
         claims.append(Claim(REFERENCE, "conversion"))
+    if case.server:
+        claims.append(Claim(SERVERS_TEXT, "conversion"))
     if case.has_adapters:
         claims.append(Claim(ADAPTERS, "adapters"))
     if case.settings.beams > 1:

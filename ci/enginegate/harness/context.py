@@ -1,14 +1,14 @@
 """The state of one case while its checks run, and the record of each check."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 from typing_extensions import TypeVarTuple, Unpack
 
-from enginegate.contract import ModelFacts, Prompt, RankReport, ReferenceDevice, Scorer, Tokens
+from enginegate.contract import Completion, ModelFacts, Prompt, RankReport, ReferenceDevice, Scorer, Tokens
 from enginegate.errors import CheckFailed, EngineOutOfMemory, GateError, GpuFull, NotRun, OutOfMemory, SetupError
 from enginegate.gates.probing import Run
 from enginegate.gates.traces import Trace
@@ -29,6 +29,27 @@ Arguments = TypeVarTuple("Arguments")
 Returned = TypeVar("Returned")
 
 
+class Answers(list[Completion]):
+    """The answers to a batch of which the engine refused a request. It notes whether the test looks at any."""
+
+    def __init__(self, completions: Iterable[Completion], refusal: str) -> None:
+        super().__init__(completions)
+        self.refusal = refusal
+        self.were_read = False
+
+    def __iter__(self) -> Iterator[Completion]:
+        self.were_read = True
+        return super().__iter__()
+
+    def __getitem__(self, index: Any) -> Any:
+        self.were_read = True
+        return super().__getitem__(index)
+
+    def pop(self, index: SupportsIndex = -1) -> Completion:
+        self.were_read = True
+        return super().pop(index)
+
+
 @dataclass
 class CheckRecord:
     """What one check has measured. The fixtures fill it in, and it becomes the facts of the check's result."""
@@ -36,6 +57,7 @@ class CheckRecord:
     verdicts: list[Verdict] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     """What its probes got back, each of which must be judged."""
+    refused: list[Answers] = field(default_factory=list)
     judged: set[str] = field(default_factory=set)
     """Which of the case's claims it has judged. See `harness.claims`."""
     engine_seconds: float = 0.0

@@ -22,7 +22,7 @@ def judge_conversion(engine: EngineHandle) -> Verdict:
 
     The first that differs ends the comparison, since the later ones are made from it.
     """
-    engine.context.check.judged.add(claims.REFERENCE)
+    engine.context.check.judged |= {claims.REFERENCE, claims.SERVERS_TEXT}
     findings = []
     unreached: list[str] = []
     for comparison in _comparisons(engine):

@@ -26,7 +26,7 @@ from enginegate.errors import (
 from enginegate.gates import evidence, fidelity
 from enginegate.gates.probing import BUDGETS, Probe, ProbeContext, Run
 from enginegate.gates.verdict import Finding, Verdict
-from enginegate.harness.context import CaseContext
+from enginegate.harness.context import Answers, CaseContext
 from enginegate.harness.in_flight import InFlight
 from enginegate.harness.remote import engine_worker
 from enginegate.launch.blame import OurLimit
@@ -100,6 +100,9 @@ class EngineHandle:
         context.check.engine_seconds += time.monotonic() - started
         context.check.generated_tokens += sum(len(output.tokens) for done in completions for output in done.outputs)
         context.session.pool.incidents.retried += retries
+        if refusals := [completion.error for completion in completions if completion.error]:
+            context.check.refused.append(Answers(completions, refusals[0]))
+            return context.check.refused[-1]
         return completions
 
     def profile(self) -> Profile:
@@ -254,7 +257,13 @@ class EngineHandle:
 
 
 def _rose_in_a_processor(error: WorkerLost, requests: Sequence[Request]) -> bool:
-    return any(getattr(request.processor, "__module__", None) in error.modules for request in requests)
+    for request in requests:
+        processor = request.processor
+        if isinstance(processor, functools.partial):
+            processor = processor.func
+        if getattr(processor, "__module__", None) in error.modules:
+            return True
+    return False
 
 
 def _require(abilities: Sequence[Ability], lacks: Mapping[Ability, str]) -> None:

@@ -15,6 +15,8 @@ _OUR_LIBRARIES = frozenset(
     }
 )
 """What enginegate's own code in a worker calls. The torch backend and the reference are made of these."""
+_GO_BETWEENS = ("torch.utils._contextlib", "torch.amp.autocast_mode", "torch.nn.modules.module")
+"""These only pass a call on, as a decorator such as `torch.inference_mode` does."""
 
 
 class OurLimit(SetupError):
@@ -38,8 +40,9 @@ def is_ours(error: BaseException) -> bool:
     for link in _chain(error):
         for module in _modules(link):
             package = module.partition(".")[0]
-            if package not in _OUR_CODE and package not in sys.stdlib_module_names:
-                return package in _OUR_LIBRARIES
+            if package in _OUR_CODE or package in sys.stdlib_module_names or module in _GO_BETWEENS:
+                continue
+            return package in _OUR_LIBRARIES
     return True
 
 

@@ -1,5 +1,6 @@
 """Which suites a folder holds, and which of them run unasked. The planner and nox both go by this."""
 
+import re
 from pathlib import Path
 
 from enginegate.errors import InputError
@@ -8,14 +9,15 @@ from enginegate.plan.keys import spelled
 
 _TAKEN_NAMES = ("smoke", "test", "tests", "lint", "report", "pins", "docker-smoke", "Makefile")
 """The make targets and nox sessions that every pipeline has."""
+_MISNAMED = re.compile(r"(?i)suites?\.ya?ml(\.txt|\.ya?ml)?")
 _TRUE = ("true", "yes", "on", "t", "y", "1", "1.0")
 """What the record of a suite file takes for true."""
 
 
 def suite_names(folder: Path) -> list[str]:
     """Raises an InputError for a suite that make and nox would pass over."""
-    for near in sorted(folder.glob("*/[sS][uU][iI][tT][eE].[yY]*[mM][lL]")):
-        if not near.with_name("suite.yaml").exists():
+    for near in sorted(folder.glob("*/[sS]*")):
+        if _MISNAMED.fullmatch(near.name) and not near.with_name("suite.yaml").exists():
             raise InputError(f"{near} would be ignored. Rename it to suite.yaml.")
     names = sorted(path.parent.name for path in folder.glob("*/suite.yaml"))
     for name in names:

@@ -37,21 +37,25 @@ class _Secret:
     letters: bytes
     random: bytes
     """For each of the letters, 1 unless it is in a segment that reads as a word, such as `test` or `float16`."""
+    words_count: bool
+    """Whether a part that has only words is worth hiding."""
 
     @classmethod
-    def of(cls, secret: bytes) -> "_Secret":
+    def of(cls, secret: bytes, words_count: bool) -> "_Secret":
         segments = _SEGMENT.findall(_without_fillers(secret))
         random = b"".join(bytes([not _WORD.fullmatch(segment)]) * len(segment) for segment in segments)
-        return cls(b"".join(segments).lower(), random)
+        return cls(b"".join(segments).lower(), random, words_count)
 
 
 class Fragments:
     """Searches for parts of some secrets. The time grows with the text, and hardly with the number of secrets."""
 
-    def __init__(self, secrets: Iterable[bytes]) -> None:
+    def __init__(self, secrets: Iterable[bytes], doubtful: Iterable[bytes] = ()) -> None:
+        """The `doubtful` ones may be mere names, so only their parts that look random are searched for."""
+        every = {_Secret.of(secret, True) for secret in secrets} | {_Secret.of(secret, False) for secret in doubtful}
         self._places: dict[bytes, list[tuple[_Secret, int]]] = {}
         """For each block, where the secrets have it."""
-        for secret in set(map(_Secret.of, secrets)):
+        for secret in every:
             for offset in range(len(secret.letters) - _BLOCK + 1):
                 self._places.setdefault(secret.letters[offset : offset + _BLOCK], []).append((secret, offset))
         self._by_number = {memoryview(block).cast("I")[0]: block for block in self._places}
@@ -101,7 +105,8 @@ class Fragments:
                     last_runs[secret, shift] = range(start, end)
                     if end - start >= SHORTEST:
                         random = sum(secret.random[start:end]) >= _BLOCK and not secret.letters[start:end].isdigit()
-                        yield start + shift, end - start, random
+                        if random or secret.words_count:
+                            yield start + shift, end - start, random
 
 
 def _run_around(offset: int, secret: bytes, letters: bytes, shift: int) -> tuple[int, int]:

@@ -41,6 +41,9 @@ _STATUS_NAMES = ("status", "result", "outcome", "state", "verdict", "success", "
 """The attributes, or elements, in which producers put such a word."""
 _RED_COUNTS = ("failures", "errors", "failed", "errored", "failure", "error", "fails", "broken", "aborted")
 """The attributes that count what went wrong."""
+_DENIALS = ("0", "false", "no", "none", "null")
+_HAS_RUN = ("executed", "run", "ran")
+_HAS_PASSED = ("success", "successful", "passed", "pass", "ok")
 _NOT_SUITES = {"properties", "system-out", "system-err"}
 
 
@@ -155,7 +158,24 @@ def _outcome(case: Element) -> tuple[Outcome, str]:
             claims.append((outcome, f"it has {said}, and gives no reason"))
     if count := _red_count(case):
         claims.append(("failed", f"it claims {count:g} failures or errors, and gives no reason"))
+    claims += _flags(case)
     return min(claims, key=lambda claim: _WORST_FIRST.index(claim[0]))
+
+
+def _flags(case: Element) -> Iterator[tuple[Outcome, str]]:
+    """What attributes say that are named for an outcome, such as `failure="boom"`, `passed="0"` or `skipped="true"`."""
+    for name, value in case.items():
+        outcome = _OUTCOME_OF.get(name.lower())
+        is_denied = value.strip().lower() in _DENIALS
+        said = f'it has {name}="{value.strip()}"'
+        if not outcome or not value.strip():
+            continue
+        if outcome != "passed" and not is_denied:
+            yield outcome, said
+        elif is_denied and name.lower() in _HAS_RUN:
+            yield "skipped", said
+        elif is_denied and name.lower() in _HAS_PASSED:
+            yield "failed", said
 
 
 def _outcome_by_element(case: Element) -> tuple[Outcome, str]:
@@ -183,7 +203,11 @@ def _says_something(entry: Element) -> bool:
 
 def _statuses(element: Element) -> Iterator[tuple[str, str]]:
     """Each status that a case or a suite states: as it is written, and as a word of `_WORDS` would be."""
-    stated = [*element.items(), *((child.tag, child.text or "") for child in element if child.tag in _STATUS_NAMES)]
+    stated = list(element.items())
+    for child in element:
+        if child.tag in _STATUS_NAMES:
+            in_attributes = [value for name, value in child.items() if name.lower() in ("value", *_STATUS_NAMES)]
+            stated += [(child.tag, value) for value in in_attributes or [child.text or ""]]
     for name, value in stated:
         is_count = name.lower() in ("success", "passed") and value.isdigit()
         if name.lower() in _STATUS_NAMES and value.strip() and not is_count:

@@ -13,7 +13,7 @@ from enginegate.report.journal import KILLED, read_journal
 from enginegate.report.junit import Report, file_problem, read_report
 from enginegate.report.results import RED, Facts, Result, of_cases, problem
 from enginegate.report.runs import SHORT_COMMIT, RunRecord
-from enginegate.report.stale import JOURNAL, xml_under
+from enginegate.report.stale import JOURNAL, wrote_junit_in, xml_under
 
 UNCHANGED = "NOT TESTED: no case that can run has an input that changed."
 """What to say when `nothing_changed`."""
@@ -75,6 +75,7 @@ def _find(paths: Sequence[Path], out: Path, expect: int) -> tuple[list[Path], li
         if path.is_dir():
             found = xml_under(path)
             if (len(found) > 1 or expect > 1) and not (out / JOURNAL).is_file():
+                _require_ours(found, out)
                 # An earlier merge into this folder would count every case twice, or stand in for what is missing.
                 found = [file for file in found if not _is_merged_file(file, out)]
         elif path.exists():
@@ -87,6 +88,14 @@ def _find(paths: Sequence[Path], out: Path, expect: int) -> tuple[list[Path], li
             problems.append(problem(path.name, "(suite)", f"{path} holds no report: its run broke or never started."))
         files |= {os.path.realpath(file): file for file in found}
     return list(files.values()), problems
+
+
+def _require_ours(found: Sequence[Path], out: Path) -> None:
+    if any(_is_merged_file(file, out) for file in found) and not wrote_junit_in(out):
+        raise InputError(
+            f"{out / 'junit.xml'} may be another program's, and the merged report would replace it. "
+            "Give another --out, or rename that file."
+        )
 
 
 def _is_merged_file(file: Path, out: Path) -> bool:

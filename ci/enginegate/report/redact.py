@@ -29,6 +29,8 @@ _SECRET_NAME = re.compile(
 )
 _ABOUT_A_SECRET = re.compile(r"_(PATH|FILE|DIR|SOCK|NAME|TYPE|USER|USERNAME|ID|IDS|LIMIT|ENABLED)$")
 """The endings of variables that describe a secret and do not hold one."""
+_MAY_BE_A_NAME = re.compile(r"(?i)(?<!api)(?<!access)(?<!private)(?<!secret)_key$")
+"""Such as CACHE_KEY, whose words a case's id may share."""
 _PATH = re.compile(r"/[a-z]+/[\w./-]*")
 _URL_LOGIN = re.compile(r"://([^\s/@\"<>]{1,2000})@")
 _URL_PASSWORD = r"://[^\s/@:\"<>]{0,200}:([^\s/@\"<>]{1,2000})@"
@@ -40,13 +42,15 @@ class Secrets:
 
     def __init__(self, environment: frozenset[tuple[str, str]]) -> None:
         spellings: set[str] = set()
-        cores: set[str] = set()
+        parts: set[str] = set()
+        doubtful_parts: set[str] = set()
         for name, value in environment:
+            own_parts = doubtful_parts if _MAY_BE_A_NAME.search(name) else parts
             for secret in _secrets_in(name, value):
                 if len(secret) >= MIN_LENGTH:
                     spellings |= _spellings(secret)
-                    cores.update(_cores(secret))
-        self._fragments = Fragments(map(_as_bytes, {text for core in cores for text in _spellings_of_parts(core)}))
+                    own_parts.update(text for core in _cores(secret) for text in _spellings_of_parts(core))
+        self._fragments = Fragments(map(_as_bytes, parts), map(_as_bytes, doubtful_parts))
         self._spellings = sorted(spellings, key=len, reverse=True)
         self._in_json = {json.dumps(text, ensure_ascii=False)[1:-1] for text in self._spellings}
 

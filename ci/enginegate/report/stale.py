@@ -40,9 +40,14 @@ def is_input_of_merge(out: Path, paths: Sequence[Path]) -> bool:
             return True
         if os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it takes any word of a command line)
             found = {Path(os.path.realpath(file)) for file in xml_under(path)}
-            if found == {own} or (own in found and (out / JOURNAL).is_file()):
+            if found == {own} or (own in found and ((out / JOURNAL).is_file() or not wrote_junit_in(out))):
                 return True
     return False
+
+
+def wrote_junit_in(out: Path) -> bool:
+    """Whether the folder's junit.xml is enginegate's, which always has a summary beside it."""
+    return any(out.glob("summary.json*"))
 
 
 def xml_under(folder: Path) -> list[Path]:

@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import inspect
+import unittest
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ import pytest
 from enginegate.errors import GateError, Inconclusive, Unsupported
 from enginegate.gates.probing import Run
 from enginegate.gates.verdict import Verdict
-from enginegate.harness.context import CaseContext
+from enginegate.harness.context import Answers, CaseContext
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.launch.suite_code import exits_refused, require_ran
 
@@ -33,8 +35,11 @@ class EnforcingPlugin:
         if isinstance(collector, pytest.Module) and report.passed:
             tree = ast.parse(collector.path.read_bytes())
             for name, why in _lost_tests(tree.body):
-                lost = _Report(f"{collector.nodeid}::{name} (never run)", "failed", why, [])
-                collector.ihook.pytest_collectreport(report=lost)
+                _report_lost(collector, f"{collector.nodeid}::{name}", why)
+        is_empty = report.passed and not report.result
+        if isinstance(collector, pytest.Class) and is_empty and _has_tests_and_a_constructor(collector.obj):
+            why = "pytest runs no test of a class that has a constructor. Use a fixture in its place."
+            _report_lost(collector, collector.nodeid, why)
         return report
 
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> None:
@@ -49,6 +54,7 @@ class EnforcingPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        _require_plain_method(item)
         context = self._context_of(item)
         verdicts = context.check.verdicts if context else []
         try:
@@ -63,6 +69,7 @@ class EnforcingPlugin:
         if context is None:
             return
         _require_judged(context)
+        _require_refusals_seen(context.check.refused)
         _require_reached(context.check.runs)
         takes_an_engine = {"engine", "reference"} & set(getattr(item, "fixturenames", ()))
         if takes_an_engine and not verdicts and not context.session.pool.used:
@@ -102,6 +109,38 @@ def _require_reached(runs: Sequence[Run]) -> None:
         raise Unsupported(f"its answers were right, but it missed what it is for: {'; '.join(missed)}")
 
 
+def _require_refusals_seen(batches: Iterable[Answers]) -> None:
+    """A test may expect a refusal, but not without looking at it."""
+    for answers in batches:
+        if not answers.were_read:
+            raise Inconclusive(
+                f"the engine refused a request, and the test never looked at the answers: {answers.refusal}"
+            )
+
+
+def _require_plain_method(item: pytest.Item) -> None:
+    """unittest calls a test by itself, and takes a coroutine or a generator for a pass."""
+    test_case = getattr(item, "instance", None)
+    if not isinstance(item, pytest.Function) or not isinstance(test_case, unittest.TestCase):
+        return
+    if inspect.iscoroutinefunction(item.obj) and isinstance(test_case, unittest.IsolatedAsyncioTestCase):
+        return
+    kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_kind(item.obj) for is_kind in kinds):
+        require_ran(item.obj())
+
+
+def _report_lost(collector: pytest.Collector, name: str, why: str) -> None:
+    collector.ihook.pytest_collectreport(report=_Report(f"{name} (never run)", "failed", why, []))
+
+
+def _has_tests_and_a_constructor(test_class: type) -> bool:
+    """A constructor may also be inherited, or be written by a decorator such as `dataclass`."""
+    has_tests = getattr(test_class, "__test__", True) and any(name.startswith("test") for name in dir(test_class))
+    constructors = ("__init__", "__new__")
+    return has_tests and any(getattr(test_class, name) is not getattr(object, name) for name in constructors)
+
+
 def _lost_tests(body: Sequence[ast.stmt]) -> Iterator[tuple[str, str]]:
     """The name of each test in a module or a class that cannot run, and why."""
     for name, times in Counter(_test_names(body)).items():
@@ -112,9 +151,6 @@ def _lost_tests(body: Sequence[ast.stmt]) -> Iterator[tuple[str, str]]:
             continue
         for name, why in _lost_tests(statement.body):
             yield f"{statement.name}::{name}", why
-        methods = {member.name for member in statement.body if isinstance(member, _FUNCTIONS)}
-        if not statement.bases and {"__init__", "__new__"} & methods and any(_test_names(statement.body)):
-            yield statement.name, "pytest runs no test of a class that has a constructor. Use a fixture in its place."
 
 
 def _test_names(body: Sequence[ast.stmt]) -> Iterator[str]:

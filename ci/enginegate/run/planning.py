@@ -5,10 +5,12 @@ from dataclasses import replace
 from enginegate.artifacts.references import check_references
 from enginegate.backends import BackendSpec, choose_backend, choose_line
 from enginegate.errors import InputError, unknown
+from enginegate.harness.speed.baselines import Baselines
 from enginegate.plan.case import Case
 from enginegate.plan.listing import is_native, suite_names
 from enginegate.plan.machine import Machine, described_machine
 from enginegate.plan.planner import Plan
+from enginegate.plan.shards import Durations
 from enginegate.run.named_files import check_data, check_models
 from enginegate.run.native.planner import NativePlan, NativeSelection, plan_native
 from enginegate.run.options import PlanOptions, RunOptions
@@ -56,6 +58,8 @@ def make_plan(options: PlanOptions, backend: BackendSpec, machine: Machine) -> P
 
 def _check_files(plan: Plan, options: PlanOptions, backend: BackendSpec, machine: Machine) -> list[str]:
     """Read what the cases name. -k chooses among them later, and a shard may be planned here for another machine."""
+    for settings_file in (CiFile, Durations, Baselines):
+        settings_file.read(options.suites_folder)
     runs_all = isinstance(options, RunOptions) and options.command == "run" and not (options.keyword or options.shard)
 
     def must_run(case: Case) -> bool:

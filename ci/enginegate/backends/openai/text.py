@@ -51,7 +51,7 @@ class ServerText:
         self._unreached: list[str] = []
         # A server may follow tokenizer.json where transformers does not, and is right either way.
         self._encoders = [self._reference.encode]
-        if written := self._reference.as_written:
+        if written := self._reference.as_a_server_may_read_it():
             self._encoders.append(written.encode)
 
     def compare(self) -> TextComparison:

@@ -7,7 +7,7 @@ import torch
 
 from enginegate.backends.tensorrt.layout import SerializedEngine, Sizes, choose_profile
 from enginegate.backends.tensorrt.library import Tensorrt
-from enginegate.errors import InputError, unknown
+from enginegate.errors import EngineDied, InputError, unknown
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -63,7 +63,10 @@ class TensorrtRuntime:
         held.append(self._bind_scratch_memory(profile))
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         started = context.execute_async_v3(self._stream.cuda_stream)
-        self._stream.synchronize()
+        try:
+            self._stream.synchronize()
+        except RuntimeError as error:  # torch is only the first to hear of a fault in one of the engine's kernels
+            raise EngineDied(f"a kernel of the TensorRT engine failed: {error}") from None
         trt.require(started, "run the engine")
         return outputs
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -94,6 +94,18 @@ _TOOLS = (
 )
 # Mistral's templates take only ids of nine letters and digits.
 _CALLS = (_call("call00001", "get_depth", river="Rhône", unit="m"), _call("call00002", "get_tide", hours=6))
+_TOOL_WITH_EVERY_TYPE = _tool(
+    "book_trip",
+    "Books a boat.",
+    stops={"type": "array", "description": "Where to land.", "items": {"type": "string"}},
+    boat={"type": "object", "description": "Which one.", "properties": {"seats": {"type": "integer"}}},
+    budget={"type": "number", "description": "The most to pay.", "default": 9.5},
+    meals={"type": "boolean", "description": "Whether to eat on board."},
+    note={"type": ["string", "null"], "description": "Anything else."},
+)
+_CALL_WITH_EVERY_TYPE = _call(
+    "call00003", "book_trip", stops=["Arles", "Lyon"], boat={"seats": 2}, budget=9.5, meals=True, note=None
+)
 _CALL = _turn("assistant", "", tool_calls=list(_CALLS[:1]))
 _RESULT = _turn("tool", '{"depth": 11}', tool_call_id="call00001", name="get_depth")
 _SECOND_RESULT = _turn("tool", "At noon.", tool_call_id="call00002", name="get_tide")
@@ -107,10 +119,14 @@ _AWKWARD_CONTENTS = (
 PLAINEST = Conversation((_ASK,))
 
 
-def conversations(templates: Iterable[str], render: Callable[[Conversation], object]) -> list[Conversation]:
+def conversations(templates: Sequence[str], render: Callable[[Conversation], object]) -> list[Conversation]:
     """The conversations for these templates. `render` is the reference's, which decides what is fair to ask."""
+    parsed = list(_parsed(templates))
     found = [*_talks(), *_with_tools(), *_unusual()]
-    # What a template that does not know these two forms makes of them is an accident, which no copy need match.
+    for role in _roles(parsed):
+        found.append(Conversation((_ASK, _REPLY, _turn(role, "At noon.")), portable=False))
+        found.append(Conversation((_turn(role, "Be brief."), _ASK), portable=False))
+    # What a template that does not know these three forms makes of them is an accident, which no copy need match.
     in_parts = Conversation((_turn("user", [{"type": "text", "text": "Name a river."}]),), portable=False)
     if "'text'" not in str(render(in_parts)):
         found.append(in_parts)
@@ -118,7 +134,12 @@ def conversations(templates: Iterable[str], render: Callable[[Conversation], obj
     prompt = str(render(no_content))
     if "get_depth" in prompt and "None" not in prompt:
         found.append(no_content)
-    for name, values in _switches(templates).items():
+    arguments = '{"hours": 6}'
+    as_text = {**_CALLS[1], "function": {"name": "get_tide", "arguments": arguments}}
+    text_arguments = Conversation((_ASK, {**_CALL, "tool_calls": [as_text]}), portable=False)
+    if arguments in str(render(text_arguments)):
+        found.append(text_arguments)
+    for name, values in _switches(parsed).items():
         found += _with_switch(name, values, render)
     return [*found, *(replace(conversation, generation_prompt=False) for conversation in found)]
 
@@ -168,6 +189,10 @@ def _unusual() -> Iterator[Conversation]:
         (_ASK, in_the_text, _ASK_AGAIN),
     ):
         yield Conversation(messages, portable=False)
+    for call in (_CALL_WITH_EVERY_TYPE, _call("call00004", "get_time")):
+        yield Conversation((_ASK, {**_CALL, "tool_calls": [call]}), portable=False)
+    for tool in (_TOOL_WITH_EVERY_TYPE, _tool("get_time", "The time of day.")):
+        yield Conversation((_ASK,), tools=(tool,), portable=False)
     documents = [{"title": "Rivers", "text": "The Nile is long."}]
     yield Conversation((_ASK,), switches={"documents": documents}, portable=False)
 
@@ -181,20 +206,47 @@ def _with_switch(name: str, values: Iterable[Any], render: Callable[[Conversatio
             yield replace(plain, switches={name: value})
 
 
-def _switches(templates: Iterable[str]) -> dict[str, list[Any]]:
-    """Each variable that a caller may set, with the constants that the templates compare it with."""
-    switches: dict[str, list[Any]] = {}
+@dataclass(frozen=True)
+class _Template:
+    """A template's syntax tree, and the variables that it does not set itself."""
+
+    tree: nodes.Template
+    undeclared: set[str]
+
+
+def _parsed(templates: Iterable[str]) -> Iterator[_Template]:
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     for template in templates:
+        source = _GENERATION_TAG.sub("", template)
         try:
-            tree = environment.parse(_GENERATION_TAG.sub("", template))
-            undeclared = meta.find_undeclared_variables(tree)
+            # The search folds the constants of its tree, so it gets a tree of its own.
+            yield _Template(environment.parse(source), meta.find_undeclared_variables(environment.parse(source)))
         except jinja2.TemplateError:  # every conversation will show this
             continue
+
+
+def _roles(templates: Iterable[_Template]) -> list[str]:
+    """The further roles that the templates look for, such as Llama 3's `ipython`."""
+    roles = set()
+    for template in templates:
+        for comparison in template.tree.find_all(nodes.Compare):
+            words = {node.value for node in comparison.find_all(nodes.Const) if isinstance(node.value, str)}
+            words |= {node.attr for node in comparison.find_all(nodes.Getattr) if node.attr == "role"}
+            words |= {node.name for node in comparison.find_all(nodes.Name) if node.name == "role"}
+            if "role" in words:
+                roles |= words
+    return sorted(roles - {"role", "system", "user", "assistant", "tool"})
+
+
+def _switches(templates: Iterable[_Template]) -> dict[str, list[Any]]:
+    """Each variable that a caller may set, with the constants that the templates compare it with."""
+    switches: dict[str, list[Any]] = {}
+    for template in templates:
+        tree = template.tree
         first_uses: dict[str, str] = {}
         for variable in _variables(tree):
             first_uses.setdefault(variable.name, variable.ctx)
-        for name in sorted(undeclared):
+        for name in sorted(template.undeclared):
             if first_uses[name] == "load" and not _GIVEN_TO_EVERY_TEMPLATE.fullmatch(name):
                 known = switches.setdefault(name, [])
                 known += [value for value in _compared_with(name, tree) if value not in known]

@@ -9,7 +9,7 @@ from enginegate.artifacts.model_files import MORE_TEMPLATES, read_json
 from enginegate.modeling.conversion.differences import from_where_they_part, shortened
 from enginegate.modeling.conversion.reader import TOKENIZER_FILE, Reader
 
-ENCODING_PARTS = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor")
+ENCODING_PARTS = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor", "truncation")
 DECODING_PARTS = ("added_tokens", "model", "decoder")
 """The parts of tokenizer.json that each direction uses."""
 _CONFIG = "tokenizer_config.json"
@@ -53,6 +53,12 @@ def template_places(copy: Reader, reference: Reader) -> list[str]:
     return [own if own == theirs else f"{own} (the reference's template is in {theirs})"]
 
 
+def changed_setting(copy: Reader, reference: Reader, key: str) -> Any:
+    """The value of a key in the copy's tokenizer_config.json, unless the reference's has the same."""
+    own, theirs = (_read_if_there(side.folder / _CONFIG).get(key) for side in (copy, reference))
+    return own if own != theirs else None
+
+
 def token_file(folder: Path) -> str:
     """The file or files that name a tokenizer's special tokens."""
     return f"{_CONFIG} or {_TOKEN_MAP}" if (folder / _TOKEN_MAP).is_file() else _CONFIG
@@ -74,10 +80,14 @@ def _template_file(folder: Path) -> str:
     return f"{_TEMPLATE} or {MORE_TEMPLATES}/" if (folder / MORE_TEMPLATES).is_dir() else _TEMPLATE
 
 
+def _read_if_there(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}
+
+
 def _json_places(copy: Path, reference: Path, name: str, skipped: Sequence[str]) -> list[str]:
     sides = []
     for folder in (copy, reference):
-        content = read_json(folder / name) if (folder / name).is_file() else {}
+        content = _read_if_there(folder / name)
         sides.append({key: value for key, value in content.items() if key not in skipped})
     own, theirs = sides
     return [f"{name}, {place}" for place in _differing(own, theirs)]

@@ -55,7 +55,7 @@ def _compare_tokenizers(copy: Reader, reference: Reader) -> Evidence:
     lines = _as_loaded(copy, reference, texts, sequences)
     if file_has_other_steps and not lines:
         lines = _as_written(copy, reference, texts, sequences)
-    return _evidence(TOKENIZER, summary, lines)
+    return _evidence(TOKENIZER, summary, lines or _as_configured(copy, reference))
 
 
 def _file_has_other_steps(copy: Reader, reference: Reader) -> bool:
@@ -88,6 +88,7 @@ def _as_written(copy: Reader, reference: Reader, texts: Sequence[str], sequences
     own, theirs = copy.as_written, reference.as_written
     assert own and theirs
     note = f"transformers passes over this change, but a program that follows {TOKENIZER_FILE} does not."
+    texts = [*texts, *own.overlong_texts()]
     if encoding := find_difference(texts, own.encode, [theirs.encode, reference.encode], shorter):
         places = files.tokenizer_places(copy, reference, files.ENCODING_PARTS, as_loaded=False)
         return [*tell_encoding(encoding, _COPY, reference, copy), note, *_where(places)]
@@ -95,6 +96,22 @@ def _as_written(copy: Reader, reference: Reader, texts: Sequence[str], sequences
     if decoding := find_difference(sequences, own.decode, [theirs.decode, untidied], shorter):
         places = files.tokenizer_places(copy, reference, files.DECODING_PARTS, as_loaded=False)
         return [*tell_decoding(decoding, _COPY, reference), note, *_where(places)]
+    return []
+
+
+def _as_configured(copy: Reader, reference: Reader) -> list[str]:
+    """The same for two keys that transformers 5 may pass over, and that transformers 4 and llama.cpp follow."""
+    tokens = reference.tokenizer("a")["input_ids"]
+    marks = (
+        ("add_bos_token", "start", reference.tokenizer.bos_token_id, tokens[0]),
+        ("add_eos_token", "end", reference.tokenizer.eos_token_id, tokens[-1]),
+    )
+    for key, name, mark, found in marks:
+        stated = files.changed_setting(copy, reference, key)
+        if mark is not None and stated is not None and bool(stated) != (found == mark):
+            does = f"adds the {name} token to" if stated else f"leaves the {name} token off"
+            told = f"in a program that follows tokenizer_config.json, the copy {does} every text, unlike the reference."
+            return [told, *_where([f"tokenizer_config.json, key {key}"])]
     return []
 
 

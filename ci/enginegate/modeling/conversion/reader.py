@@ -83,6 +83,15 @@ class Reader:
             return WrittenTokenizer(self.folder / TOKENIZER_FILE, self.tokenizer.backend_tokenizer)
         return None
 
+    def as_a_server_may_read_it(self) -> "WrittenTokenizer | None":
+        """The steps of tokenizer.json, with transformers' start and end tokens and no limit on the length."""
+        if not self.as_written:
+            return None
+        written = WrittenTokenizer(self.folder / TOKENIZER_FILE, self.tokenizer.backend_tokenizer)
+        written.steps.post_processor = self.tokenizer.backend_tokenizer.post_processor
+        written.steps.no_truncation()
+        return written
+
     def pieces(self, names: Sequence[str]) -> Iterator[str]:
         """The text that each of these tokens adds to what came before it."""
         before = self.tokenizer.tokenize("a")[-1:]
@@ -143,11 +152,14 @@ class WrittenTokenizer:
             self.steps = tokenizers.Tokenizer.from_file(str(file))
         except Exception as error:  # the library raises no narrower class
             raise InputError(f"{file}: not a tokenizer that can be loaded: {error}.") from None
-        # tokenizer_config.json has its say on these two in every program.
-        self.steps.post_processor = loaded.post_processor
+        # tokenizer_config.json has its say on these in every program.
         self.steps.add_tokens([token for _, token in sorted(loaded.get_added_tokens_decoder().items())])
         self.steps.no_padding()
-        self.steps.no_truncation()
+
+    def overlong_texts(self) -> list[str]:
+        """A text that is longer than the file's `truncation` allows, if it has one."""
+        limit = self.steps.truncation
+        return [" a" * (limit["max_length"] + 1)] if limit else []
 
     def encode(self, texts: Sequence[str], marked: bool = True) -> list[Tokens | Refusal]:
         def encode(batch: Sequence[str]) -> list[Tokens]:

@@ -21,28 +21,38 @@ _WHOLE_DATE = re.compile(
 )
 """A date that can be read in only one way."""
 _FORMATS = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%b %d %Y")
+_NUMBER_OF_A_MONTH = r"(?:0[1-9]|1[0-2])"
 _LIKE_A_TIME = re.compile(
-    rf"{_MONTH}|{_DAY}[-./ ]*(?:of )?{_MONTH}|\d\d?(?:st|nd|rd|th)\b|{_YEAR}(?!\d)|\d{{4}}[^\w ]\d"
-    rf"|\d\d?[-/]\d|\d\d?\.\d\d?\.\d\d|\d\d?\.{_YEAR}|\d\d? \d\d? \d\d|\d{{6}}\b|\d{{8,}}"
-    r"|(?:q[1-4]|h[12]|(?:fy|cw|ww?) ?\d\d|eo[dwmqy])(?![a-z0-9])"
+    rf"{_MONTH}|{_DAY}[-./ ]*(?:of )?{_MONTH}|{_DAY}[-./ ]+\w+[-., ]+{_YEAR}|\d\d?(?:st|nd|rd|th)(?! ?\w)"
+    rf"|{_YEAR}(?!\d)|\d{{4}}[^\w ]\d|\d\d?[-/]\d|\d\d?\.\d\d?\.\d\d|\d\d?\.{_YEAR}|\d\d? \d\d? \d\d|\d{{8,}}"
+    rf"|(?:{_YEAR}{_NUMBER_OF_A_MONTH}|\d\d{_NUMBER_OF_A_MONTH}[0-3]\d)\b"
+    r"|(?:q[1-4]|h[12]|(?:fy|cw|ww?) ?\d\d|eo[dwmqy])\b"
     r"|(?:\d+ ?|(?:an?|one|two|three|four|six) )?(?:day|week|month|quarter|year|sprint)s?\b|\d+[dw]\b"
-    r"|(?:today|tomorrow|tonight|(?:mon|tues|wednes|thurs|fri|satur|sun)day|spring|summer|autumn|fall|winter"
+    r"|(?:today|tomorrow|tonight|(?:mon|tues|wednes|thurs|fri|satur|sun)day|spring|summer|autumn|winter"
     r"|christmas|easter|new year)\b",
     re.I,
 )
 """The start of a time that is no whole date. A version or a bug's number is not one."""
+_WITH_A_YEAR = re.compile(rf"(?:{_MONTH}|q[1-4]|\d\d?[-/.]\d\d?)[-/., ]*{_YEAR}(?!\d)|{_YEAR}[-/]\d", re.I)
+_BETWEEN = (
+    r"(?![a-z])(?:[^\w#]|_|(?:the|end|start|beginning|of|on|at|in|by|is|after|date|next|this|early|mid|late|about)"
+    r"(?![a-z]))*"
+)
+"""The words that may stand between an announcement and its time."""
 _ANNOUNCEMENT = re.compile(
-    r"(?<![a-z])(?:unt?ill?|till?|expir(?:es?|ed|y|ing|ation)|exp|deadline|due(?! to)|sunset|ttl|ends|thru"
-    r"|(?:valid|good|ok|waived?|skip(?:ped)?|xfail) (?:through|to|up to|before|for)"
-    r"|(?:remove|delete|drop|fix|revisit|review|re-?check|re-?enable)(?: this| it| me)? (?:by|before|after|on|in)"
-    r"|not after|no later than|through)(?![a-z])"
-    # The words that may stand between it and the time.
-    r"(?:[^\w#]|_|(?:the|end|start|beginning|of|on|at|in|by|is|after|date|next|this|early|mid|late|about)(?![a-z]))*",
+    r"(?<![a-z])(?:unt?ill?|till?|expir(?:es?|y|ation)|deadline|sunset|ttl|not after|no later than"
+    r"|(?:valid|good|ok|waived?|skip(?:ped)?|xfail) (?:through|thru|to|up to|before|for)"
+    rf"|(?:remove|delete|revisit|re-?check|re-?enable)(?: this| it| me)? (?:by|before|after|on|in)){_BETWEEN}",
     re.I,
 )
-_EVERYDAY_WORD = re.compile(r"(?:ends|thru|through|exp|due|fix|drop|review)(?![a-z])", re.I)
-"""These also start phrases such as `ends in 1-2 tokens`, so only what has a year counts as a time after them."""
-_WITH_A_YEAR = re.compile(rf"(?:{_MONTH}|q[1-4]|\d\d?[-/.]\d\d?)[-/., ]*{_YEAR}(?!\d)|{_YEAR}[-/.]\d", re.I)
+_EVERYDAY_ANNOUNCEMENT = re.compile(
+    r"[(,;#] ?(?:ends?|through|thru|exp|expired|expiring|due|up to|at most|at the latest|latest"
+    rf"|(?:drop|fix|review)(?: this| it| me)? (?:by|before|after|on)){_BETWEEN}",
+    re.I,
+)
+"""These words have other uses, as in `accuracy drop after 2026-11-02`. So they must start a phrase, and need a year."""
+_ABOUT_THE_PAST = re.compile(r"\b(?:since|from|filed|seen)\b.*", re.I)
+_URL = re.compile(r"\w+://[^\s,;)]+?(?=until |[\s,;)]|$)", re.I)
 
 
 def read_date(text: str) -> date:
@@ -58,16 +68,17 @@ def read_date(text: str) -> date:
 
 def expiry_within(prose: str) -> date | None:
     """The earliest expiry that a reason or a comment gives. `until the fix is merged` gives none."""
-    prose = re.sub(r"\w+://[^\s,;)]+", "", prose)
+    prose = _URL.sub("", prose)
     dates = []
-    for announcement in _ANNOUNCEMENT.finditer(prose):
-        rest = prose[announcement.end() :]
-        clause = re.split(r"[,;)]", rest)[0]
-        like_a_time = _WITH_A_YEAR if _EVERYDAY_WORD.match(announcement[0]) else _LIKE_A_TIME
-        if whole := _WHOLE_DATE.match(rest):
-            dates.append(read_date(whole[0]))
-        elif like_a_time.match(rest) or _WHOLE_DATE.search(clause):
-            raise _not_a_date(clause)
+    for announcements, like_a_time in ((_ANNOUNCEMENT, _LIKE_A_TIME), (_EVERYDAY_ANNOUNCEMENT, _WITH_A_YEAR)):
+        for announcement in announcements.finditer(prose):
+            rest = prose[announcement.end() :]
+            clause = re.split(r"[,;)]", rest)[0]
+            has_a_later_date = announcements is _ANNOUNCEMENT and _WHOLE_DATE.search(_ABOUT_THE_PAST.sub("", clause))
+            if whole := _WHOLE_DATE.match(rest):
+                dates.append(read_date(whole[0]))
+            elif like_a_time.match(rest) or has_a_later_date:
+                raise _not_a_date(clause)
     return min(dates, default=None)
 
 

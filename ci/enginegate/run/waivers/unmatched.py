@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from enginegate.harness.checks import CHECKS
 from enginegate.plan.listing import is_native, suite_names
 from enginegate.plan.machine import Machine
 from enginegate.plan.planner import Planner
@@ -201,6 +202,8 @@ def _tests(suite: Path) -> Iterator[tuple[str, str, bool]]:
                 yield file.name, node.name, parametrized
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id.startswith("test_"):
                 yield file.name, node.id, True  # made by a call, such as `checks.standard`
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "every":
+                yield from ((file.name, f"test_{check.name}", False) for check in CHECKS)
             elif isinstance(node, ast.alias):
                 name = node.asname or node.name
                 if name.startswith("test"):

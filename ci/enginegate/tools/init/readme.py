@@ -35,6 +35,7 @@ def backend(fitting: Fitting) -> str:
     lines = [f"The `Makefile` chooses the `{name}` backend. To `enginegate run` and `plan`, give `--backend {name}`."]
     if name == "trtllm":
         lines.append(f"It needs a GPU. Use the image, or set `{TRTLLM_VARIABLE}` to have TensorRT-LLM installed.")
+        lines.append("With that variable, the environments that are named below are in `.nox/trtllm`.")
     if fitting.server:
         lines.append("The server must be running at the `url` in `suites/*/suite.yaml`, with no other traffic.")
         lines.append(f"If it takes a key, set `{fitting.server.key_variable}`.")
