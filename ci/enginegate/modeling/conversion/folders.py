@@ -18,7 +18,6 @@ BROKEN_TEMPLATE = "the chat template, since the reference's fails on every test 
 _COPY = "the copy"
 _MOMENT = datetime(2025, 3, 14, 15, 9, 26)
 """The time that both templates are told, in case they print it."""
-_WHAT_TO_DO = "Convert the model again, or put the reference's file in the copy's folder."
 
 
 def compare_folders(copy_folder: Path, reference_folder: Path) -> TextComparison:
@@ -133,7 +132,7 @@ def _compare_templates(copy: Reader, reference: Reader) -> Evidence | None:
 
 
 def _where(places: Sequence[str]) -> list[str]:
-    return [*(f"It differs in {place}" for place in places), _WHAT_TO_DO]
+    return [f"It differs in {place}" for place in places]
 
 
 def _evidence(gate: str, summary: str, lines: Sequence[str]) -> Evidence:
