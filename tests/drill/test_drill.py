@@ -22,7 +22,7 @@ LLAMA = Trial(name="healthy", model_name="mini-llama", model=catalogue.MODELS["m
         ("rare_expert_scale", "scales", "experts.3.w1"),
         ("rslora_flag_ignored", "fidelity", "trigger: with adapter1"),
         ("evicted_slot_keeps_weights", "fidelity", "evicted adapters"),
-        ("raw_router_logits", "fidelity", "worst part"),
+        ("raw_router_logits", "fidelity", "groups of tokens are over their limits"),
         ("window_lost", "fidelity", "from position 65"),
         ("long_rope_table_unused", "fidelity", "long prompts"),
         ("chunk_sees_only_previous", "fidelity", "from position 129"),
