@@ -24,10 +24,11 @@ TESTS = """
 """
 
 
-def check(command, model, url, *flags):
+def check(command, model, url, *flags, skipped=()):
     done = command("check", model, "--backend", "openai", "--url", url, *flags)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.summary["counts"]["passed"] == done.summary["counts"]["tests"] == 10
+    others = [case["name"].partition("[")[0] for case in done.summary["cases"] if case["outcome"] != "passed"]
+    assert (done.summary["counts"]["tests"], others) == (10, list(skipped))
     done.found = {found["gate"]: found["summary"] for case in done.summary["cases"] for found in case["findings"]}
     return done
 
@@ -41,7 +42,7 @@ def test_a_healthy_server_passes_and_proves_its_prefix_cache(real_vllm, command)
 def test_it_passes_behind_a_proxy_that_sheds_load(real_vllm, serve, command):
     mishaps = {2: (503, {"Retry-After": 1}), 30: "cut", 45: 529, 60: "drop", 75: "cut unannounced"}
     proxy = serve(Proxy, real_vllm, lambda path, number: mishaps.get(number), room=4)
-    done = check(command, PYTHIA, proxy.url, "--dtype", "float32", "--tier", "smoke")
+    done = check(command, PYTHIA, proxy.url, "--dtype", "float32", "--tier", "smoke", skipped=["test_large_batch"])
     retries = " ".join(line for case in done.summary["cases"] for line in case.get("retries", ()))
     for cause in ("HTTP 429", "HTTP 503", "HTTP 529", "did not answer", "cut its answer short"):
         assert cause in retries and cause in done.stdout

@@ -139,7 +139,7 @@ def test_a_build_overlaps_the_case_that_has_the_gpu(suites, tmp_path, monkeypatc
     suites(cases, HELPERS + tests, f"models: {{own: {{source: '{model}'}}}}")
     _, (first, second) = run_on_gpus(tmp_path, 4)
     assert first["outcome"] == "passed"
-    assert second["message"].startswith("the build failed" if broken else "found")
+    assert ("the build failed" if broken else "found") in second["message"]
     assert len(list((tmp_path / "reports/logs").glob("*-build.rank0.log"))) == 1
 
 

@@ -194,7 +194,7 @@ def test_docker_smoke_builds_then_runs_and_fails_with_the_run(init, model, tmp_p
     folders = {name: str(tmp_path / name) for name in ("HF_HUB_CACHE", "ENGINEGATE_LEASES")}
     command = ["make", "docker-smoke", "BASE=python:3.11", "ARGS=fp8", f"NOX={sys.executable} -m nox --no-venv"]
     done = subprocess.run(command, cwd="new", env=os.environ | folders | {"ENGINEGATE_CONTAINER": str(engine)})
-    build, run = Path("new/calls").read_text().splitlines()
+    build, run = (call for call in Path("new/calls").read_text().splitlines() if call != "--version")
     assert build.startswith("build --file=Dockerfile --tag=localhost/new-smoke --build-arg=BASE=python:3.11")
     assert run.endswith(" localhost/new-smoke enginegate run fp8")
     assert done.returncode != 0

@@ -17,7 +17,7 @@ from enginegate.artifacts import fingerprint
 from enginegate.artifacts.datasets import read_prompts
 from enginegate.artifacts.imports import loose_modules
 from enginegate.contract import Adapter, Prompt
-from enginegate.errors import CheckFailed, InputError
+from enginegate.errors import CheckFailed, GateError, InputError
 from enginegate.harness import claims
 from enginegate.harness.context import CaseContext, CheckRecord
 from enginegate.harness.engine import EngineHandle
@@ -57,7 +57,7 @@ class FixturePlugin:
         """The cases that some test applies to."""
         self.idle_tests: list[str] = []
         """Tests that apply to no case of this plan."""
-        self.build_failure: str | None = None
+        self.build_failure: GateError | None = None
         """Why the next case's build failed, if that was tried ahead of its turn."""
         self._began = time.time()
         self._modules_before = set(sys.modules)
@@ -69,8 +69,7 @@ class FixturePlugin:
         case: Case = request.param
         if self.context is None or self.context.case is not case:
             self.context = CaseContext(self.session, case)
-            if self.build_failure:
-                self.context.broken = CheckFailed(self.build_failure)
+            self.context.broken = self.build_failure
         if self.context.placement.skip:
             pytest.skip(self.context.placement.skip)
         self.context.begin_check()

@@ -92,14 +92,14 @@ def tell_ends(who: str, gained: set[int], lost: set[int], names: Reader) -> str:
 
 
 def named(tokens: Iterable[int], names: Reader) -> str:
-    return " and ".join(f"token {names.name(token)}" for token in sorted(tokens, key=str)) or "no token"
+    return " and ".join(f"token {names.name(token)}" for token in _in_order(tokens)) or "no token"
 
 
 def _end_problems(copy: Reader, reference: Reader) -> Iterator[str]:
     """Engines take end tokens from three files. The one that counts most comes first."""
     own, theirs = end_tokens(copy), end_tokens(reference)
     if own != theirs:
-        values = f"{sorted(theirs, key=str)} in the reference, {sorted(own, key=str)} in the copy"
+        values = f"{_in_order(theirs)} in the reference, {_in_order(own)} in the copy"
         told = tell_ends("the copy", own - theirs, theirs - own, reference)
         yield f"{told}\nIt differs in {_place(copy, reference)}, key {_END_KEY}: {values}"
     if _hides_its_ends(copy) and not _hides_its_ends(reference):
@@ -146,6 +146,11 @@ def _setting(stated: dict[str, Any], key: str) -> str:
     if key in stated:
         return json.dumps(stated[key], ensure_ascii=False)
     return "not set" if _DEFAULTS[key] is None else f"not set (so {json.dumps(_DEFAULTS[key])})"
+
+
+def _in_order(tokens: Iterable[int]) -> list[int]:
+    """By size, even if a careless file has a text among them."""
+    return sorted(tokens, key=lambda token: (len(str(token)), str(token)))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from enginegate.errors import GateError
 from enginegate.harness.gpus import has_shared_memory
 from enginegate.launch.slurm.srun import Allocation
 from enginegate.plan.case import Case
@@ -32,7 +33,7 @@ class Dispatcher:
         self._sink = sink
         self._jobs = jobs
         self._checks: dict[str, list[pytest.Item]] = {}
-        self._prepared: dict[str, str | None] = {}
+        self._prepared: dict[str, GateError | None] = {}
         """For each case that was prepared ahead, why its build failed, if it did."""
 
     @pytest.hookimpl(wrapper=True)

@@ -13,6 +13,7 @@ import pytest
 from enginegate.artifacts.store import Store
 from enginegate.errors import CheckFailed, GateError
 from enginegate.harness.artifacts import Artifacts
+from enginegate.launch.blame import OurLimit
 from enginegate.launch.leases import Leases
 from enginegate.launch.process.parent import adopt_orphans, die_with_parent
 from enginegate.launch.process.signals import STOP_SIGNALS, handle_stop_signals, swallow_signals
@@ -28,7 +29,7 @@ class RunCase:
 
     case: str
     placement: Placement
-    build_failure: str | None
+    build_failure: GateError | None
     """Why its build failed, if another lane has tried that already."""
 
 
@@ -77,7 +78,7 @@ class Said:
 class Done:
     """The order has been carried out."""
 
-    build_failure: str | None = None
+    build_failure: GateError | None = None
 
 
 class Relay:
@@ -143,10 +144,10 @@ def _obey(order: Order, fixtures: FixturePlugin, checks: Mapping[str, Sequence[p
         assert case is not None
         try:
             Artifacts(session, case, Placement()).prepare()
-        except CheckFailed as error:
-            return Done(str(error))
+        except (CheckFailed, OurLimit) as error:
+            return Done(error)
         except GateError:
-            pass  # no fault of the engine's, and the case meets it again in its turn
+            pass  # it may be gone by the case's turn, which otherwise meets it again
     else:
         session.loader.release_all()
     return Done()
