@@ -133,6 +133,13 @@ def test_a_references_files_are_checked_at_planning(cli, suites, pair, name, con
     assert done.returncode == 2 and message in done.stderr, done.stderr
 
 
+def test_a_references_weights_that_link_to_nothing_are_named(cli, suites, pair):
+    _, original, catalogue = pair
+    (original / "more.safetensors").symlink_to("gone")
+    done = cli("plan", "--suites", suites(SUITE, models=catalogue))
+    assert done.returncode == 2 and "more.safetensors is a link to nothing" in done.stderr, done.stderr
+
+
 def test_reuse_and_resume_follow_the_references_files(cli, suites, pair):
     _, original, catalogue = pair
     folder = suites(SUITE, NOTES_ITS_RUN, catalogue)

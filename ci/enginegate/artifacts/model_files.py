@@ -115,8 +115,7 @@ def adapter_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} {problem}. Give the folder that peft's save_pretrained wrote.")
     if not any(folder.glob("adapter_model.*")):
         raise InputError(f"{folder} has no adapter_model.safetensors.")
-    for file in folder.glob("*.safetensors"):
-        tensor_header(file)  # raises if the file is damaged
+    require_whole_weights(folder)
     config = read_json(folder / "adapter_config.json")
     if config.get("peft_type") not in ("LORA", "PROMPT_TUNING") or config.get("use_dora"):
         kind = "DoRA" if config.get("use_dora") else config.get("peft_type")
@@ -143,6 +142,14 @@ def _require_base_unchanged(folder: Path, config: dict[str, Any]) -> None:
     tensors = [name for file in folder.glob("*.safetensors") for name in tensor_header(file)]
     if any(name.endswith(".bias") and ".lora_" not in name for name in tensors):
         raise InputError(f"{folder} has bias: {config['bias']}, which {CHANGES_THE_BASE}. Merge it into the model.")
+
+
+def require_whole_weights(folder: Path) -> None:
+    """Raise an InputError if one of the folder's safetensors files is damaged or gone. Only headers are read."""
+    for file in folder.glob("*.safetensors"):
+        if not file.is_file():
+            raise InputError(f"{file} is a link to nothing. Download or save it again.")
+        tensor_header(file)
 
 
 def tensor_header(file: Path) -> dict[str, Any]:

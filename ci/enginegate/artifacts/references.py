@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from enginegate.artifacts.model_files import exported_formats, read_json, tensor_header
+from enginegate.artifacts.model_files import exported_formats, read_json, require_whole_weights
 from enginegate.artifacts.sources import local_folder, locate, shape_of
 from enginegate.errors import InputError
 from enginegate.plan.case import Case
-from enginegate.plan.files import YamlFile
 from enginegate.plan.schema import Model
+from enginegate.plan.suite import model_error
 
 _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
@@ -21,7 +21,7 @@ def check_references(cases: Iterable[Case], suites: Path) -> None:
         try:
             _check(reference)
         except InputError as error:
-            raise YamlFile.read(suites / "models.yaml").error(("models", name, "reference"), str(error)) from None
+            raise model_error(suites, name, "reference", error) from None
 
 
 def _check(reference: Model) -> None:
@@ -39,5 +39,4 @@ def _check(reference: Model) -> None:
     for name in _SETTINGS_FILES:
         if (folder / name).is_file():
             read_json(folder / name)
-    for file in folder.glob("*.safetensors"):
-        tensor_header(file)
+    require_whole_weights(folder)

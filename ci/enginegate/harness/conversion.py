@@ -33,8 +33,7 @@ def judge_conversion(engine: EngineHandle) -> Verdict:
     if not findings:
         raise Unsupported(f"nothing could be compared: {'; '.join(unreached) or 'this backend uses no server'}")
     if unreached:
-        figures = {"boundaries": len(unreached)}
-        findings.append(Finding("not reached", "passed", "; ".join(unreached), figures, tuple(unreached)))
+        findings.append(Finding.not_reached(unreached))
     return engine.context.conclude(findings)
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from enginegate.artifacts.datasets import examples_of, read_prompts
 from enginegate.artifacts.miniatures import miniature_config
-from enginegate.artifacts.model_files import read_json, tensor_header
+from enginegate.artifacts.model_files import read_json, require_whole_weights
 from enginegate.artifacts.sources import local_folder, locate, locate_adapter
 from enginegate.contract import Chat
 from enginegate.errors import InputError, SetupError
@@ -97,10 +97,7 @@ def _check_weights(model: Model) -> None:
     if _is_a_folder(model):
         folder = locate(model)
         read_json(folder / "config.json")
-        for file in folder.glob("*.safetensors"):
-            if not file.is_file():
-                raise InputError(f"{file} is a link to nothing. Download or save it again.")
-            tensor_header(file)
+        require_whole_weights(folder)
 
 
 def _check_adapter(adapter: Published) -> None:

@@ -37,7 +37,8 @@ def _compare_tokenizers(copy: Reader, reference: Reader) -> Evidence:
     is_same = (
         copy.steps is not None and copy.steps == reference.steps and type(copy.tokenizer) is type(reference.tokenizer)
     )
-    file_has_other_steps = _file_has_other_steps(copy, reference)
+    rewritten = files.rewritten(copy.folder, reference.folder)
+    file_has_other_steps = TOKENIZER_FILE in rewritten and _file_has_other_steps(copy, reference)
     if is_same and not file_has_other_steps:
         # The few texts are then only for what transformers does before and after those steps.
         summary = f"the copy has the reference's vocabulary and steps, and reads {len(texts):,} texts as it does"
@@ -49,7 +50,7 @@ def _compare_tokenizers(copy: Reader, reference: Reader) -> Evidence:
         shared = sorted(set(reference.vocabulary.values()) & set(copy.vocabulary.values()))
         sequences += map(tuple, corpus.in_groups(shared))
         summary = f"{len(texts):,} texts become the reference's tokens, and {len(shared):,} tokens its text"
-    if rewritten := files.rewritten(copy.folder, reference.folder):
+    if rewritten:
         summary += f", although these files differ: {', '.join(rewritten)}"
     lines = _as_loaded(copy, reference, texts, sequences)
     if file_has_other_steps and not lines:
@@ -59,8 +60,6 @@ def _compare_tokenizers(copy: Reader, reference: Reader) -> Evidence:
 
 def _file_has_other_steps(copy: Reader, reference: Reader) -> bool:
     """Whether the copy's tokenizer.json says neither what the reference's does nor what transformers makes of it."""
-    if TOKENIZER_FILE not in files.rewritten(copy.folder, reference.folder):
-        return False
     if not copy.as_written or not reference.as_written:
         return False
     return copy.as_written.steps.to_str() not in (reference.as_written.steps.to_str(), copy.steps)

@@ -78,6 +78,9 @@ class Reader:
 
     @functools.cached_property
     def as_written(self) -> "WrittenTokenizer | None":
+        return self._read_tokenizer_file()
+
+    def _read_tokenizer_file(self) -> "WrittenTokenizer | None":
         """None if the model has no tokenizer.json that transformers uses."""
         if (self.folder / TOKENIZER_FILE).is_file() and hasattr(self.tokenizer, "backend_tokenizer"):
             return WrittenTokenizer(self.folder / TOKENIZER_FILE, self.tokenizer.backend_tokenizer)
@@ -85,9 +88,9 @@ class Reader:
 
     def as_a_server_may_read_it(self) -> "WrittenTokenizer | None":
         """The steps of tokenizer.json, with transformers' start and end tokens and no limit on the length."""
-        if not self.as_written:
+        written = self._read_tokenizer_file()
+        if not written:
             return None
-        written = WrittenTokenizer(self.folder / TOKENIZER_FILE, self.tokenizer.backend_tokenizer)
         written.steps.post_processor = self.tokenizer.backend_tokenizer.post_processor
         written.steps.no_truncation()
         return written
