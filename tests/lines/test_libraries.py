@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from enginegate.artifacts import bundled
+from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.miniatures import CONFIGS, miniature_config
-from enginegate.artifacts.model_files import exported_formats
 from enginegate.contract import Adapter, Query, ReferenceDevice, Request, Scorer
 from enginegate.errors import Unsupported
 from enginegate.gates.quantization import judge_scales
@@ -141,7 +141,7 @@ def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, mon
             checkpoint.make_checkpoint(folder, settings, "cpu", (), tmp_path)
         return
     checkpoint.make_checkpoint(folder, settings, "cpu", calibration, tmp_path)
-    assert exported_formats(tmp_path) == (settings.quant, settings.kv_cache)
+    assert shipped_formats(tmp_path) == (settings.quant, settings.kv_cache)
     if settings.quant:
         stored = load_file(folder / "model.safetensors")
         matrices = {key for key, weight in stored.items() if ".layers." in key and weight.ndim == 2}

@@ -8,7 +8,7 @@ from typing import Any
 
 from enginegate.errors import InputError
 from enginegate.plan.files import read_text
-from enginegate.plan.settings import Dtype, KvCache, Quant
+from enginegate.plan.settings import Dtype
 
 EXPORT_CONFIG = "hf_quant_config.json"
 """The file in which ModelOpt says how it quantized a checkpoint."""
@@ -17,15 +17,6 @@ MORE_TEMPLATES = "additional_chat_templates"
 CHANGES_THE_BASE = "changes the base model's own weights, so it cannot be served beside other requests"
 _HARMLESS_STARTS = ("gaussian", "eva", "orthogonal")
 """peft repeats an adapter's initialisation as it loads it. Any other, such as PiSSA's, may rewrite the base model."""
-_ALGORITHMS: dict[str | None, Quant | None] = {
-    None: None,
-    "FP8": "fp8",
-    "W8A16": "int8_wo",
-    "W8A8_SQ_PER_CHANNEL": "int8_sq",
-    "W4A16_AWQ": "int4_awq",
-    "W4A8_AWQ": "w4a8_awq",
-    "NVFP4": "nvfp4",
-}
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
 _MAX_JSON_BYTES = 2**24
@@ -55,32 +46,6 @@ def layer_of(name: str) -> int | None:
     """The decoder layer that a tensor or module belongs to."""
     found = re.search(r"(?:^|\.)(\d+)\.", name)
     return int(found[1]) if found else None
-
-
-def exported_formats(folder: Path) -> tuple[Quant | None, KvCache | None]:
-    """How ModelOpt quantized this checkpoint's weights and KV cache, if it did."""
-    if not (folder / EXPORT_CONFIG).is_file():
-        return None, None
-    formats = read_json(folder / EXPORT_CONFIG).get("quantization", {})
-    weights = formats.get("quant_algo")
-    cache = formats.get("kv_cache_quant_algo")
-    if weights not in _ALGORITHMS or cache not in (None, "FP8"):
-        raise InputError(
-            f"{folder / EXPORT_CONFIG}: weights in {weights} with a {cache} cache are not supported by enginegate."
-        )
-    return _ALGORITHMS[weights], "fp8" if cache else None
-
-
-def foreign_quantization(folder: Path) -> str | None:
-    """The method by which a checkpoint was quantized, if it was and is no export of ModelOpt's."""
-    if (folder / EXPORT_CONFIG).is_file() or not (folder / "config.json").is_file():
-        return None
-    config = read_json(folder / "config.json")
-    for part in (config, config.get("text_config")):
-        for key in ("quantization_config", "compression_config"):
-            if isinstance(part, dict) and isinstance(part.get(key), dict) and part[key]:
-                return str(part[key].get("quant_method") or "an unnamed method")
-    return None
 
 
 def layer_weight_count(folder: Path) -> int:

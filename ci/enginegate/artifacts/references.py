@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from enginegate.artifacts.model_files import exported_formats, read_json, require_whole_weights
+from enginegate.artifacts.formats import shipped_formats
+from enginegate.artifacts.model_files import read_json, require_whole_weights
 from enginegate.artifacts.sources import local_folder, locate, shape_of
 from enginegate.errors import InputError
 from enginegate.plan.case import Case
@@ -32,7 +33,7 @@ def _check(reference: Model) -> None:
     if not is_here:
         return
     folder = locate(reference)
-    if any(exported_formats(folder)):
+    if any(shipped_formats(folder)):
         raise InputError(f"{folder} is quantized. Name the model that it was made from.")
     if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
         raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from enginegate.artifacts.dimensions import read_shape
 from enginegate.artifacts.miniatures import miniature_config
-from enginegate.artifacts.model_files import adapter_config, read_json
+from enginegate.artifacts.model_files import EXPORT_CONFIG, adapter_config
 from enginegate.artifacts.models_root import Search, revision_note, search_root
 from enginegate.errors import InputError, SetupError
 from enginegate.plan.case import Case
@@ -25,22 +26,27 @@ _NOT_SERVED = (401, 403, 404)
 def shape_of(model: Model) -> Shape:
     if model.miniature:
         return Shape.from_config(miniature_config(model.miniature))
-    return Shape.from_config(read_json(config_file(model)))
+    return read_shape(config_file(model).parent)
 
 
 def config_file(model: Model) -> Path:
     """The model's config.json, downloaded if need be. No weights are downloaded."""
-    folder = _local(model) or _download(model, ["config.json"])
+    folder = _local(model) or _download(model, ["config.json", EXPORT_CONFIG, "*.index.json"])
     return folder / "config.json"
 
 
-def locate(model: Model) -> Path:
-    """The folder of a model that has a `source`, downloaded if need be."""
+def locate(model: Model, weights: bool = True) -> Path:
+    """The folder of a model that has a `source`, downloaded if need be.
+
+    Without `weights`, only its configuration and tokenizer are fetched and required.
+    """
     folder = _local(model)
+    small = list(_SMALL_FILES)
+    if model.trust_remote_code:
+        small.append("*.py")
+    if not weights:
+        return folder or _download(model, small)
     if folder is None:
-        small = list(_SMALL_FILES)
-        if model.trust_remote_code:
-            small.append("*.py")
         folder = _download(model, [*small, "*.safetensors"])
         if not any(folder.glob("*.safetensors")):
             folder = _download(model, [*small, "pytorch_model*.bin"])

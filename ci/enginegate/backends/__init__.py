@@ -7,10 +7,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import pkgutil
-from collections.abc import Iterable
-from pathlib import Path
 
-from enginegate.artifacts.model_files import foreign_quantization
 from enginegate.backends.base import Backend, Engine
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.errors import InputError, SetupError, unknown
@@ -55,19 +52,6 @@ def refusal(backend: BackendSpec, case: Case) -> str | None:
     if len(able) == 1:
         return f"only the {able[0]} backend has {names}"
     return f"the {backend.name} backend does not apply {names}"
-
-
-def require_readable(backend: BackendSpec, settings: Settings, folders: Iterable[Path]) -> None:
-    """Refuse a checkpoint that is quantized in a format that enginegate would misread, and so misjudge."""
-    if backend.uses_server and settings.quant:
-        return  # the server reads it, and is held to what plain rounding in that format gives
-    for folder in folders:
-        if method := foreign_quantization(folder):
-            raise InputError(
-                f"{folder} is quantized by {method}, and enginegate reads only ModelOpt's exports. That is its own "
-                "limit, and no fault of the checkpoint. A server that runs it can be checked with --backend openai, "
-                "the nearest --quant, and the original model as --reference."
-            )
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enginegate.artifacts.model_files import exported_formats
+from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.sources import locate
 from enginegate.contract import Ability, Adapter, Job
 from enginegate.errors import InputError, Unsupported
@@ -166,7 +166,7 @@ class BackendSpec(ABC):
             raise InputError(f"the {self.name} backend takes no --engine-options. They are for --backend trtllm.")
         if engine is None:
             return {}
-        quant, kv_cache = exported_formats(locate(Model(source=str(engine))))
+        quant, kv_cache = shipped_formats(locate(Model(source=str(engine))))
         return {"quant": quant, "kv_cache": kv_cache}
 
     def place(self, case: Case, machine: Machine, share_gpu: bool = False) -> Placement:

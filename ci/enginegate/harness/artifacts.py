@@ -11,11 +11,11 @@ from typing_extensions import TypeVarTuple, Unpack
 from enginegate.artifacts import bundled, fingerprint
 from enginegate.artifacts.datasets import calibration_samples
 from enginegate.artifacts.digests import key_of
+from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.miniatures import miniature_config
-from enginegate.artifacts.model_files import EXPORT_CONFIG, exported_formats
+from enginegate.artifacts.model_files import EXPORT_CONFIG
 from enginegate.artifacts.provenance import snapshot_commit
 from enginegate.artifacts.sources import describe_sources, locate, locate_adapter
-from enginegate.backends import require_readable
 from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
 from enginegate.errors import CheckFailed, EngineOutOfMemory, OutOfMemory
@@ -90,7 +90,7 @@ class Artifacts:
         for folder in reversed(built):
             if (folder / EXPORT_CONFIG).is_file() and not any(folder.glob("rank*")):
                 return folder
-        if settings.quant and exported_formats(self.source)[0] == settings.quant:
+        if settings.quant and shipped_formats(self.source)[0] == settings.quant:
             return self.source
         return None
 
@@ -188,9 +188,7 @@ class Artifacts:
 
     def _folder(self, model: Model) -> Path:
         if not model.miniature:
-            folder = locate(model)
-            require_readable(self._session.backend, self._case.settings, [folder])
-            return folder
+            return locate(model)
         config = miniature_config(model.miniature)
         inputs = {
             "config": config,

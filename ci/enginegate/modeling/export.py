@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from enginegate.artifacts.model_files import exported_formats, layer_of
+from enginegate.artifacts.formats import shipped_formats
+from enginegate.artifacts.model_files import layer_of
 from enginegate.launch.blame import OurLimit
 from enginegate.modeling import INT4_GROUPS
 from enginegate.modeling.loading import load_config, load_model
@@ -209,7 +210,7 @@ class Export:
         for key_name in [name for name in self.others if name.endswith(".k_proj.k_scale")]:
             value_name = key_name.replace("k_proj.k_scale", "v_proj.v_scale")
             scales[layer_of(key_name) or 0] = (self.others.pop(key_name), self.others.pop(value_name))
-        _, kv_cache = exported_formats(self.folder)
+        _, kv_cache = shipped_formats(self.folder)
         if kv_cache and not scales:
             # An FP8 cache with no stored scales means 1.0, as in TensorRT-LLM.
             return unit_kv_scales(range(load_config(self.folder).num_hidden_layers))

@@ -7,15 +7,25 @@ from pydantic import BeforeValidator, Field
 from enginegate.plan.records import Record, one_of
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-Quant = Literal["fp8", "int8_wo", "int8_sq", "int4_awq", "w4a8_awq", "nvfp4"]
-KvCache = Literal["fp8"]
+Quant = Literal[
+    "fp8", "int8_wo", "int8_sq", "int4_awq", "w4a8_awq", "nvfp4", "fp8_wo", "nvfp4_wo", "mxfp4", "gguf", "mixed"
+]
+"""A recipe that ModelOpt applies, or the class of a checkpoint that is already quantized. See docs/formats.md."""
+KvCache = Literal["fp8", "nvfp4"]
 Attention = Literal["fused", "eager"]
 Embedding = Literal["auto", "whole", "vocab", "hidden"]
 Runtime = Literal["auto", "pytorch"]
 ContextFmha = Literal["on", "fp32_acc", "off"]
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-WEIGHT_BITS = {"fp8": 8, "int8_wo": 8, "int8_sq": 8, "int4_awq": 4, "w4a8_awq": 4, "nvfp4": 4}
+WEIGHT_BITS = {
+    **dict.fromkeys(("fp8", "fp8_wo", "int8_wo", "int8_sq", "gguf", "mixed"), 8),
+    **dict.fromkeys(("int4_awq", "w4a8_awq", "nvfp4", "nvfp4_wo", "mxfp4"), 4),
+}
+"""For `gguf` and `mixed`, whose layers differ, the most that a quantized weight takes."""
+ONLY_SHIPPED = ("fp8_wo", "nvfp4_wo", "mxfp4", "gguf", "mixed")
+"""The values of `quant` that no build makes. A checkpoint must come in them."""
+_ROUNDING_ACTIVATIONS = ("fp8", "int8_sq", "w4a8_awq", "nvfp4", "mixed")
 _OFF = {"none": None, "off": None, "false": None}
 DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # YAML reads `on` and `off` as booleans.
@@ -81,7 +91,7 @@ class Settings(Record):
     @property
     def rounds_activations(self) -> bool:
         """Whether anything but the weights is quantized, which makes the output far noisier."""
-        return self.kv_cache is not None or self.quant not in (None, "int8_wo", "int4_awq")
+        return self.kv_cache is not None or self.quant in _ROUNDING_ACTIVATIONS
 
     def changed(self, *axes: str) -> list[str]:
         """The settings that are not at their defaults: of these axes, or with none given, of all."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from enginegate.errors import InputError
 from enginegate.plan.records import Keyword, Record
-from enginegate.plan.settings import Count, Positive, Settings
+from enginegate.plan.settings import Count, KvCache, Positive, Quant, Settings
 
 
 class Shape(Record):
@@ -22,6 +22,10 @@ class Shape(Record):
     experts: Count = 0
     positions: Count = 0
     """The longest context; 0 if unknown."""
+    quant: Quant | None = None
+    """The class of the checkpoint's weights, if they are already quantized."""
+    kv_cache: KvCache | None = None
+    """The format of the KV cache, if the checkpoint names one."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape":

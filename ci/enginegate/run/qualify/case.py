@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from enginegate.artifacts.datasets import examples_of, read_prompts
-from enginegate.artifacts.model_files import adapter_config, exported_formats
+from enginegate.artifacts.formats import shipped_formats
+from enginegate.artifacts.model_files import adapter_config
 from enginegate.artifacts.sources import locate, shape_of
-from enginegate.backends import BackendSpec, refusal, require_readable
+from enginegate.backends import BackendSpec, refusal
 from enginegate.backends.trtllm.user_files import settings_in
 from enginegate.errors import InputError
 from enginegate.plan.case import Case
@@ -80,10 +81,9 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
             origin = f"{engine} is already built, with" if engine else f"{options.engine_options} gives"
             raise InputError(f"{origin} {flag(name)} {fixed[name]}. Drop the flag.")
     settings = parse(Settings, backend.defaults(locate(model)) | given | fixed)
-    require_readable(backend, settings, filter(None, (locate(model), locate(reference), engine)))
     if options.quality_budget is not None and not settings.quantized:
         raise InputError("--quality-budget limits what quantization may cost. Add --quant or --kv-cache, or drop it.")
-    if any(exported_formats(locate(reference))):
+    if any(shipped_formats(locate(reference))):
         raise InputError(f"{reference.source} is quantized. Name the model that it was made from with --reference.")
 
     name = re.sub(r"[^\w.-]+", "_", Path(options.model).resolve().name, flags=re.ASCII)
@@ -163,4 +163,4 @@ def _prebuilt(options: CheckOptions, model: Model) -> Path | None:
             raise InputError(f"--engine {options.engine}: no such folder, or it has no config.json.")
         return options.engine.resolve()
     folder = locate(model)
-    return folder if any(exported_formats(folder)) else None
+    return folder if any(shipped_formats(folder)) else None

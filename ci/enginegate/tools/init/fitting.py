@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from enginegate.artifacts.model_files import exported_formats, read_json
+from enginegate.artifacts.formats import shipped_formats
+from enginegate.artifacts.model_files import read_json
 from enginegate.artifacts.sources import config_file
 from enginegate.backends import BackendSpec, choose_backend, refusal
 from enginegate.errors import InputError, unknown
@@ -73,7 +74,7 @@ class Fitting:
         source = options.model
         self._file = config_file(Model(source=source))
         config = read_json(self._file)
-        if config.get("quantization_config") or any(exported_formats(self._file.parent)):
+        if config.get("quantization_config") or any(shipped_formats(self._file.parent)):
             raise InputError(f"{source} is already quantized. Name its original, or use `enginegate check`.")
         self._shape = Shape.from_config(config)
         self._large = self._shape.parameters > _MOST_ON_A_CPU and not self.server
