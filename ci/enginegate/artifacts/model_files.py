@@ -18,7 +18,7 @@ CHANGES_THE_BASE = "changes the base model's own weights, so it cannot be served
 _HARMLESS_STARTS = ("gaussian", "eva", "orthogonal")
 """peft repeats an adapter's initialisation as it loads it. Any other, such as PiSSA's, may rewrite the base model."""
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
+_MODEL_SUFFIXES = (".json", ".safetensors", ".gguf", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
 _MAX_JSON_BYTES = 2**24
 _LENGTH_BYTES = 8
 """A safetensors file starts with the length of its JSON header, in this many bytes."""
@@ -115,6 +115,26 @@ def require_whole_weights(folder: Path) -> None:
         if not file.is_file():
             raise InputError(f"{file} is a link to nothing. Download or save it again.")
         tensor_header(file)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that transformers would load. Some folders hold the weights again, in other files."""
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        return sorted(folder.glob("*.safetensors"))
+    files = sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"{file} is missing, though {index.name} lists it. Download or save the model again.")
+    return files
+
+
+def tensor_start(file: Path) -> int:
+    """Where the data of a safetensors file begins. The offsets in its header count from there."""
+    with file.open("rb") as stream:
+        return _LENGTH_BYTES + int.from_bytes(stream.read(_LENGTH_BYTES), "little")
 
 
 def tensor_header(file: Path) -> dict[str, Any]:

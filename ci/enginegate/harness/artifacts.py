@@ -13,7 +13,6 @@ from enginegate.artifacts.datasets import calibration_samples
 from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.miniatures import miniature_config
-from enginegate.artifacts.model_files import EXPORT_CONFIG
 from enginegate.artifacts.provenance import snapshot_commit
 from enginegate.artifacts.sources import describe_sources, locate, locate_adapter
 from enginegate.backends.spec import Stage, job_of
@@ -83,14 +82,14 @@ class Artifacts:
         return Path(self._case.engine) if self._case.engine else self.stages(settings, extras)[-1]
 
     def export(self, settings: Settings) -> Path | None:
-        """The ModelOpt checkpoint, in Hugging Face's layout, that the engine is or was built from."""
+        """The quantized checkpoint, in Hugging Face's layout, that the engine is or was built from."""
         if not settings.quantized:
             return None
         built = [Path(self._case.engine)] if self._case.engine else self.stages(settings)[1:]
         for folder in reversed(built):
-            if (folder / EXPORT_CONFIG).is_file() and not any(folder.glob("rank*")):
+            if not any(folder.glob("rank*")) and any(shipped_formats(folder)):
                 return folder
-        if settings.quant and shipped_formats(self.source)[0] == settings.quant:
+        if any(shipped_formats(self.source)):
             return self.source
         return None
 

@@ -73,12 +73,13 @@ def _unquantized_source(engine: EngineHandle, reference: ReferenceHandle) -> Ver
     return reference.judge(unquantized.run(probes.ragged_batch(), probes.text_inputs(), probes.rare_tokens()))
 
 
-def _quantized(case: Case) -> bool:
-    return case.settings.quantized
+def _quantized_from_an_original(case: Case) -> bool:
+    return case.settings.quantized and case.has_original
 
 
 def _quantized_from_a_copy(case: Case) -> bool:
-    return case.settings.quantized and case.reference is not None and case.engine is None
+    is_built_here = case.engine is None and not (case.shape.quant or case.shape.kv_cache)
+    return case.settings.quantized and case.reference is not None and is_built_here
 
 
 TRIGGER_CHECKS = tuple(Check(probe.__name__, _probing(probe)) for probe in probes.TRIGGERS)
@@ -86,9 +87,9 @@ TRIGGER_CHECKS = tuple(Check(probe.__name__, _probing(probe)) for probe in probe
 
 CHECKS = (
     Check("conversion", _conversion, has_own_text),
-    Check("exported_scales", _exported_scales, _quantized),
+    Check("exported_scales", _exported_scales, _quantized_from_an_original),
     Check("ragged_batch", _probing(probes.ragged_batch)),
-    Check("quantization_quality", _quality, _quantized),
+    Check("quantization_quality", _quality, _quantized_from_an_original),
     Check("adapters", _adapters, lambda case: case.has_adapters),
     Check("beams", _probing(probes.beams), lambda case: case.settings.beams > 1),
     *TRIGGER_CHECKS,

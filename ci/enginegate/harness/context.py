@@ -201,8 +201,12 @@ class CaseContext:
 
     @property
     def original(self) -> Scorer:
-        """The reference model, unquantized."""
-        return Scorer(folder=self.artifacts.reference, dtype=(self.case.reference or self.case.model).reference_dtype)
+        """The reference model: the unquantized one, or where there is none, the checkpoint's weights as shipped."""
+        folder = self.artifacts.reference
+        dtype = (self.case.reference or self.case.model).reference_dtype
+        if self.case.has_original:
+            return Scorer(folder=folder, dtype=dtype)
+        return Scorer(folder=folder, dtype=dtype, export=folder, weights_only=True)
 
     @functools.cached_property
     def facts(self) -> ModelFacts:

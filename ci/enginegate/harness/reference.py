@@ -33,6 +33,9 @@ class ReferenceHandle:
     def __init__(self, context: CaseContext) -> None:
         self._context = context
 
+    def prepare(self, runs: Sequence[Run], for_quality: Sequence[Run] = ()) -> None:
+        """Work out at once all that judging these runs will ask, so that a streamed model is read only once."""
+
     def judge(self, run: Run) -> Verdict:
         """Did the engine do what was asked, and compute what its checkpoint says?"""
         run.judged = True

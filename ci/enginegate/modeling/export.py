@@ -16,7 +16,13 @@ from enginegate.modeling.loading import load_config, load_model
 from enginegate.plan.settings import Attention, Dtype
 
 FP8 = torch.float8_e4m3fn
-LARGEST = {"fp8": 448.0, "int8": 127.0, "int4": 7.0, "nvfp4": 6 * 448.0}
+LARGEST = {
+    **{f"int{bits}": 2.0 ** (bits - 1) - 1 for bits in range(2, 9)},
+    "fp8": 448.0,
+    "mxfp8": 448.0,
+    "mxfp4": 6.0,
+    "nvfp4": 6 * 448.0,
+}
 """In units of the scale. NVFP4 reaches 6 times a second scale, in FP8, that each block has."""
 NVFP4_BLOCK = 16
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -27,6 +33,33 @@ _LEAST_DIVISOR = 1e-12
 
 KvScales = dict[int, tuple[torch.Tensor, torch.Tensor]]
 """For each layer, the scale of its keys and of its values in an FP8 cache."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A number format, and the block of a matrix whose values share a scale. A side of 0 is the matrix's own."""
+
+    number_format: str
+    """A key of `LARGEST`."""
+    rows: int = 0
+    columns: int = 0
+
+    def nearest(self, values: torch.Tensor) -> torch.Tensor:
+        """Plain rounding, with each block scaled by its own largest value. All but the last dimension are rows."""
+        matrix = values.float().reshape(-1, values.shape[-1])
+        height, width = matrix.shape
+        if self.number_format == "nvfp4":  # its own blocks lie within one scale for the whole matrix
+            scale = full_range_scale(matrix.abs().amax(), "nvfp4")
+            return rounded(matrix, scale, "nvfp4").view(values.shape).to(values.dtype)
+        rows = self.rows or height
+        columns = self.columns or width
+        padded = torch.nn.functional.pad(matrix, (0, -width % columns, 0, -height % rows))
+        blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+        scales = full_range_scale(blocks.abs().amax(dim=(1, 3), keepdim=True), self.number_format)
+        if self.number_format.startswith("mx"):
+            scales = scales.log2().ceil().exp2()
+        result = rounded(blocks, scales, self.number_format).view(padded.shape)[:height, :width]
+        return result.reshape(values.shape).to(values.dtype)
 
 
 def widened(codes: torch.Tensor) -> torch.Tensor:
@@ -40,7 +73,7 @@ def to_codes(values: torch.Tensor, scale: torch.Tensor, number_format: str) -> t
     """The values as FP8 or as integers, in units of the scale. Those beyond the format's range are clipped."""
     scaled = values.float() / scale
     largest = LARGEST[number_format]
-    if number_format == "fp8":
+    if number_format in ("fp8", "mxfp8"):
         return scaled.clamp(-largest, largest).to(FP8)
     return scaled.round().clamp(-largest - 1, largest).to(torch.int8)
 
@@ -49,6 +82,8 @@ def rounded(values: torch.Tensor, scale: torch.Tensor, number_format: str) -> to
     """The values after a round trip through the format."""
     if number_format == "nvfp4":
         return _rounded_nvfp4(values.float() / scale).mul_(scale).to(values.dtype)
+    if number_format == "mxfp4":
+        return _rounded_fp4(values.float() / scale).mul_(scale).to(values.dtype)
     return (widened(to_codes(values, scale, number_format)) * scale).to(values.dtype)
 
 
@@ -62,11 +97,15 @@ def _rounded_nvfp4(scaled: torch.Tensor) -> torch.Tensor:
     largest = _FP4_VALUES[-1]
     blocks = scaled.reshape(-1, NVFP4_BLOCK)
     scales = rounded(blocks.abs().amax(dim=1, keepdim=True) / largest, torch.ones(()), "fp8")
-    values = (blocks / scales.clamp_min(_LEAST_DIVISOR)).clamp(-largest, largest)
+    return (_rounded_fp4(blocks / scales.clamp_min(_LEAST_DIVISOR)) * scales).view(scaled.shape)
+
+
+def _rounded_fp4(scaled: torch.Tensor) -> torch.Tensor:
+    values = scaled.clamp(-_FP4_VALUES[-1], _FP4_VALUES[-1])
     # FP4's values are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
     wide_step = torch.where(values.abs() < 4, 1.0, 2.0)
     step = torch.where(values.abs() < 2, 0.5, wide_step)
-    return ((values / step).round() * step * scales).view(scaled.shape)
+    return (values / step).round() * step
 
 
 def int4_group(widths: Sequence[int]) -> int | None:

@@ -42,6 +42,11 @@ class Case:
     tasks: tuple[Task, ...] = ()
 
     @property
+    def has_original(self) -> bool:
+        """Whether an unquantized model is at hand, against which quality and scales can be judged."""
+        return self.reference is not None or not (self.shape.quant or self.shape.kv_cache)
+
+    @property
     def has_adapters(self) -> bool:
         return bool(self.adapters or self.model.adapters or self.settings.lora)
 
