@@ -6,6 +6,7 @@ import importlib.metadata
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from enginegate.artifacts import bundled
@@ -25,6 +26,15 @@ pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
 CPU = ReferenceDevice("cpu")
 # Its checkpoints name the experts' matrices otherwise than Mixtral's, and ModelOpt has no code of its own for it.
 OTHER_FAMILIES = {"olmoe": miniature_config("mixtral") | {"model_type": "olmoe", "num_experts": 4}}
+ROPE_LIMITS = {"phi3": 192, "deepseek_v3": 256, "gpt_oss": 256}
+WINDOWS = {"mixtral": 96, "gpt_oss": 96, "gemma3": 96}
+
+
+def with_two_layers(config):
+    if "text_config" in config:
+        return config | {"text_config": with_two_layers(config["text_config"])}
+    kinds = {name: config[name][:2] for name in ("layer_types", "hybrid_override_pattern") if name in config}
+    return config | kinds | {"n_layer" if "n_layer" in config else "num_hidden_layers": 2}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +43,9 @@ def miniature(tmp_path_factory):
     def miniature(family):
         folder = tmp_path_factory.mktemp(family)
         config = OTHER_FAMILIES.get(family) or miniature_config(family)
-        synthetic.make_miniature(config | {"n_layer" if "gpt" in family else "num_hidden_layers": 2}, folder)
+        if family not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"transformers {transformers.__version__} has no {family} models")
+        synthetic.make_miniature(with_two_layers(config), folder)
         return folder
 
     return miniature
@@ -57,7 +69,7 @@ def test_the_reference_and_its_controls_score_every_family(miniature, family):
     folder = miniature(family)
     facts, tokens = worker.facts(folder), text(folder, 12)
     assert (facts.start, facts.end_tokens, facts.has_chat_template) == ((1,), (2, 5), True)
-    assert (facts.rope_limit, facts.window) == ({"phi3": 192}.get(family), {"mixtral": 96}.get(family))
+    assert (facts.rope_limit, facts.window) == (ROPE_LIMITS.get(family), WINDOWS.get(family))
 
     (generated,) = worker.generate(CPU, Scorer(folder=folder), [Request(tokens, 4)], ())
     query = Query(tokens + generated.tokens[:-1], np.array(generated.tokens)[:, None], likeliest=1)

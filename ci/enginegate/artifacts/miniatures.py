@@ -29,6 +29,57 @@ _LONG_ROPE = {
         "long_factor": [1 + step / 8 for step in range(32)],
     },
 }
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
+_LATENT_ATTENTION = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 256,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 64,
+}
+_DEEPSEEK = (
+    _DECODER
+    | _LATENT_ATTENTION
+    | _ROUTED
+    | {"n_routed_experts": 8, "n_shared_experts": 1, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+)
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_DEEPSEEK_YARN = {"rope_scaling": _YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
+# With few heads, many tokens would score exactly 0, and no choice among those is the right one.
+_SPARSE_ATTENTION = {"index_topk": 96, "index_n_heads": 32, "index_head_dim": 64}
+_WINDOWED = {"head_dim": 64, "sliding_window": 96, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA3 = {
+    "text_config": _DECODER | _WINDOWED | {"query_pre_attn_scalar": 64, "tie_word_embeddings": False},
+    "vision_config": {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 28,
+        "patch_size": 14,
+    },
+    "mm_tokens_per_image": 4,
+    "image_token_index": VOCAB,
+    "tie_word_embeddings": False,
+}
+_MAMBA = {
+    "hybrid_override_pattern": "M*M-",
+    "head_dim": 64,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 64,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": _DECODER,
@@ -39,6 +90,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 32},
     "glm": _DECODER | {"head_dim": 64},
+    "qwen3": _DECODER | {"head_dim": 64},
+    "qwen3_moe": _DECODER | _ROUTED | {"head_dim": 64, "num_experts": 4},
+    "qwen3_next": _DECODER | _LINEAR_ATTENTION | _ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 256},
+    "deepseek_v3": _DEEPSEEK | _DEEPSEEK_YARN,
+    "deepseek_v32": _DEEPSEEK | _SPARSE_ATTENTION,
+    "gpt_oss": _DECODER | _EXPERTS | _WINDOWED | {"rope_scaling": _YARN},
+    "gemma3": _GEMMA3,
+    "nemotron_h": _DECODER | _MAMBA,
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
 }
 
 

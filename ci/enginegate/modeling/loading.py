@@ -1,7 +1,7 @@
 """Loads transformers models and tokenizers, and refuses a checkpoint that lacks weights."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import transformers
 import transformers.modeling_layers  # most of the start-up time, paid while the worker is still idle
 from safetensors import SafetensorError
+from torch import nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from enginegate.contract import TRUST_VARIABLE, Chat, Prompt, Tokens
@@ -30,6 +31,12 @@ _OPT_IN = (
 _FEWEST_TOKENS = 32
 """A tokenizer with fewer is taken as a sign that the folder has no tokenizer files."""
 _LONGEST_GIST = 300
+_MULTIMODAL_MAPPINGS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_FOR_MULTIMODAL_LM_MAPPING")
+"""transformers' tables of the models that write text and read more than text. Older releases lack the second."""
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "model_max_length", "seq_length", "context_length")
+"""transformers gives most families' context the first name, whatever config.json calls it."""
+_DRAFT_HEADS = ("mtp", "nextn")
+"""Parts of the names of layers that predict further tokens for speculation."""
 
 
 def require_device(kind: str) -> torch.device:
@@ -47,12 +54,13 @@ def try_device(kind: str) -> float:
 
 
 def load_config(folder: Path) -> Any:
+    """The whole model's configuration. The sizes of its language model are in `get_text_config()`."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=_trusted())
     except (OSError, ValueError, ImportError) as error:
         _name_the_opt_in(folder, error)
         raise InputError(f"{folder}: transformers cannot read config.json: {_gist(error)}") from None
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if _stock_class(config):
         return config
     if not _own_class(config):
         raise InputError(f"{folder}: {config.model_type} is not a causal language model.")
@@ -72,9 +80,12 @@ def load_model(
     """The model that `folder` configures, with that folder's weights unless others are given ({} for none)."""
     config = load_config(folder)
     if weights is not None:
-        config.__dict__.pop("quantization_config", None)
+        _drop_quantization(config)
+    model_class = _model_class(folder, config)
+    if model_class.config_class is type(config.get_text_config()):
+        config = config.get_text_config()
     try:
-        model, loaded = _model_class(folder, config).from_pretrained(
+        model, loaded = model_class.from_pretrained(
             folder if weights is None else None,
             config=config,
             state_dict=weights,
@@ -94,6 +105,47 @@ def load_model(
     if missing and weights != {}:
         raise InputError(f"{folder}: the checkpoint lacks {len(missing)} weights, such as {missing[0]}.")
     return model.eval().requires_grad_(False)
+
+
+def blank_model(config: Any) -> Any:
+    """A model of one of transformers' own families, with the weights that it starts training from."""
+    return _stock_class(config)._from_config(config)
+
+
+def text_layers(model: Any) -> dict[str, nn.Module]:
+    """The decoder layers that this model holds, by module name. Those of towers and of draft heads are left out."""
+    text = model.config.get_text_config()
+    stacks = list(_stacks(model, "", model.config))
+    # A model's own code may build its decoder from the outer configuration.
+    owner = text if any(type(config) is type(text) for _, _, config in stacks) else model.config
+    count = getattr(text, "num_hidden_layers", None)
+    layers = {}
+    for name, stack, config in stacks:
+        if type(config) is not type(owner) or any(part in name for part in _DRAFT_HEADS):
+            continue
+        for index, layer in enumerate(list(stack)[:count]):
+            # A list of plain projections is no stack of layers, and a pipeline stage has stubs for those it lacks.
+            if list(layer.children()):
+                layers[f"{name}.{index}"] = layer
+    return layers
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """Every module of the decoder layers, by its name in the model."""
+    layers = text_layers(model)
+    return {name: module for prefix, layer in layers.items() for name, module in layer.named_modules(prefix=prefix)}
+
+
+def _stacks(module: nn.Module, path: str, config: Any) -> Iterator[tuple[str, nn.ModuleList, Any]]:
+    """Each outermost list of modules, with its name and the configuration of the innermost model that holds it."""
+    if isinstance(module, nn.ModuleList):
+        yield path, module, config
+        return
+    own = vars(module).get("config")
+    if isinstance(own, transformers.PretrainedConfig):
+        config = own
+    for name, child in module.named_children():
+        yield from _stacks(child, f"{path}.{name}" if path else name, config)
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -129,26 +181,46 @@ def end_tokens(folder: Path, config: Any) -> Tokens:
     if ends is None:
         ends = getattr(config, "eos_token_id", None)
     if ends is None:
+        ends = getattr(config.get_text_config(), "eos_token_id", None)
+    if ends is None:
         return ()
     return tuple(ends) if isinstance(ends, list) else (ends,)
 
 
+def context_length(config: Any) -> int | None:
+    """The most positions that the model takes. A state-space model, for one, may name no limit."""
+    text = config.get_text_config()
+    lengths = (getattr(text, name, None) for name in _CONTEXT_NAMES)
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def rope_limits(config: Any) -> list[int]:
+    """The lengths past which a scaled rotary embedding leaves the range that it was trained on, shortest first."""
+    shared = getattr(config.get_text_config(), "original_max_position_embeddings", None)
+    limits = {rope.get("original_max_position_embeddings") or shared for rope in _scaled_ropes(config)}
+    return sorted(filter(None, limits))
+
+
 def rope_limit(config: Any) -> int | None:
-    """The length past which a scaled rotary embedding leaves the range that it was trained on."""
-    if rope_kind(config) == "default":
-        return None
-    limit: int | None = _rope(config).get("original_max_position_embeddings")
-    return limit or getattr(config, "original_max_position_embeddings", None)
+    """The first of the `rope_limits`."""
+    return min(rope_limits(config), default=None)
 
 
 def rope_kind(config: Any) -> str:
-    """How the rotary embedding is scaled, by transformers' name for it."""
-    rope = _rope(config)
+    """How the rotary embedding is scaled, by transformers' name for it. It is enough that one type of layer is."""
+    return next(map(_kind_of, _scaled_ropes(config)), "default")
+
+
+def _scaled_ropes(config: Any) -> list[Mapping[str, Any]]:
+    """The parameters of each scaled rotary embedding. Some models have one for each type of layer."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, Mapping)]
+    return [one for one in by_layer_type or [rope] if _kind_of(one) != "default"]
+
+
+def _kind_of(rope: Mapping[str, Any]) -> str:
     return str(rope.get("rope_type", rope.get("type", "default")))
-
-
-def _rope(config: Any) -> Any:
-    return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
 
 
 def _trusted() -> bool:
@@ -168,10 +240,32 @@ def _own_class(config: Any) -> str | None:
     return name
 
 
+def _stock_class(config: Any) -> Any:
+    """transformers' class for this configuration, or None if it has none that continues text.
+
+    Where there are several, it is the one that the checkpoint was saved from, since adapters and quantization
+    configurations name modules as that class does.
+    """
+    names = ["MODEL_FOR_CAUSAL_LM_MAPPING"]
+    if not config.is_encoder_decoder:
+        names = [*_MULTIMODAL_MAPPINGS, *names]
+    mappings = [getattr(transformers, name, {}) for name in names]
+    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    saved_from = [one for one in classes if one.__name__ in (config.architectures or ())]
+    return next(iter(saved_from + classes), None)
+
+
+def _drop_quantization(config: Any) -> None:
+    vars(config).pop("quantization_config", None)
+    for value in vars(config).values():
+        if isinstance(value, transformers.PretrainedConfig):
+            _drop_quantization(value)
+
+
 def _model_class(folder: Path, config: Any) -> Any:
     name = _own_class(config)
     if not name or not _trusted():
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        return _stock_class(config)
     try:
         own = get_class_from_dynamic_module(name, folder)
     except (OSError, ImportError) as error:

@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from enginegate.artifacts import bundled
 from enginegate.artifacts.miniatures import SPECIAL_TOKENS, VOCAB
 from enginegate.artifacts.model_files import layer_of
-from enginegate.errors import InputError, unknown
+from enginegate.errors import InputError, SetupError, unknown
 from enginegate.modeling.linears import is_linear, matrix_of
-from enginegate.modeling.loading import load_model
+from enginegate.modeling.loading import blank_model, load_model, text_modules
 from enginegate.plan.settings import Dtype
 
 _CHAT_TEMPLATE = (
@@ -26,8 +26,12 @@ _CHAT_TEMPLATE = (
 )
 _LOGIT_SPREAD = 2.5
 """An output layer scaled to this gives logits as spread out as a trained model's."""
-_PHIMOE_EXPERT_SIZE = 0.3
-"""Its router gives each chosen expert a weight of 1, where Mixtral's share one, so its experts' outputs are smaller."""
+_EXPERT_SIZES = {"phimoe": 0.3, "deepseek_v3": 0.3, "deepseek_v32": 0.3}
+"""These routers' weights sum to 2 or more, where Mixtral's sum to 1, so their experts' outputs are made smaller."""
+_ROUTING_BIAS = 0.05
+"""The spread of the bias with which DeepSeek's router balances its experts."""
+_SPREAD_AND_CENTRE = {"A_log": (1.0, -1.5), "dt_bias": (0.5, -2.0), "sinks": (1.0, 1.0)}
+"""The first two make a recurrent state last for tens of tokens. The third gives a sink a real share of attention."""
 VIRTUAL_TOKENS = 8
 """The length of the tuned prompt."""
 _BLEND = 0.7
@@ -61,30 +65,51 @@ _ADAPTER_KINDS = (
 
 def make_miniature(config: dict[str, Any], out: Path) -> None:
     """Write a model of this configuration with seeded random weights, and a tokenizer trained on the bundled text."""
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
+    family = config["model_type"]
+    if family not in transformers.CONFIG_MAPPING:
+        raise SetupError(f"transformers {transformers.__version__} has no {family} models. Install a newer one.")
+    model = blank_model(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     head = model.get_output_embeddings().weight
+    embedding = model.get_input_embeddings()
     random = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)
-        parameter.data.copy_(_initial_values(name, noise, config["model_type"], is_head=parameter is head))
+        if parameter is head:
+            values = noise * (_LOGIT_SPREAD / float(noise.shape[-1] ** 0.5))
+        elif parameter is embedding.weight:
+            values = noise / float(getattr(embedding, "embed_scale", 1))
+        elif noise.ndim == 1 or name.endswith("bias"):
+            values = _vector(name, noise, parameter)
+        else:
+            values = _matrix(name, noise, family)
+        parameter.data.copy_(values)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(_ROUTING_BIAS * torch.randn(buffer.shape, generator=random))
     model.generation_config.eos_token_id = [SPECIAL_TOKENS.index(token) for token in ("<|end|>", "<|turn|>")]
     model.save_pretrained(out)
     _make_tokenizer().save_pretrained(out)
 
 
-def _initial_values(name: str, noise: torch.Tensor, family: str, is_head: bool) -> torch.Tensor:
-    """Scale standard normal noise to suit the parameter of this name."""
-    if noise.ndim == 1:
-        centre = 0 if name.endswith("bias") else 1
-        return 0.1 * noise + centre
-    if is_head:
-        return noise * (_LOGIT_SPREAD / float(noise.shape[-1] ** 0.5))
+def _vector(name: str, noise: torch.Tensor, initial: torch.Tensor) -> torch.Tensor:
+    """Scale standard normal noise to suit the bias, norm or other list of numbers that has this name."""
+    if _short_name(name) in _SPREAD_AND_CENTRE:
+        spread, centre = _SPREAD_AND_CENTRE[_short_name(name)]
+        return spread * noise + centre
+    # Some norms multiply by their weight, which starts at 1, and others by 1 more than it.
+    starts_at_one = bool((initial == 1).all())
+    return 0.1 * noise + (1 if starts_at_one else 0)
+
+
+def _matrix(name: str, noise: torch.Tensor, family: str) -> torch.Tensor:
+    """Scale standard normal noise so that the matrix of this name keeps its input's size."""
     if layer_of(name) is None:
         return noise
-    fan_in = noise.shape[0] if family == "gpt2" else noise.shape[-1]  # GPT-2's Conv1D stores it transposed
+    transposed = family == "gpt2" or (family == "gpt_oss" and ".experts." in name)
+    fan_in = noise.shape[-2] if transposed else noise.shape[-1]
     values: torch.Tensor = noise / fan_in**0.5
-    if family == "phimoe" and "down_proj" in name:
-        values *= _PHIMOE_EXPERT_SIZE
+    if ".experts." in name and "down_proj" in name:
+        values *= _EXPERT_SIZES.get(family, 1)
     return values
 
 
@@ -119,15 +144,15 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: i
     With no targets they cover every linear layer. Unless `only_rank` is 0, they all have that rank.
     """
     model = load_model(source, "bfloat16")
-    linears = {
-        name: module for name, module in model.named_modules() if is_linear(module) and layer_of(name) is not None
-    }
+    linears = {name: module for name, module in text_modules(model).items() if is_linear(module)}
     known = {_short_name(name) for name in linears}
     for target in targets:
         if target not in known:
             raise InputError(f"lora_targets: {unknown('module', target, known)}")
     chosen = sorted(targets or known)
     adapted = {name: module for name, module in linears.items() if _short_name(name) in chosen}
+    if any(_short_name(name) in chosen and name not in adapted for name, _ in model.named_modules()):
+        chosen = sorted(adapted)  # a tower has layers of the same short names
     for index in range(count):
         kind = _ADAPTER_KINDS[index % len(_ADAPTER_KINDS)]
         if only_rank:
