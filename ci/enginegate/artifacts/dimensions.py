@@ -1,14 +1,128 @@
 """Learns a model's shape and size from its files, without importing torch."""
 
+import contextlib
+import json
+import math
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from enginegate.artifacts.formats import shipped_formats
-from enginegate.artifacts.model_files import read_json
+from enginegate.artifacts.model_files import read_json, tensor_header
+from enginegate.errors import InputError
+from enginegate.plan.settings import DTYPE_BYTES
 from enginegate.plan.shape import Shape
+
+Headers = Mapping[str, Mapping[str, Any]]
+"""The dtype, shape and offsets of each tensor, by its name."""
+_INDEX = "model.safetensors.index.json"
+_DRAFT_LAYER = re.compile(r"(?:^|\.)mtp[._]|^model\.(?:language_model\.)?layers\.(?P<index>\d+)\.")
+_BESIDE_A_WEIGHT = re.compile(
+    r"(scale(s|_inv|_2)?|zero_point|qzeros|g_idx|weight_shape|amax|absmax|quant_map|quant_state\..*)$"
+)
+"""The ends of the names of tensors that only say how to read a quantized weight."""
+_USUAL_PACKED_BITS = 4
 
 
 def read_shape(folder: Path) -> Shape:
     """The shape of the model in a folder, which may lack its weights."""
     quant, kv_cache = shipped_formats(folder)
-    shape = Shape.from_config(read_json(folder / "config.json"))
-    return shape.model_copy(update={"quant": quant, "kv_cache": kv_cache})
+    config = read_json(folder / "config.json")
+    shape = Shape.from_config(config).model_copy(update={"quant": quant, "kv_cache": kv_cache})
+    if gguf_files := [file for file in folder.glob("*.gguf") if file.is_file()]:
+        stored_bytes = sum(file.stat().st_size for file in gguf_files)
+        return shape.model_copy(update={"stored_bytes": stored_bytes if quant else 0})
+    if headers := _local_headers(folder) or _hub_headers(folder):
+        return _counted(shape, config, headers)
+    return shape.model_copy(update={"size": _size_in_index(folder, shape, config) or shape.size})
+
+
+def _counted(shape: Shape, config: Mapping[str, Any], headers: Headers) -> Shape:
+    """The shape with the size of these tensors."""
+    size = 0
+    stored_bytes = 0
+    for name, tensor in headers.items():
+        if _is_draft(name, shape) or _is_buffer(name, tensor):
+            continue
+        start, end = tensor["data_offsets"]
+        stored_bytes += end - start
+        if not shape.quant:
+            size += math.prod(tensor["shape"])
+        elif not _BESIDE_A_WEIGHT.search(name):
+            size += math.prod(tensor["shape"]) * _values_per_element(tensor["dtype"], config)
+    return shape.model_copy(update={"size": size, "stored_bytes": stored_bytes if shape.quant else 0})
+
+
+def _is_draft(name: str, shape: Shape) -> bool:
+    """Whether a tensor is for multi-token prediction. DeepSeek stores that as one more layer, which is not loaded."""
+    found = _DRAFT_LAYER.search(name)
+    return found is not None and (found["index"] is None or int(found["index"]) >= shape.layers)
+
+
+def _is_buffer(name: str, tensor: Mapping[str, Any]) -> bool:
+    """Older checkpoints store RoPE's frequencies and a causal mask beside the weights."""
+    return name.endswith("inv_freq") or (name.endswith(".bias") and len(tensor["shape"]) == 4)
+
+
+def _values_per_element(dtype: str, config: Mapping[str, Any]) -> int:
+    """How many weights one element of a quantized checkpoint's tensor holds."""
+    if dtype == "U8":
+        return 8 // _USUAL_PACKED_BITS
+    if dtype != "I32":
+        return 1
+    # AWQ and GPTQ give `bits`, and compressed-tensors gives `num_bits` for each group of layers.
+    quantization = config.get("quantization_config") or {}
+    groups = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
+    widths = [quantization.get("bits"), *(group.get("num_bits") for group in groups)]
+    return 32 // int(min(filter(None, widths), default=_USUAL_PACKED_BITS))
+
+
+def _local_headers(folder: Path) -> Headers:
+    """Empty unless every file is there and whole. Whatever loads the weights says what is wrong with them."""
+    files = {file for file in folder.glob("*.safetensors") if not file.name.startswith(("consolidated", "adapter"))}
+    try:
+        if listed := _weight_map(folder):
+            files = {folder / str(name) for name in listed.values()}
+        return {name: tensor for file in files for name, tensor in tensor_header(file).items()}
+    except (InputError, OSError):
+        return {}
+
+
+def _weight_map(folder: Path) -> dict[str, Any]:
+    """The file of each tensor, if the checkpoint has several."""
+    listed = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).is_file() else None
+    return listed if isinstance(listed, dict) else {}
+
+
+def _hub_headers(folder: Path) -> Headers:
+    """If the folder is in the hub's cache, the headers of the weights that were not downloaded. Empty on a failure."""
+    kind, _, repository = folder.parent.parent.name.partition("--")
+    if folder.parent.name != "snapshots" or kind != "models" or any(folder.glob("pytorch_model*")):
+        return {}
+    import huggingface_hub as hub  # slow to import, and planning seldom needs it
+
+    with contextlib.suppress(Exception):  # the hub's client raises its HTTP library's errors too
+        kept = hub.cached_assets_path("enginegate", repository, "headers") / f"{folder.name}.json"
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads(kept.read_bytes()))
+        metadata = hub.get_safetensors_metadata(repository.replace("--", "/"), revision=folder.name)
+        headers = {
+            name: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": tensor.data_offsets}
+            for file in metadata.files_metadata.values()
+            for name, tensor in file.tensors.items()
+        }
+        with contextlib.suppress(OSError):
+            kept.write_text(json.dumps(headers), encoding="utf-8")
+        return headers
+    return {}
+
+
+def _size_in_index(folder: Path, shape: Shape, config: Mapping[str, Any]) -> int:
+    """The number of weights that an unquantized checkpoint's index implies, or 0 if it implies none."""
+    with contextlib.suppress(InputError, KeyError, TypeError, ValueError):
+        names = _weight_map(folder)
+        if names and not shape.quant and not any(_is_draft(name, shape) for name in names):
+            total_bytes = int(read_json(folder / _INDEX)["metadata"]["total_size"])
+            return max(total_bytes, 0) // DTYPE_BYTES[config.get("dtype") or config["torch_dtype"]]
+    return 0

@@ -91,7 +91,7 @@ def smallest_tp(shape: Shape, settings: Settings, machine: Machine) -> int | Non
     weight_bytes = shape.parameters * _bytes_per_weight(settings)
     smallest_gb = min((gpu.memory_gb for gpu in machine.gpus), default=float("inf"))
     room = smallest_gb * 1e9 * WEIGHT_SHARE_OF_MEMORY
-    for tp in range(1, shape.heads + 1):
+    for tp in range(1, (shape.heads or shape.hidden) + 1):
         fits = weight_bytes / (tp * settings.pp) <= room
         if fits and not shape.impossible(settings.replace(tp=tp)):
             return tp
@@ -126,7 +126,7 @@ def _in_flight_bytes(shape: Shape, settings: Settings, longest: int) -> int:
     attention_scores = shape.heads * longest * longest
     activation_bytes = _ACTIVATION_COPIES * _FLOAT32_BYTES * (logits + attention_scores)
     # Each layer caches a key and a value.
-    cache_bytes_per_token = _FLOAT32_BYTES * 2 * shape.layers * shape.hidden * shape.kv_heads // shape.heads
+    cache_bytes_per_token = _FLOAT32_BYTES * 2 * shape.layers * shape.kv_width
     return activation_bytes + cache_bytes_per_token * (longest + _REST_OF_BATCH_TOKENS)
 
 

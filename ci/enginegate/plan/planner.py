@@ -218,7 +218,7 @@ class Planner:
         automatic = values["tp"] == AUTO
         if automatic:
             values["tp"] = 1
-        settings = _PLAIN.model_copy(update=values)
+        settings = shape.adopted(_PLAIN.model_copy(update=values))
         case_id = f"{suite.name}-{name}-{settings.label()}"
         impossible = None
         if automatic:

@@ -1,21 +1,23 @@
-"""A model's dimensions, and the layouts that they rule out."""
+"""A model's dimensions, and the layouts and formats that they rule out."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from enginegate.errors import InputError
+from enginegate.plan.layers import Layers
+from enginegate.plan.model_config import TextConfig
 from enginegate.plan.records import Keyword, Record
-from enginegate.plan.settings import Count, KvCache, Positive, Quant, Settings
+from enginegate.plan.settings import ONLY_SHIPPED, Count, KvCache, Positive, Quant, Settings
 
 
 class Shape(Record):
-    """A model's dimensions, as its config.json gives them."""
+    """A model's dimensions, as its config.json and its tensors give them. Those of its text model, if it has others."""
 
     family: Keyword
     """`model_type` in config.json."""
     layers: Positive
-    heads: Positive
-    kv_heads: Positive
+    heads: Count
+    """0 in a model with no attention."""
+    kv_heads: Count
     hidden: Positive
     intermediate: Positive
     vocab: Positive
@@ -27,44 +29,76 @@ class Shape(Record):
     kv_cache: KvCache | None = None
     """The format of the KV cache, if the checkpoint names one."""
 
+    images: bool = False
+    """Whether the model also has parts for images, sound or video, which no check uses."""
+    size: Count = 0
+    """The number of weights; 0 to estimate it from the other dimensions."""
+    stored_bytes: Count = 0
+    """What a quantized checkpoint's tensors take, scales included; 0 if unknown."""
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape":
-        """Read a config.json, in which each family has its own names for the dimensions."""
-
-        def first(*names: str, default: int | None = None) -> int:
-            value = next((config[name] for name in names if config.get(name)), default)
-            if not isinstance(value, int) or value < 0:
-                raise InputError(f"config.json has no whole number '{names[0]}'. Is this a causal language model?")
-            return value
-
-        if "text_config" in config and not config.get("hidden_size"):
-            raise InputError(
-                f"enginegate cannot check {config.get('model_type', 'these')} models, whose sizes lie under "
-                "`text_config` in config.json. That is its own limit, and no fault of the model."
-            )
-        heads = first("num_attention_heads", "n_head")
-        hidden = first("hidden_size", "n_embd")
+        """Read a config.json, with the defaults and names of its class in transformers."""
+        text = TextConfig(config)
+        layers = Layers(text)
         return cls(
-            family=config.get("model_type", "unknown"),
-            layers=first("num_hidden_layers", "n_layer", "num_layers"),
-            heads=heads,
-            kv_heads=first("num_key_value_heads", "multi_query_group_num", default=heads),
-            hidden=hidden,
-            intermediate=first("intermediate_size", "n_inner", "ffn_hidden_size", default=4 * hidden),
-            vocab=first("vocab_size", "padded_vocab_size"),
-            experts=first("num_local_experts", "num_experts", default=0),
-            positions=first("max_position_embeddings", "n_positions", "seq_length", default=0),
+            family=str(config.get("model_type", "unknown")),
+            layers=len(layers.kinds),
+            heads=layers.heads,
+            kv_heads=layers.kv_heads,
+            hidden=layers.hidden,
+            intermediate=layers.intermediate,
+            vocab=layers.vocab,
+            experts=layers.experts,
+            positions=text.number("max_position_embeddings", "n_positions", "seq_length", "max_seq_len"),
+            images=text.images,
+            size=layers.weights(),
         )
 
     @property
     def parameters(self) -> int:
-        """An upper estimate of the number of weights. It assumes a gated MLP and an untied head."""
-        attention = 2 * self.hidden * self.hidden * (self.heads + self.kv_heads) // self.heads
+        """The number of weights. With no `size`, an upper estimate, which assumes a gated MLP and an untied head."""
+        if self.size:
+            return self.size
+        attention = 2 * self.hidden * (self.hidden + self.kv_width)
         mlp = 3 * self.hidden * self.intermediate * max(self.experts, 1)
         return self.layers * (attention + mlp) + 2 * self.vocab * self.hidden
 
+    @property
+    def kv_width(self) -> int:
+        """About how many values a layer's keys have for one token."""
+        return self.hidden * self.kv_heads // max(self.heads, 1)
+
+    @property
+    def quantized(self) -> bool:
+        """Whether the checkpoint comes quantized, and so is used as it is."""
+        return self.quant is not None or self.kv_cache is not None
+
+    def adopted(self, settings: Settings) -> Settings:
+        """The settings, with the checkpoint's own formats where they name none."""
+        if not self.quantized:
+            return settings
+        return settings.replace(quant=settings.quant or self.quant, kv_cache=settings.kv_cache or self.kv_cache)
+
     def impossible(self, settings: Settings) -> str | None:
         """Why no backend could build this model with these settings."""
+        return self._impossible_format(settings) or self._impossible_layout(settings)
+
+    def _impossible_format(self, settings: Settings) -> str | None:
+        quant = settings.quant
+        kv_cache = settings.kv_cache
+        if self.quantized and quant not in (None, self.quant):
+            has = f"{self.quant} weights" if self.quant else f"an {self.kv_cache} KV cache"
+            return f"the checkpoint is already quantized, with {has}, and is never quantized again to {quant}"
+        if self.kv_cache and kv_cache not in (None, self.kv_cache):
+            return f"the checkpoint's KV cache is {self.kv_cache}, not {kv_cache}"
+        if quant in ONLY_SHIPPED and not self.quant:
+            return f"enginegate does not quantize to {quant}, so the checkpoint must come in that format"
+        if kv_cache == "nvfp4" and not self.kv_cache:
+            return "an nvfp4 KV cache needs a checkpoint that comes with one"
+        return None
+
+    def _impossible_layout(self, settings: Settings) -> str | None:
         tp = settings.tp
         ep = settings.ep
         if self.heads % tp:
