@@ -1,6 +1,6 @@
 """Checks the files of the models that others are compared with, before any work is done."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from enginegate.artifacts.formats import shipped_formats
@@ -15,8 +15,20 @@ _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_t
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 
 
-def check_references(cases: Iterable[Case], suites: Path) -> None:
-    """Raise an InputError, with its line of models.yaml, for a reference that could not serve as one."""
+def is_quantized_checkpoint(folder: Path) -> bool:
+    """Whether the folder is a quantized model in Hugging Face's layout, and not a compiled or split one."""
+    return not any(folder.glob("rank*")) and any(shipped_formats(folder))
+
+
+def check_references(cases: Sequence[Case], suites: Path) -> None:
+    """Raise an InputError, with its line of models.yaml, for a reference that is needed or could not serve as one."""
+    for case in cases:
+        if case.quality_budget is not None and not case.has_original:
+            problem = InputError(
+                f"it ships quantized, so the quality_budget of the {case.suite} suite needs the model that it was "
+                "made from. Name that as its `reference`."
+            )
+            raise model_error(suites, case.model_name, "source", problem)
     references = {case.model_name: case.reference for case in cases if case.reference}
     for name, reference in references.items():
         try:
@@ -28,13 +40,14 @@ def check_references(cases: Iterable[Case], suites: Path) -> None:
 def _check(reference: Model) -> None:
     """Of a model on the hub only config.json is fetched, and not even that if models.yaml gives its shape."""
     is_here = local_folder(reference) is not None
-    if is_here or not reference.shape:
-        shape_of(reference)
+    shape = reference.shape
+    if is_here or not shape:
+        shape = shape_of(reference)
+    if shape.quant or shape.kv_cache:
+        raise InputError(f"{reference.source} is quantized. Name the model that it was made from.")
     if not is_here:
         return
     folder = locate(reference)
-    if any(shipped_formats(folder)):
-        raise InputError(f"{folder} is quantized. Name the model that it was made from.")
     if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
         raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
     for name in _SETTINGS_FILES:

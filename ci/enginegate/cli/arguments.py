@@ -180,10 +180,12 @@ def _baseline(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a .gguf file")
     parser.add_argument("--reference", metavar="MODEL", help="what the engine should equal (default: MODEL)")
     parser.add_argument("--dtype", metavar="D", help="float32 (the default on torch), float16 or bfloat16")
-    parser.add_argument("--quant", metavar="Q", help="fp8, int8_wo, int8_sq, int4_awq, w4a8_awq or nvfp4")
+    parser.add_argument(
+        "--quant", metavar="Q", help="fp8, int8_wo, int8_sq, int4_awq, w4a8_awq or nvfp4 (default: as MODEL ships)"
+    )
     parser.add_argument("--kv-cache", metavar="Q", help="fp8")
     parser.add_argument("--tp", type=int, metavar="N", help="tensor-parallel ranks")
     parser.add_argument("--pp", type=int, metavar="N", help="pipeline stages")

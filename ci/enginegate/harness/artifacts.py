@@ -14,6 +14,7 @@ from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.artifacts.provenance import snapshot_commit
+from enginegate.artifacts.references import is_quantized_checkpoint
 from enginegate.artifacts.sources import describe_sources, locate, locate_adapter
 from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
@@ -87,7 +88,7 @@ class Artifacts:
             return None
         built = [Path(self._case.engine)] if self._case.engine else self.stages(settings)[1:]
         for folder in reversed(built):
-            if not any(folder.glob("rank*")) and any(shipped_formats(folder)):
+            if is_quantized_checkpoint(folder):
                 return folder
         if any(shipped_formats(self.source)):
             return self.source

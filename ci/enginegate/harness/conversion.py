@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from enginegate.artifacts.sources import locate
 from enginegate.contract import TextComparison
 from enginegate.errors import Unsupported
 from enginegate.gates.verdict import Finding, Verdict
@@ -55,5 +56,7 @@ def _engine_with_tokenizer(case: Case) -> Path | None:
     if case.engine is None:
         return None
     folder = Path(case.engine)
+    if not case.has_original and folder == locate(case.model, weights=False):
+        return None  # it is the reference too
     is_checkpoint = any(folder.glob("model*.safetensors"))
     return folder if is_checkpoint and (folder / "tokenizer_config.json").is_file() else None

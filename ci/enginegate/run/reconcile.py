@@ -82,6 +82,21 @@ def left_out(plan: Plan) -> list[str]:
     return [*plan.passed_over, *(f"{first_and_more(ids)}: {reason}" for reason, ids in by_reason.items())]
 
 
+def beyond_the_checks(plan: Plan, reference_option: str) -> list[str]:
+    """What the plan's models have and no check can judge. `reference_option` is how the user names an original."""
+    shipped = list(dict.fromkeys(case.model_name for case in plan.cases if not case.has_original))
+    with_images = list(dict.fromkeys(case.model_name for case in plan.cases if getattr(case.shape, "images", False)))
+    phrases = []
+    if shipped:
+        phrases.append(
+            f"the quality and the scales of {first_and_more(shipped)}, since only the quantized checkpoint is at hand. "
+            f"Name the model that it was made from with {reference_option}, and they are judged too"
+        )
+    if with_images:
+        phrases.append(f"images and other inputs that are not text, which {first_and_more(with_images)} can take")
+    return phrases
+
+
 def idle(tests: Sequence[str]) -> list[str]:
     """The tests that apply to no case of this run, in a phrase for each suite."""
     by_suite: dict[str, list[str]] = {}

@@ -208,6 +208,8 @@ class PlanRun:
         """What this run was never going to test, which the report lists all the same."""
         options = self._options
         phrases = reconcile.left_out(self._work.plan)
+        reference_option = "`reference` in models.yaml" if options.command == "run" else "--reference"
+        phrases += reconcile.beyond_the_checks(self._work.plan, reference_option)
         if options.keyword:
             phrases.append(f"any check that -k {options.keyword!r} does not match")
         elif options.command == "run" and options.tier != "nightly" and not self._narrowed:

@@ -1,15 +1,16 @@
 """Makes the one case of `enginegate check` from its options."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from enginegate.artifacts.datasets import examples_of, read_prompts
 from enginegate.artifacts.formats import shipped_formats
-from enginegate.artifacts.model_files import adapter_config
-from enginegate.artifacts.sources import locate, shape_of
+from enginegate.artifacts.model_files import EXPORT_CONFIG, adapter_config
+from enginegate.artifacts.references import is_quantized_checkpoint
+from enginegate.artifacts.sources import config_file, locate, shape_of
 from enginegate.backends import BackendSpec, refusal
 from enginegate.backends.trtllm.user_files import settings_in
 from enginegate.errors import InputError
@@ -19,7 +20,8 @@ from enginegate.plan.planner import Plan
 from enginegate.plan.records import parse, spelled
 from enginegate.plan.schema import DEFAULT_TIMEOUT, Model, Task
 from enginegate.plan.server import Server
-from enginegate.plan.settings import Settings
+from enginegate.plan.settings import ONLY_SHIPPED, WEIGHT_BITS, Settings
+from enginegate.plan.shape import Shape
 from enginegate.run.options import CheckOptions, flag
 
 _SETTINGS = ("dtype", "quant", "kv_cache", "tp", "pp", "beams")
@@ -38,6 +40,17 @@ def explain(plan: Plan, options: CheckOptions, backend: BackendSpec) -> None:
     if options.beams is None and beams > 1:
         plan.notes.append(
             f"The id says beams{beams} because one check tries beam search with {beams} beams. --beams 1 drops it."
+        )
+    if options.quant and case.shape.quant and parse(Settings, {"quant": options.quant}).quant != case.shape.quant:
+        plan.notes.append(f"{options.model} ships in {case.shape.quant} and is judged as that, so --quant can go.")
+    if backend.name == "torch" and not case.has_original:
+        plan.notes.append(
+            "The torch backend reads this checkpoint with the same code as the reference. A pass shows that the "
+            "checkpoint loads and runs, but not that its weights or scales are right."
+        )
+        plan.passed_over.append(
+            "any engine of yours, since the torch backend shares its reader of the checkpoint with the reference. "
+            "Name an engine with --backend"
         )
     if _is_against_itself(case, backend):
         plan.notes.append(
@@ -69,24 +82,25 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
     engine_options = _engine_options(options.engine_options)
     server = _server(options, backend)
     model = Model(source=options.model, trust_remote_code=options.trust_remote_code)
-    reference = Model(source=options.reference or options.model, trust_remote_code=options.trust_remote_code)
     shape = shape_of(model)
-    if reason := shape.impossible(Settings(**given)):
+    layout = Settings(**given).replace(quant=shape.quant, kv_cache=shape.kv_cache)
+    if reason := shape.impossible(layout):
         raise InputError(f"{options.model}: {reason}. Choose another layout.")
+    reference = _reference(options, model)
 
-    engine = _prebuilt(options, model)
+    engine = _prebuilt(options, model, shape)
     fixed = backend.settled(engine, engine_options)
-    for name in given.keys() & fixed.keys():
-        if given[name] != fixed[name]:
-            origin = f"{engine} is already built, with" if engine else f"{options.engine_options} gives"
-            raise InputError(f"{origin} {flag(name)} {fixed[name]}. Drop the flag.")
+    if _is_an_old_description(options, given.get("quant"), shape, backend):
+        del given["quant"]
+    if engine and is_quantized_checkpoint(engine) and fixed.get("kv_cache") is None:
+        fixed.pop("kv_cache", None)  # the checkpoint leaves the cache to the engine
+    _require_agreement(options, given, fixed, engine, shape)
     settings = parse(Settings, backend.defaults(locate(model)) | given | fixed)
+    _require_shipped_formats(options, settings, shape, engine)
     if options.quality_budget is not None and not settings.quantized:
         raise InputError("--quality-budget limits what quantization may cost. Add --quant or --kv-cache, or drop it.")
-    if any(shipped_formats(locate(reference))):
-        raise InputError(f"{reference.source} is quantized. Name the model that it was made from with --reference.")
 
-    name = re.sub(r"[^\w.-]+", "_", Path(options.model).resolve().name, flags=re.ASCII)
+    name = re.sub(r"[^\w.-]+", "_", Path(options.model).resolve().name.removesuffix(".gguf"), flags=re.ASCII)
     case = Case(
         id=f"{name}-{settings.label()}",
         suite="check",
@@ -97,7 +111,7 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
         tier=options.tier,
         timeout=options.timeout or DEFAULT_TIMEOUT,
         quality_budget=options.quality_budget,
-        reference=reference if reference != model else None,
+        reference=reference,
         engine=str(engine) if engine else None,
         options=engine_options,
         server=server,
@@ -105,6 +119,10 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
         prompts=str(options.prompts) if options.prompts else None,
         tasks=tasks,
     )
+    if options.quality_budget is not None and not case.has_original:
+        raise InputError(
+            f"--quality-budget needs the model that {options.model} was quantized from. Name it with --reference."
+        )
     # To a backend, the user's adapters are as many as it would be given synthetic ones.
     if reason := refusal(backend, replace(case, settings=settings.replace(lora=len(options.lora)))):
         raise InputError(f"{options.model}: {reason}.")
@@ -156,11 +174,68 @@ def _server(options: CheckOptions, backend: BackendSpec) -> Server | None:
     return parse(Server, given, lambda keys: flag(str(keys[0])) if keys else "--url")
 
 
-def _prebuilt(options: CheckOptions, model: Model) -> Path | None:
-    """The folder of an engine that is already built. A MODEL that ModelOpt has quantized is its own engine."""
+def _reference(options: CheckOptions, model: Model) -> Model | None:
+    """What --reference names, unless that is MODEL itself."""
+    if options.reference in (None, options.model):
+        return None
+    reference = Model(source=options.reference, trust_remote_code=options.trust_remote_code)
+    folder = locate(reference)
+    if not any(shipped_formats(folder)):
+        return reference
+    if folder != locate(model):
+        raise InputError(f"{reference.source} is quantized. Name the model that it was made from with --reference.")
+    return None
+
+
+def _prebuilt(options: CheckOptions, model: Model, shape: Shape) -> Path | None:
+    """The folder of an engine that is already built. A MODEL that ships quantized is its own engine."""
     if options.engine:
         if not (options.engine / "config.json").is_file():
             raise InputError(f"--engine {options.engine}: no such folder, or it has no config.json.")
         return options.engine.resolve()
-    folder = locate(model)
-    return folder if any(shipped_formats(folder)) else None
+    return locate(model) if shape.quant or shape.kv_cache else None
+
+
+def _is_an_old_description(options: CheckOptions, quant: str | None, shape: Shape, backend: BackendSpec) -> bool:
+    """Whether --quant names the recipe that is nearest to a served checkpoint's format, beside its original.
+
+    That was once the only way to check a checkpoint that ModelOpt had not made. Its own format now takes over.
+    """
+    if not (backend.uses_server and options.reference and quant and shape.quant) or shape.quant == "gguf":
+        return False
+    if (config_file(Model(source=options.model)).parent / EXPORT_CONFIG).is_file():
+        return False
+    return shape.quant == "mixed" or WEIGHT_BITS[quant] == WEIGHT_BITS[shape.quant]
+
+
+def _require_agreement(
+    options: CheckOptions, given: Mapping[str, Any], fixed: Mapping[str, Any], engine: Path | None, shape: Shape
+) -> None:
+    """Refuse a flag that contradicts the checkpoint, the engine or the engine's options."""
+    for name in ("quant", "kv_cache"):
+        shipped = getattr(shape, name)
+        if shipped and given.get(name, shipped) != shipped:
+            raise InputError(
+                f"{flag(name)} {given[name] or 'none'} contradicts {options.model}, which ships in {shipped} and is "
+                "never quantized again. Drop the flag."
+            )
+    for name in given.keys() & fixed.keys():
+        if given[name] != fixed[name]:
+            origin = f"{engine} is already built, with" if engine else f"{options.engine_options} gives"
+            raise InputError(
+                f"{origin} {flag(name)} {fixed[name] or 'none'}, not {given[name] or 'none'}. Drop the flag."
+            )
+
+
+def _require_shipped_formats(options: CheckOptions, settings: Settings, shape: Shape, engine: Path | None) -> None:
+    """Refuse settings that would need a quantized model to be changed, or a format that no build makes."""
+    if shape.quant and settings.quant != shape.quant:
+        raise InputError(
+            f"{options.model} ships in {shape.quant}, but {engine} has {settings.quant or 'no quantization'}. "
+            "Give as MODEL the checkpoint that the engine was built from."
+        )
+    if settings.quant in ONLY_SHIPPED and engine is None:
+        raise InputError(
+            f"{options.model} is not quantized, and enginegate does not make {settings.quant} checkpoints. "
+            "Give the quantized checkpoint as MODEL, and this one as --reference."
+        )
