@@ -1,10 +1,14 @@
-"""From a model's name to a local folder: a path, then LLM_MODELS_ROOT, then the hub."""
+"""From a model's name to a local folder: a path, then LLM_MODELS_ROOT, then the hub.
+
+A GGUF file is given a folder in the store, so that nothing else need know of it.
+"""
 
 import contextlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from enginegate.artifacts import gguf_source
 from enginegate.artifacts.dimensions import read_shape
 from enginegate.artifacts.miniatures import miniature_config
 from enginegate.artifacts.model_files import EXPORT_CONFIG, adapter_config
@@ -17,6 +21,7 @@ from enginegate.plan.shape import Shape
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 """A model's configuration and tokenizer."""
+_WEIGHTS = ["*.safetensors", "pytorch_model*.bin", gguf_source.INDEX]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 """Subfolders and Mistral's own files hold the same weights again, in forms that transformers does not read."""
 _NOT_SERVED = (401, 403, 404)
@@ -50,8 +55,9 @@ def locate(model: Model, weights: bool = True) -> Path:
         folder = _download(model, [*small, "*.safetensors"])
         if not any(folder.glob("*.safetensors")):
             folder = _download(model, [*small, "pytorch_model*.bin"])
-    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
-        raise InputError(f"{folder} holds no weights (*.safetensors or pytorch_model*.bin).")
+    if not any(file for pattern in _WEIGHTS for file in folder.glob(pattern)):
+        advice = " To check a GGUF file, name the file itself." if any(folder.glob("*.gguf")) else ""
+        raise InputError(f"{folder} holds no weights (*.safetensors or pytorch_model*.bin).{advice}")
     return folder
 
 
@@ -65,14 +71,23 @@ def locate_adapter(adapter: Published) -> Path:
 
 def local_folder(model: Model | Published) -> Path | None:
     """The model's folder, unless it is a miniature or comes from the hub."""
+    if file := gguf_file(model):
+        return gguf_source.folder_of(file)
     return _first_folder(model) if model.source else None
+
+
+def gguf_file(model: Model | Published) -> Path | None:
+    """The file that stands for the model, unless it is an ordinary folder, a miniature or on the hub."""
+    if not isinstance(model, Model) or not model.source:
+        return None
+    return gguf_source.find_file(Path(model.source).expanduser())
 
 
 def is_local(model: Model) -> bool:
     """Whether the model can be had with no network."""
     import huggingface_hub as hub
 
-    if model.miniature or _local(model):
+    if model.miniature or gguf_file(model) or _local(model):
         return True
     cached = hub.try_to_load_from_cache(str(model.source), "config.json", revision=model.revision)
     return isinstance(cached, str)
@@ -90,6 +105,8 @@ def describe_sources(cases: Iterable[Case]) -> list[str]:
 
 
 def _describe(model: Model | Published) -> str:
+    if gguf_file(model):
+        return ""
     if folder := _own_folder(model):
         doubt = revision_note(folder, model.revision)
         return f"{model.source} is a folder here. {doubt}" if doubt else ""
@@ -128,8 +145,12 @@ def _require_apart(models: Iterable[Model | Published]) -> None:
 def _local(model: Model | Published, marker: str = "config.json") -> Path | None:
     """The folder on this machine, which must hold the file `marker`, or None if the source is for the hub."""
     source = model.source or ""
+    if file := gguf_file(model):
+        return gguf_source.folder_of(file)
     folder = _first_folder(model)
     if folder is None:
+        if source.endswith(".gguf"):
+            raise InputError(f"{source}: no such file. A GGUF file must be on this machine.")
         if not _HUB_NAME.fullmatch(source):
             raise InputError(f"{source}: no such folder. Give a model's folder, or a hub name such as org/model.")
         return None

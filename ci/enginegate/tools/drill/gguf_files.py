@@ -1,12 +1,15 @@
-"""Writes a Llama model as the GGUF file that llama.cpp serves. conda-forge's llama.cpp ships no converter."""
+"""Writes a model as the GGUF file that llama.cpp serves. conda-forge's llama.cpp ships no converter."""
 
+import re
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
 from safetensors.torch import load_file
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from enginegate.artifacts.model_files import read_json
 from enginegate.errors import NotApplicable, SetupError
@@ -14,6 +17,15 @@ from enginegate.modeling.conversion.generation import stated_settings
 from enginegate.modeling.loading import end_tokens, load_config
 
 FILE = "model.gguf"
+_ARCHITECTURES = {
+    **{family: family for family in ("llama", "qwen2", "qwen3", "phi3", "gemma2")},
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+    "gpt_oss": "gpt-oss",
+}
+"""llama.cpp's name for each `model_type`."""
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
 """llama.cpp's name for each sequence of steps by which a tokenizer splits text."""
 
@@ -31,27 +43,66 @@ def write(folder: Path, kind: str, out: Path) -> None:
 
 
 def _convert(folder: Path, target: Path, half: bool) -> None:
-    config = read_json(folder / "config.json")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if config.get("model_type") != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise NotApplicable(f"{folder}: only Llama models with unscaled RoPE can be written as GGUF here.")
-    writer = gguf.GGUFWriter(target, "llama")
+    config = load_config(folder)
+    if config.model_type not in _ARCHITECTURES:
+        raise NotApplicable(f"{folder}: only these models can be written as GGUF here: {', '.join(_ARCHITECTURES)}.")
+    writer = gguf.GGUFWriter(target, _ARCHITECTURES[config.model_type])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(float(rope.get("rope_theta") or config["rope_theta"]))
-    _add_tokenizer(writer, folder, config)
+    _add_sizes(writer, config)
+    _add_rope(writer, folder, config)
+    _add_tokenizer(writer, folder, config.vocab_size)
     _add_sampling_defaults(writer, folder)
     _add_tensors(writer, folder, config, half)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _head_width(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def _add_sizes(writer: Any, config: Any) -> None:
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(_head_width(config))
+    writer.add_value_length(_head_width(config))
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    optional = {
+        "sliding_window": writer.add_sliding_window,
+        "attn_logit_softcapping": writer.add_attn_logit_softcapping,
+        "final_logit_softcapping": writer.add_final_logit_softcapping,
+        "num_local_experts": writer.add_expert_count,
+        "num_experts_per_tok": writer.add_expert_used_count,
+    }
+    for key, add in optional.items():
+        if value := getattr(config, key, None):
+            add(value)
+    if config.model_type in ("qwen3_moe", "gpt_oss"):
+        writer.add_expert_feed_forward_length(getattr(config, "moe_intermediate_size", config.intermediate_size))
+
+
+def _add_rope(writer: Any, folder: Path, config: Any) -> None:
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    kind = rope["rope_type"]
+    writer.add_rope_freq_base(float(rope["rope_theta"]))
+    writer.add_rope_dimension_count(int(_head_width(config) * rope.get("partial_rotary_factor", 1)))
+    if kind in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        writer.add_rope_scaling_factor(rope["factor"])
+        if kind == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    elif kind == "llama3":
+        scaled, _ = ROPE_INIT_FUNCTIONS[kind](config)
+        plain = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
+        writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
+    elif kind != "default":
+        raise NotApplicable(f"{folder}: {kind} RoPE cannot be written as GGUF here.")
 
 
 def _add_sampling_defaults(writer: Any, folder: Path) -> None:
@@ -67,21 +118,52 @@ def _add_sampling_defaults(writer: Any, folder: Path) -> None:
             adders[key](value)
 
 
-def _add_tensors(writer: Any, folder: Path, config: dict[str, Any], half: bool) -> None:
-    """Norms stay in float32."""
-    rotated_heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+def _add_tensors(writer: Any, folder: Path, config: Any, half: bool) -> None:
+    """Norms, biases and routers stay in float32."""
+    (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, tensor in _tensors(folder):
+        if writer.arch == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+            # transformers rotates a head's two halves against each other, and llama.cpp neighbouring pairs.
+            tensor = tensor.unflatten(0, (-1, 2, _head_width(config) // 2)).transpose(1, 2).flatten(0, 2)
+        if writer.arch.startswith("gemma") and name.endswith("norm.weight"):
+            tensor = tensor.float() + 1
+        stored_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        is_matrix = tensor.ndim > 1 and name.endswith(".weight") and "ffn_gate_inp" not in stored_name
+        writer.add_tensor(
+            stored_name, tensor.to(torch.float16 if half and is_matrix else torch.float32).contiguous().numpy()
+        )
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """The checkpoint's tensors, with one stack of (experts, outputs, inputs) for each matrix of a layer's experts."""
+    stacks: dict[str, dict[int, torch.Tensor]] = {}
     for file in sorted(folder.glob("*.safetensors")):
         for name, tensor in load_file(file).items():
-            module = name.split(".")[-2]
-            if heads := rotated_heads.get(module):
-                # transformers rotates a head's two halves against each other, and llama.cpp neighbouring pairs.
-                tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-            dtype = torch.float16 if half and tensor.ndim > 1 else torch.float32
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.to(dtype).numpy())
+            if expert := _EXPERT.fullmatch(name):
+                stacks.setdefault(f"{expert[1]}.{expert[3]}", {})[int(expert[2])] = tensor
+            elif ".experts." in name:
+                yield from _gpt_oss_experts(name, tensor)
+            else:
+                yield name.replace(".sinks", ".sinks.weight"), tensor
+    for name, experts in stacks.items():
+        yield name, torch.stack([experts[number] for number in sorted(experts)])
 
 
-def _add_tokenizer(writer: Any, folder: Path, config: dict[str, Any]) -> None:
+def _gpt_oss_experts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    if name.endswith("_bias"):
+        name = name.replace("_bias", ".bias")
+    else:
+        name += ".weight"
+        tensor = tensor.transpose(1, 2)
+    if "gate_up" in name:
+        yield name.replace("gate_up", "gate"), tensor[:, 0::2]
+        yield name.replace("gate_up", "up"), tensor[:, 1::2]
+    else:
+        yield name, tensor
+
+
+def _add_tokenizer(writer: Any, folder: Path, vocabulary: int) -> None:
     tokenizer = read_json(folder / "tokenizer.json")
     splitter = tokenizer["pre_tokenizer"] or {}
     steps = tuple(step.get("type") for step in splitter.get("pretokenizers", [splitter]))
@@ -91,7 +173,7 @@ def _add_tokenizer(writer: Any, folder: Path, config: dict[str, Any]) -> None:
     for added in tokenizer["added_tokens"]:
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
         pieces[added["id"]] = (added["content"], kind)
-    rows = [pieces.get(token, (f"[PAD{token}]", gguf.TokenType.UNUSED)) for token in range(config["vocab_size"])]
+    rows = [pieces.get(token, (f"[PAD{token}]", gguf.TokenType.UNUSED)) for token in range(vocabulary)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_PRE_TOKENIZERS[steps])
     writer.add_token_list([text for text, _ in rows])
