@@ -13,9 +13,9 @@ from enginegate.backends.base import Engine
 from enginegate.backends.torch.decoding import Decoding, Guides
 from enginegate.backends.torch.ranks import report_rank, save_shards
 from enginegate.backends.torch.runner import BatchRunner
-from enginegate.contract import Completion, Iteration, Piece, RankReport, Request, Sampling, Tokens
+from enginegate.contract import Completion, Iteration, Piece, Profile, RankReport, Request, Sampling, Tokens
 from enginegate.errors import InputError
-from enginegate.modeling.loading import encode
+from enginegate.modeling.loading import context_length, encode
 from enginegate.modeling.tensors import tensor_bytes
 
 
@@ -26,7 +26,7 @@ class TorchEngine(Engine):
         self.runner = runner
         self.end_tokens = end_tokens
         self._kernels = kernels
-        self._guides = Guides(runner.tokenizer, runner.model.config.vocab_size)
+        self._guides = Guides(runner.tokenizer, runner.model.config.get_text_config().vocab_size)
         # Ranks must run their collectives in one order, so all calls queue for the same thread.
         self._thread = ThreadPoolExecutor(1)
         if runner.device.type == "cuda":
@@ -56,6 +56,12 @@ class TorchEngine(Engine):
     def iterations(self) -> list[Iteration]:
         return [self.runner.iterations.popleft() for _ in range(len(self.runner.iterations))]
 
+    def profile(self) -> Profile:
+        if self.runner.traits.cache != "none":
+            return Profile()
+        family = self.runner.model.config.model_type
+        return Profile(lacks={"reuse counts": f"the torch backend runs {family} models with no cache"})
+
     def report(self) -> RankReport:
         return report_rank(self.runner, self._kernels)
 
@@ -74,9 +80,9 @@ class TorchEngine(Engine):
     def admit(self, request: Request) -> Decoding:
         """Make a request ready to be decoded. Raises ValueError for one that this engine cannot serve."""
         settings = self.runner.settings
-        config = self.runner.model.config
+        config = self.runner.model.config.get_text_config()
         prompt = encode(self.runner.tokenizer, request.prompt)
-        limit = min(settings.max_seq_len, getattr(config, "max_position_embeddings", settings.max_seq_len))
+        limit = min(settings.max_seq_len, context_length(config) or settings.max_seq_len)
         if not prompt or request.max_tokens < 1:
             raise ValueError("a request needs a prompt and at least one token to generate")
         if min(prompt) < 0 or max(prompt) >= config.vocab_size:

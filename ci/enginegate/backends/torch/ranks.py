@@ -10,12 +10,12 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
 
-from enginegate.artifacts.model_files import layer_of, read_json
+from enginegate.artifacts.model_files import read_json
 from enginegate.backends.torch.parallel import shares_gpu
 from enginegate.backends.torch.runner import BatchRunner
 from enginegate.contract import RankReport, Tokens
 from enginegate.errors import InputError
-from enginegate.modeling.loading import load_model
+from enginegate.modeling.loading import load_model, text_layers
 from enginegate.plan.settings import Settings
 
 LAYOUT = "layout.json"
@@ -32,17 +32,18 @@ def report_rank(runner: BatchRunner, kernels: Counter[str]) -> RankReport:
     """Measure what this rank holds, on its live tensors."""
     model = runner.model
     matrices = _layer_matrices(model)
-    fused_experts = [len(matrix) for matrix in matrices if matrix.ndim == 3]
+    codes_bytes = _codes_bytes(model)
+    fused_experts = [len(matrix) for name, matrix in matrices.items() if matrix.ndim == 3 and "experts." in name]
     embedding = getattr(model.get_input_embeddings(), "weight", None)
     return RankReport(
         rank=_own_rank(),
         device=torch.cuda.get_device_name(runner.device) if runner.device.type == "cuda" else "CPU",
         layers=tuple(runner.layers),
-        layer_bytes=sum(matrix.nbytes for matrix in matrices),
-        quantized_bytes=sum(matrix.nbytes for matrix in matrices if matrix.element_size() == 1),
+        layer_bytes=codes_bytes + sum(matrix.nbytes for matrix in matrices.values()),
+        quantized_bytes=codes_bytes,
         embedding_shape=() if embedding is None else tuple(local(embedding).shape),
-        experts=fused_experts[0] if fused_experts else getattr(model.config, "num_local_experts", 0),
-        kv_cache_dtype="fp8" if runner.cache_dtype == torch.uint8 else str(runner.cache_dtype).removeprefix("torch."),
+        experts=fused_experts[0] if fused_experts else _configured_experts(model.config.get_text_config()),
+        kv_cache_dtype=_cache_format(runner),
         kernels=dict(kernels),
         emulated=_emulated(runner, kernels),
         adapter_loads=runner.adapters.loads,
@@ -50,15 +51,37 @@ def report_rank(runner: BatchRunner, kernels: Counter[str]) -> RankReport:
     )
 
 
-def _layer_matrices(model: Any) -> list[torch.Tensor]:
-    """This rank's part of each weight matrix of the decoder layers, quantized or not, without the adapters' own."""
-    tensors = dict(model.named_parameters())
-    tensors |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(".codes")}
-    return [
-        local(tensor)
-        for name, tensor in tensors.items()
-        if tensor.ndim > 1 and layer_of(name) is not None and "lora_" not in name
+def _layer_matrices(model: Any) -> dict[str, torch.Tensor]:
+    """This rank's part of each unquantized weight matrix of the decoder layers, without the adapters' own."""
+    return {
+        name: local(tensor)
+        for prefix, layer in text_layers(model).items()
+        for name, tensor in layer.named_parameters(prefix)
+        if tensor.ndim > 1 and "lora_" not in name
+    }
+
+
+def _codes_bytes(model: Any) -> int:
+    """The size of the decoder layers' quantized matrices. Several may be views of one tensor, which counts once."""
+    storages = [
+        local(buffer).untyped_storage()
+        for layer in text_layers(model).values()
+        for name, buffer in layer.named_buffers()
+        if name.rpartition(".")[2].startswith("codes")
     ]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _configured_experts(config: Any) -> int:
+    return getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 0
+
+
+def _cache_format(runner: BatchRunner) -> str:
+    if runner.cache_dtype == torch.uint8:
+        return "fp8"
+    if runner.cache_dtype and runner.scales and runner.settings.kv_cache == "nvfp4":
+        return "nvfp4"
+    return str(runner.cache_dtype).removeprefix("torch.")
 
 
 def _emulated(runner: BatchRunner, kernels: Counter[str]) -> tuple[str, ...]:
@@ -67,6 +90,14 @@ def _emulated(runner: BatchRunner, kernels: Counter[str]) -> tuple[str, ...]:
         emulated.append("GPUs, by CPU ranks")
     elif shares_gpu(runner.settings):
         emulated.append("GPUs, by ranks that share one")
+    if _cache_format(runner) == "nvfp4":
+        emulated.append("the NVFP4 KV cache, by rounded values in the model's precision")
+    if runner.traits.cache == "none":
+        emulated.append("the cache, by running each sequence again at every step")
+    if runner.decoded_apart:
+        emulated.append("batched decoding, by a pass for each row")
+    if not runner.traits.resumes:
+        emulated.append("prefill from a recurrent state, by a pass for each token")
     return tuple(emulated)
 
 
