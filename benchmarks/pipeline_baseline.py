@@ -16,7 +16,7 @@ from enginegate.modeling.reference import reference_worker as worker
 
 worker.release()
 worker._answers.clear()
-worker._tokenizer.cache_clear()
+worker.tokenizer_of.cache_clear()
 """
 
 

@@ -314,7 +314,7 @@ class ModelFacts:
     rope_limit: int | None
     """Where scaled rotary embeddings change regime."""
     other_edges: tuple[int, ...] = ()
-    """Such boundaries that the model under test has and the reference lacks."""
+    """Further lengths past which it computes in another way, and those that only the model under test has."""
     end_tokens: Tokens
     added_tokens: tuple[str, ...]
     has_chat_template: bool
@@ -362,6 +362,14 @@ class Query:
 
 
 @dataclass(frozen=True)
+class Question:
+    """One query for several models. If it asks for likeliest tokens, the others score those that the first names."""
+
+    query: Query
+    scorers: tuple[Scorer, ...]
+
+
+@dataclass(frozen=True)
 class Answer:
     """The reference's reply to a `Query`: one row for each position, and one column for each token in `ids`."""
 
@@ -402,7 +410,7 @@ class ReferenceDevice:
 
     device: str
     memory_bytes: int | None = None
-    """The most GPU memory that it may take."""
+    """The most memory that it may take there."""
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from enginegate.errors import Unsupported
 from enginegate.gates.quantization import judge_scales
 from enginegate.gates.traces import distance
 from enginegate.modeling import checkpoint, loading, synthetic
-from enginegate.modeling.export import Export, QuantizedMatrix
 from enginegate.modeling.reference import reference_worker as worker
 from enginegate.modeling.reference.model import ReferenceModel
+from enginegate.modeling.weights import open_checkpoint
 from enginegate.plan.settings import Settings
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore")]
@@ -158,7 +158,7 @@ def test_an_export_is_simulated_as_modelopt_computes_it(miniature, tmp_path, mon
         stored = load_file(folder / "model.safetensors")
         matrices = {key for key, weight in stored.items() if ".layers." in key and weight.ndim == 2}
         routers = {key for key in matrices if key.endswith(".gate.weight")}
-        assert {f"{name}.weight" for name in Export(tmp_path).matrices} == matrices - routers
+        assert {name for name, weight in open_checkpoint(tmp_path).weights.items() if weight.grid} == matrices - routers
     assert loading.encode(loading.load_tokenizer(tmp_path), "A word") == worker.encode(folder, ["A word"])[0]
 
     scorer, (theirs,) = Scorer(folder=folder, export=tmp_path, kv_cache=settings.kv_cache), logits

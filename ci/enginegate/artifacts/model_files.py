@@ -19,6 +19,8 @@ _HARMLESS_STARTS = ("gaussian", "eva", "orthogonal")
 """peft repeats an adapter's initialisation as it loads it. Any other, such as PiSSA's, may rewrite the base model."""
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MODEL_SUFFIXES = (".json", ".safetensors", ".gguf", ".bin", ".model", ".txt", ".jinja", ".tiktoken", ".py")
+_NO_TEXT_WEIGHT = re.compile(r"vision|visual|audio|(^|\.)mtp\.|_scale|\.bias$")
+"""Towers, draft heads, a quantized matrix's scales, and the causal masks of old checkpoints."""
 _MAX_JSON_BYTES = 2**24
 _LENGTH_BYTES = 8
 """A safetensors file starts with the length of its JSON header, in this many bytes."""
@@ -51,12 +53,12 @@ def layer_of(name: str) -> int | None:
 def layer_weight_count(folder: Path) -> int:
     """How many values the decoder layers' matrices hold, from the safetensors headers."""
     count = 0
-    for file in folder.glob("*.safetensors"):
+    for file in weight_files(folder):
         for name, tensor in tensor_header(file).items():
-            if name.endswith(".weight") and layer_of(name) is not None and len(tensor["shape"]) > 1:
+            if layer_of(name) is not None and len(tensor["shape"]) > 1 and not _NO_TEXT_WEIGHT.search(name):
                 values_per_element = 2 if tensor["dtype"] == "U8" else 1  # U8 packs INT4
                 count += math.prod(tensor["shape"]) * values_per_element
-    if not count:
+    if not count and not any(folder.glob("*.gguf")):
         raise InputError(f"{folder} has no decoder layers in safetensors files. Save the model again.")
     return count
 
@@ -65,12 +67,6 @@ def stored_dtype(folder: Path) -> Dtype | None:
     """The precision of the weights, if all are in safetensors files and have the same one."""
     found = {tensor["dtype"] for file in folder.glob("*.safetensors") for tensor in tensor_header(file).values()}
     return _DTYPES.get(found.pop()) if len(found) == 1 else None
-
-
-def stored_values(folder: Path) -> int:
-    """How many values the safetensors files hold."""
-    headers = map(tensor_header, folder.glob("*.safetensors"))
-    return sum(math.prod(tensor["shape"]) for header in headers for tensor in header.values())
 
 
 def adapter_config(folder: Path) -> dict[str, Any]:
@@ -90,6 +86,12 @@ def adapter_config(folder: Path) -> dict[str, Any]:
     if config["peft_type"] == "LORA":
         _require_base_unchanged(folder, config)
     return config
+
+
+def adapts_experts(folder: Path) -> bool:
+    """Whether an adapter changes the routed experts' matrices."""
+    names = [name for file in folder.glob("*.safetensors") for name in tensor_header(file)]
+    return bool(adapter_config(folder).get("target_parameters")) or any(".experts." in name for name in names)
 
 
 def _require_base_unchanged(folder: Path, config: dict[str, Any]) -> None:

@@ -32,11 +32,16 @@ def judge_ranks(
     """
     bytes_per_weight = WEIGHT_BITS[settings.quant] / 8 if settings.quant else DTYPE_BYTES[settings.dtype]
     model_bytes = weight_count * bytes_per_weight
+    if shape.quant:
+        # Which layers a shipped checkpoint quantizes, and to how many bits, is its maker's choice.
+        model_bytes = sum(rank.layer_bytes for rank in ranks)
     if settings.ranks > 1:
         yield _shards(ranks, settings, shape, model_bytes)
     if settings.quant:
-        yield _storage(ranks, settings, model_bytes)
-    if settings.quant == "fp8" and not weights_only:
+        yield _storage(ranks, settings, model_bytes, shipped=shape.quant is not None)
+    # Of a shipped checkpoint's ways to scale FP8, the torch backend has kernels for only one, and reports the others.
+    only_scaled = shape.quant and all(set(rank.kernels) == {"emulated scaled fp8"} for rank in ranks)
+    if settings.quant == "fp8" and not weights_only and not only_scaled:
         yield _fp8_kernels(ranks)
     if settings.kv_cache and not weights_only:
         wrong = [rank for rank in ranks if rank.kv_cache_dtype != settings.kv_cache]
@@ -76,11 +81,13 @@ def _wrong_shard(rank: RankReport, settings: Settings, shape: Shape, model_bytes
             yield f"rank {rank.rank}'s embedding is {rank.embedding_shape}, not {(rows, columns)}"
 
 
-def _storage(ranks: Sequence[RankReport], settings: Settings, model_bytes: float) -> Finding:
+def _storage(ranks: Sequence[RankReport], settings: Settings, model_bytes: float, shipped: bool) -> Finding:
     held = sum(rank.layer_bytes for rank in ranks)
     quantized = sum(rank.quantized_bytes for rank in ranks)
     summary = f"{quantized / max(held, 1):.0%} of the layers' {held / 1e6:.1f} MB are held in {settings.quant}"
-    if 0 < held <= model_bytes * UNSPLIT_ALLOWANCE and quantized >= LEAST_QUANTIZED * held:
+    # A GGUF file may hold nothing but floats.
+    as_shipped = shipped and (quantized > 0 or settings.quant == "gguf")
+    if as_shipped or (0 < held <= model_bytes * UNSPLIT_ALLOWANCE and quantized >= LEAST_QUANTIZED * held):
         return Finding("quantized weights", "passed", summary)
     return Finding("quantized weights", "failed", f"{summary}; expected all of {model_bytes / 1e6:.1f} MB")
 

@@ -177,20 +177,17 @@ class CaseContext:
 
     def compute(
         self,
-        function: Callable[[ReferenceDevice, Scorer, Unpack[Arguments]], Returned],
-        scorer: Scorer,
+        function: Callable[[ReferenceDevice, Unpack[Arguments]], Returned],
         *arguments: Unpack[Arguments],
     ) -> Returned:
         """Ask the reference for something that runs a model. If the GPU is too full, the engine gives it up first."""
         cap_gb = self.session.reference_memory_gb
         device = ReferenceDevice(self.placement.device, int(cap_gb * 1e9) if cap_gb else None)
-        is_control = scorer.control or scorer.round_to_nearest or scorer.near_tie
-        phase: Phase = "control" if is_control else "reference"
         try:
-            return self.ask_reference(function, device, scorer, *arguments, phase=phase)
+            return self.ask_reference(function, device, *arguments)
         except GpuFull:
             self.session.loader.clear_for_reference()
-            return self.ask_reference(function, device, scorer, *arguments, phase=phase)
+            return self.ask_reference(function, device, *arguments)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         """By the reference's tokenizer."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from enginegate.artifacts.datasets import examples_of
-from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Completion, Generated, Query, Request, Scorer
+from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Completion, Generated, Query, Question, Request, Scorer
 from enginegate.errors import CheckFailed, Inconclusive, Unsupported
 from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, sampling
 from enginegate.gates.accuracy import task_prompt
@@ -18,7 +18,15 @@ from enginegate.harness import claims
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, rank_evidence
 from enginegate.harness.remote import reference_worker
-from enginegate.harness.scoring import NO_EXPORT, Scored, Scorers, Unscored, scored_outputs, unscored_outputs
+from enginegate.harness.scoring import (
+    NO_EXPORT,
+    NO_ORIGINAL,
+    Scored,
+    Scorers,
+    Unscored,
+    scored_outputs,
+    unscored_outputs,
+)
 from enginegate.plan.schema import Task
 
 _ANSWER_TOKENS = 8
@@ -35,6 +43,11 @@ class ReferenceHandle:
 
     def prepare(self, runs: Sequence[Run], for_quality: Sequence[Run] = ()) -> None:
         """Work out at once all that judging these runs will ask, so that a streamed model is read only once."""
+        questions = [question for run in runs if not self._malformed(run) for question in self._questions(run)]
+        for run in for_quality:
+            if outputs.judge_form(run.samples, run.full_scores).outcome == "passed":
+                questions += self._quality_questions(run)
+        self._work_out(questions)
 
     def judge(self, run: Run) -> Verdict:
         """Did the engine do what was asked, and compute what its checkpoint says?"""
@@ -49,17 +62,19 @@ class ReferenceHandle:
         form = outputs.judge_form(run.samples, run.full_scores)
         if form.outcome != "passed":
             return self._context.conclude([form])
+        if not self._context.case.has_original:
+            raise Unsupported(NO_ORIGINAL)
         scorers = Scorers(self._context, run)
-        nearest = replace(scorers.control, round_to_nearest=True, control=False)
         scored = scored_outputs(run.samples)
         if not scored:
             raise Unsupported("the engine gives no log-probabilities, from which a recipe's cost is measured")
-        traces, _ = self._traces(scored, self._context.original, nearest)
+        self._work_out(self._quality_questions(run))
+        traces, _ = self._traces(scored, self._context.original, scorers.nearest)
         findings = [quantization.judge_quality(traces, self._context.case.quality_budget)]
         self._context.check.judged.add(claims.QUALITY_BUDGET)
         if run.settings.kv_cache and not scorers.opaque:
             calibrated, _ = self._traces(scored, scorers.exact, scorers.control)
-            default = self._score(replace(scorers.exact, default_kv_scales=True), [item.query for item in scored])
+            default = self._score(scorers.with_unit_kv_scales, [item.query for item in scored])
             rows = zip(calibrated, scored, default, strict=True)
             against_default = [replace(trace, control=item.distance(answer)) for trace, item, answer in rows]
             findings.append(quantization.judge_kv_scales(against_default))
@@ -80,13 +95,16 @@ class ReferenceHandle:
     def judge_scales(self) -> Verdict:
         """Do the exported matrices match their source, and the activation scales their values?"""
         context = self._context
+        if not context.case.has_original:
+            raise Unsupported(NO_ORIGINAL)
         simulation = Scorers(context, Run(context.case.settings)).exact
         if simulation.export is None:
             raise Unsupported(f"{NO_EXPORT}, so its scales are out of reach")
-        source = context.artifacts.reference if context.case.engine else context.artifacts.source
+        from_source = not (context.case.engine or context.case.shape.quantized)
+        source = context.artifacts.source if from_source else context.artifacts.reference
         sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
         layers, ranges = context.compute(reference_worker.audit_export, simulation, source, sequences)
-        return context.conclude([quantization.judge_scales(layers, ranges, from_source=not context.case.engine)])
+        return context.conclude([quantization.judge_scales(layers, ranges, from_source)])
 
     def _findings(self, run: Run) -> Iterator[Finding]:
         """Put a run to each gate in turn. If the answers are malformed, there is nothing for the rest to judge."""
@@ -99,11 +117,11 @@ class ReferenceHandle:
         unscored = unscored_outputs(samples)
         needed = outputs.texts_needed(samples)
         texts = dict(zip(needed, context.decode(needed), strict=True))
-        fed = [item.query.tokens for item in scored] + [item.output.tokens for item in unscored]
-        if any(max(tokens) >= context.facts.vocab for tokens in fed):
+        if self._leaves_the_vocabulary(run):
             yield Finding("outputs", "failed", f"a generated token is outside the vocabulary of {context.facts.vocab}")
             return
 
+        self._work_out(self._questions(run))
         scorers = Scorers(context, run)
         traces, answers = self._traces(scored, scorers.exact, *scorers.controls)
         findings = []
@@ -124,6 +142,35 @@ class ReferenceHandle:
         yield from rank_evidence(context, run)
         if unreached := _not_reached(run, met_the_reference=bool(scored or unscored)):
             yield Finding.not_reached(unreached)
+
+    def _leaves_the_vocabulary(self, run: Run) -> bool:
+        fed = [item.query.tokens for item in scored_outputs(run.samples)]
+        fed += [item.output.tokens for item in unscored_outputs(run.samples)]
+        return any(max(tokens) >= self._context.facts.vocab for tokens in fed)
+
+    def _questions(self, run: Run) -> list[Question]:
+        """All that the gates will ask about a run. Whatever is missing here costs a streamed model another pass."""
+        if self._leaves_the_vocabulary(run):
+            return []
+        scorers = Scorers(self._context, run)
+        everyone = (scorers.exact, *scorers.controls)
+        scored = [item.query for item in scored_outputs(run.samples)]
+        unscored = [item.query for item in unscored_outputs(run.samples)]
+        questions = [Question(query, everyone) for query in scored + unscored]
+        # An adapter's effect is measured against the base model, by scores if it has any and otherwise by tokens.
+        questions += [Question(replace(query, adapter=None), (scorers.exact,)) for query in scored if query.adapter]
+        with_scores = {None, *(query.adapter for query in scored)}
+        by_tokens = [query for query in unscored if query.adapter not in with_scores]
+        return questions + [Question(replace(query, adapter=None), everyone) for query in by_tokens]
+
+    def _quality_questions(self, run: Run) -> list[Question]:
+        if not self._context.case.has_original:
+            return []
+        scorers = Scorers(self._context, run)
+        everyone = [self._context.original, scorers.nearest]
+        if run.settings.kv_cache and not scorers.opaque:
+            everyone += [scorers.exact, scorers.control, scorers.with_unit_kv_scales]
+        return [Question(item.query, tuple(everyone)) for item in scored_outputs(run.samples)]
 
     def _malformed(self, run: Run) -> Finding | None:
         """The finding that an answer has the wrong form, or that the engine read a prompt as other tokens."""
@@ -177,10 +224,8 @@ class ReferenceHandle:
     ) -> Finding:
         """Judge outputs that lack full scores by their tokens. With `base`, as if they had no adapter."""
         queries = [replace(item.query, adapter=None) if base else item.query for item in unscored]
-        answers = self._answers(scorers.exact, queries)
-        queries = [replace(query, ids=answer.ids, likeliest=0) for query, answer in zip(queries, answers, strict=True)]
-        rows = zip(unscored, answers, *(self._score(control, queries) for control in scorers.controls), strict=True)
-        chosen = [item.chosen(answer, controlled) for item, answer, *controlled in rows]
+        rows = zip(unscored, self._ask(queries, scorers.exact, *scorers.controls), strict=True)
+        chosen = [item.chosen(answer, controlled) for item, (answer, *controlled) in rows]
         return choices.judge_choices(chosen, scorers.blind, scorers.spread, alone)
 
     def _adapter_choices(
@@ -210,22 +255,26 @@ class ReferenceHandle:
 
     def _traces(self, scored: Sequence[Scored], exact: Scorer, *controls: Scorer) -> tuple[list[Trace], list[Answer]]:
         """How far the engine and the controls are from `exact` at each position, and its own answers."""
-        queries = [item.query for item in scored]
-        answers = self._answers(exact, queries)
-        by_control = [self._score(control, queries) for control in controls]
-        traces = []
-        for index, item in enumerate(scored):
-            traces.append(item.trace(answers[index], [controlled[index] for controlled in by_control]))
-        return traces, answers
+        rows = self._ask([item.query for item in scored], exact, *controls)
+        traces = [item.trace(answer, controlled) for item, (answer, *controlled) in zip(scored, rows, strict=True)]
+        return traces, [row[0] for row in rows]
 
-    def _answers(self, exact: Scorer, queries: Sequence[Query]) -> list[Answer]:
-        answers = self._score(exact, queries)
-        if not all(np.isfinite(answer.logprobs).all() for answer in answers):
+    def _ask(self, queries: Sequence[Query], exact: Scorer, *controls: Scorer) -> list[list[Answer]]:
+        """For each query, the answer of `exact` and then those of the controls."""
+        rows = self._context.compute(reference_worker.ask, [Question(query, (exact, *controls)) for query in queries])
+        if not all(np.isfinite(row[0].logprobs).all() for row in rows):
             raise Inconclusive("the reference itself gives NaN or infinity. Check its weights and its reference_dtype.")
-        return answers
+        return rows
 
     def _score(self, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
         return self._context.compute(reference_worker.score, scorer, queries)
+
+    def _work_out(self, questions: Sequence[Question]) -> None:
+        """Have the reference's worker compute and remember the answers."""
+        stopwatch = self._context.session.stopwatch
+        before = stopwatch.seconds("reference")
+        controls_share = self._context.compute(reference_worker.work_out, questions)
+        stopwatch.move(controls_share * (stopwatch.seconds("reference") - before), "reference", "control")
 
 
 @dataclass(frozen=True)

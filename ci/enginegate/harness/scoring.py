@@ -14,7 +14,8 @@ from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding
 from enginegate.harness.context import CaseContext
 
-NO_EXPORT = "this engine comes with no ModelOpt export to simulate"
+NO_EXPORT = "this engine comes with no quantized checkpoint to simulate"
+NO_ORIGINAL = "the checkpoint is already quantized, and no reference names the model that it was made from"
 
 
 class Scorers:
@@ -45,6 +46,9 @@ class Scorers:
             self.spread = fidelity.ROUTED_SPREAD if shape.experts else QUALITY_SPREAD
         routed = replace(self.exact, near_tie=fidelity.NEAR_TIE[settings.dtype])
         self.controls = [self.control, routed] if shape.experts else [self.control]
+        self.nearest = replace(self.control, round_to_nearest=True, control=False)
+        """The original, rounded with no calibration, against which a recipe's cost is set."""
+        self.with_unit_kv_scales = replace(self.exact, default_kv_scales=True)
         noisy = self.opaque or (settings.rounds_activations and not run.weights_only)
         self.blind = fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND
 

@@ -28,6 +28,15 @@ class Stopwatch:
             self._charge()
             self._open.pop()
 
+    def seconds(self, phase: Phase) -> float:
+        """What a phase has taken since the last lap."""
+        return self._seconds.get(phase, 0.0)
+
+    def move(self, seconds: float, source: Phase, target: Phase) -> None:
+        """Charge to another phase some of what one has taken, where a single call did the work of both."""
+        self._seconds[source] = self.seconds(source) - seconds
+        self._seconds[target] = self.seconds(target) + seconds
+
     def lap(self) -> dict[str, float]:
         """The seconds of each phase since the last lap."""
         seconds = self._seconds

@@ -7,6 +7,7 @@ import torch
 
 from enginegate.artifacts.model_files import CHANGES_THE_BASE
 from enginegate.errors import InputError
+from enginegate.modeling.deferred import Deferred
 
 
 def load_adapter(model: Any, peft_model: Any, folder: Path, name: str) -> Any:
@@ -43,6 +44,6 @@ def _checksums(model: Any) -> dict[int, str]:
     checksums = {}
     for weight in model.parameters():
         values = getattr(weight, "_local_tensor", weight)  # this rank's share of a split one
-        if not values.is_meta and values.element_size() > 1:
+        if not values.is_meta and not isinstance(values, Deferred) and values.element_size() > 1:
             checksums[id(weight)] = repr(values.sum(dtype=torch.float32).item())
     return checksums

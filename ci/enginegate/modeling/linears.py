@@ -1,20 +1,21 @@
-"""Finds and replaces a model's linear layers by the names that its checkpoint gives them."""
+"""Finds a model's linear layers, and what a quantized checkpoint says of each."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from enginegate.artifacts.model_files import layer_of
+from enginegate.launch.blame import OurLimit
+from enginegate.modeling.deferred import Deferred, Stored
+from enginegate.modeling.export import Grid
+from enginegate.modeling.weights.stored import Weight
 
 # transformers 5 fuses all of a layer's experts into two tensors, but checkpoints still name each matrix.
 EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.(?P<index>\d+)\.(?P<matrix>\w+)")
 EXPERT_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
-
-MakeLinear = Callable[[str, torch.Tensor, torch.Tensor | None], nn.Module]
-"""Takes the checkpoint's name, the weight as (outputs, inputs), and the bias."""
 
 
 def is_router(module: nn.Module) -> bool:
@@ -31,71 +32,68 @@ def matrix_of(module: Any) -> torch.Tensor:
     return weight if isinstance(module, nn.Linear) else weight.T  # GPT-2's Conv1D stores it transposed
 
 
-class SeparateExperts(nn.Module):
-    """Stands in for fused experts, with one linear layer for each matrix."""
-
-    def __init__(self, fused: Any) -> None:
-        super().__init__()
-        self.activation = fused.act_fn
-        self.num_experts = fused.num_experts
-        self.matrices = nn.ModuleDict()
-
-    def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros_like(hidden)
-        for expert in chosen.unique().tolist():
-            gate, up, down = (self.matrices[f"{role}{expert}"] for role in ("gate", "up", "down"))
-            tokens, places = torch.where(chosen == expert)
-            output = down(self.activation(gate(hidden[tokens])) * up(hidden[tokens]))
-            total.index_add_(0, tokens, (output * weights[tokens, places, None]).to(total.dtype))
-        return total
+def quantized_linears(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each linear layer of a deferred model whose weights the checkpoint stores quantized, with its name."""
+    for name, module in list(model.named_modules()):
+        if is_linear(module) and quantized_source(module.weight):
+            yield name, module
 
 
-def layer_matrices(model: Any) -> list[str]:
-    """The names of the matrices that a recipe quantizes: those of the decoder layers, without routers."""
-    names = []
-    for name, module in model.named_modules():
-        if name.endswith(".mlp.experts") and hasattr(module, "gate_up_proj"):
-            roles = ("gate_proj", "up_proj", "down_proj")
-            names += [f"{name}.{index}.{role}" for index in range(module.num_experts) for role in roles]
-        elif is_linear(module) and layer_of(name) is not None and not name.endswith(("gate", "router")):
-            names.append(name)
-    return names
+def quantized_source(tensor: Any) -> Stored | None:
+    """The first quantized tensor of the checkpoint that this one is made of."""
+    sources = tensor.sources() if isinstance(tensor, Deferred) else []
+    return next((source for source in sources if source.weight.grid), None)
 
 
-def find_linears(model: Any, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor | None]]:
-    """Each named layer that this model holds (a pipeline stage lacks some), with its weight and bias."""
-    modules = dict(model.named_modules())
-    for name in names:
-        if name in modules:
-            yield name, matrix_of(modules[name]), modules[name].bias
-        elif expert := EXPERT.fullmatch(name):
-            fused = modules.get(_fused_path(expert))
-            if fused is None:
-                continue
-            index = int(expert["index"])
-            gate, up = fused.gate_up_proj[index].chunk(2)
-            matrices = {"gate": gate, "up": up, "down": fused.down_proj[index]}
-            yield name, matrices[EXPERT_ROLES[expert["matrix"]]], None
+@dataclass(frozen=True)
+class Preparation:
+    """What a quantized layer does to its inputs before it multiplies them."""
+
+    smoothing: torch.Tensor | None = None
+    grid: Grid | None = None
+    """How they are rounded, if they are."""
+    scale: torch.Tensor | None = None
+    """The calibrated scale. With none, each block of the grid is scaled by its own largest value."""
+
+    @classmethod
+    def of(cls, weight: Deferred, device: torch.device) -> "Preparation":
+        """As the checkpoint gives it for the layer with this weight."""
+        first, *others = weight.sources()
+        preparation = cls._read(first.weight, device)
+        for other in others:
+            if not preparation._equals(cls._read(other.weight, device)):
+                raise OurLimit.because(
+                    f"transformers joins {first.name} and {other.name} into one layer, but their inputs' scales differ."
+                )
+        return preparation
+
+    @classmethod
+    def _read(cls, weight: Weight, device: torch.device) -> "Preparation":
+        smoothing = weight.smoothing.read().to(device) if weight.smoothing else None
+        if weight.inputs is None:
+            return cls(smoothing)
+        scale = weight.inputs.read_scale()
+        return cls(smoothing, weight.inputs.grid, None if scale is None else scale.to(device))
+
+    def _equals(self, other: "Preparation") -> bool:
+        return self.grid == other.grid and _same(self.scale, other.scale) and _same(self.smoothing, other.smoothing)
+
+    def smoothed(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs if self.smoothing is None else inputs * self.smoothing.to(inputs.dtype)
 
 
-def replace_linears(model: Any, names: Iterable[str], make: MakeLinear) -> None:
-    """Put what `make` gives in place of each named layer that this model holds."""
-    modules = dict(model.named_modules())
-    separate: dict[str, SeparateExperts] = {}
-    for name, weight, bias in find_linears(model, names):
-        linear = make(name, weight, bias)
-        if name in modules:
-            model.set_submodule(name, linear)
-        elif expert := EXPERT.fullmatch(name):
-            path = _fused_path(expert)
-            if path not in separate:
-                separate[path] = SeparateExperts(modules[path])
-                model.set_submodule(path, separate[path])
-            role = EXPERT_ROLES[expert["matrix"]]
-            separate[path].matrices[f"{role}{expert['index']}"] = linear
-    model.eval()
+def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return torch.equal(one, other)
 
 
-def _fused_path(expert: re.Match[str]) -> str:
-    """The name of the module that holds the matrix which `EXPERT` matched."""
-    return f"{expert['layer']}.mlp.experts"
+def require_no_other_rounding(model: nn.Module) -> None:
+    """Refuse a model in which something other than a linear layer should round its inputs."""
+    for module in model.modules():
+        if is_linear(module) or is_router(module) or isinstance(module, nn.Embedding):
+            continue
+        for parameter in module.parameters(recurse=False):
+            source = quantized_source(parameter)
+            if source and (source.weight.inputs or source.weight.smoothing):
+                raise OurLimit.because(f"it cannot round the inputs of {source.name} within {type(module).__name__}.")

@@ -44,7 +44,7 @@ class Case:
     @property
     def has_original(self) -> bool:
         """Whether an unquantized model is at hand, against which quality and scales can be judged."""
-        return self.reference is not None or not (self.shape.quant or self.shape.kv_cache)
+        return self.reference is not None or not self.shape.quantized
 
     @property
     def has_adapters(self) -> bool:

@@ -40,7 +40,7 @@ class TorchSpec(BackendSpec):
         return _HONOURED
 
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:
-        if settings.quant in ("w4a8_awq", "nvfp4"):
+        if settings.quant in ("w4a8_awq", "nvfp4") and not shape.quant:
             return f"the torch backend has no {settings.quant} kernels"
         if settings.ranks > 1 and shape.family in _NO_PARALLEL_PLAN:
             return f"transformers cannot split {shape.family} models across ranks"
@@ -52,6 +52,8 @@ class TorchSpec(BackendSpec):
             return "the torch backend does not split quantized matrices; use PP"
         if settings.lora and settings.pp > 1:
             return "peft does not load adapters into pipeline stages; use TP"
+        if shape.quantized:
+            return None  # the rest are limits of the quantizer
         if settings.kv_cache and shape.family == "gptj":
             return "ModelOpt exports no KV cache scales for gptj models"
         if settings.quant == "int4_awq" and (shape.hidden % INT4_GROUPS[-1] or shape.intermediate % INT4_GROUPS[-1]):
@@ -75,6 +77,8 @@ class TorchSpec(BackendSpec):
 
     def stages(self, job: Job) -> Sequence[Stage]:
         settings = job.settings
+        if job.shape.quantized:
+            return []  # it is read as it is, and never quantized again
         if not settings.quantized and settings.ranks == 1 and stored_dtype(job.source) == settings.dtype:
             return []  # converting would only copy it
         return [checkpoint_stage(settings)]
@@ -85,7 +89,9 @@ class TorchSpec(BackendSpec):
     def commands(self, job: Job) -> Sequence[str]:
         settings = job.settings
         build = f"transformers: save {job.source} in {settings.dtype}"
-        if settings.quantized:
+        if job.shape.quantized:
+            build = f"read {job.source} as it is stored"
+        elif settings.quantized:
             formats: list[str] = []
             if settings.quant:
                 formats.append(settings.quant)

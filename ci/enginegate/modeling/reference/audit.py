@@ -1,21 +1,36 @@
 """Measures an export's scales directly, because the noise of quantized activations can hide a wrong one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from enginegate.artifacts.model_files import layer_of
-from enginegate.contract import LayerAudit, RangeAudit, Tokens
-from enginegate.modeling.export import LARGEST, Export, QuantizedMatrix
-from enginegate.modeling.linears import find_linears
+from enginegate.contract import LayerAudit, RangeAudit, Scorer, Tokens
+from enginegate.modeling.deferred import Deferred, Held, Stored
+from enginegate.modeling.export import LARGEST
+from enginegate.modeling.linears import Preparation, is_linear, quantized_source
+from enginegate.modeling.loading import text_layers
 from enginegate.modeling.reference.model import ReferenceModel
+from enginegate.modeling.reference.noise import Draws
+from enginegate.modeling.reference.reading import in_turn
+from enginegate.modeling.reference.simulation import as_stored
+from enginegate.modeling.reference.streaming import Task, run_together
+from enginegate.modeling.weights import open_checkpoint
+from enginegate.modeling.weights.stored import Part
 
 _BFLOAT16_STEP = 2.0**-8
 """The largest share by which rounding to bfloat16 moves a value. It stands for an unquantized tensor's plain error."""
 _NEAR_ZERO = 1e-4
 """Added to a value's size where an error is taken as a share of it, so that values near 0 do not dominate."""
+_LEAST_RESCALING = 0.02
+"""A quantizer has moved factors into a layer's norm if one of its values has changed by this share."""
+_FITTING_ROUNDS = 4
+"""How often the factors of rows and of columns are fitted in turn."""
 
 
 @dataclass(frozen=True)
@@ -27,55 +42,97 @@ class _Observation:
     count: int
 
 
-def audit_weights(source: Any, export: Export, device: torch.device) -> list[LayerAudit]:
-    """Set each quantized matrix against the one of the same name and shape in the model `source`."""
-    return [
-        _audit_matrix(name, weight.to(device), export.matrices[name].to(device))
-        for name, weight, _ in find_linears(source, export.matrices)
-        if weight.shape == export.matrices[name].shape
-    ]
+@dataclass(frozen=True)
+class _Pair:
+    """One parameter of the export's model, and the one of the same name and shape in its source's."""
+
+    name: str
+    module: nn.Module
+    exported: torch.Tensor
+    original: torch.Tensor
+
+    def parts(self) -> list[Part]:
+        deferred = [tensor for tensor in (self.exported, self.original) if isinstance(tensor, Deferred)]
+        return [part for tensor in deferred for part in tensor.parts()]
+
+    @property
+    def is_norm(self) -> bool:
+        return "Norm" in type(self.module).__name__
 
 
-def audit_unquantized(
-    source: Any, simulation: ReferenceModel, export: Export, device: torch.device
-) -> list[LayerAudit]:
-    """Set each tensor that the recipe should have left alone against the model `source`.
+def audit_weights(scorer: Scorer, source: Path, device: torch.device) -> list[LayerAudit]:
+    """Set each of the export's tensors against the model in `source`. Both are read one tensor at a time.
 
-    The simulation takes embeddings, norms and biases from the export, so it would share a defect in them.
+    That includes those that the recipe should have left alone: the simulation takes embeddings, norms and biases from
+    the export, so it would share a defect in them.
     """
-    exported = dict(simulation.model.named_parameters())
-    awq = any(matrix.number_format == "int4" for matrix in export.matrices.values())
+    assert scorer.export is not None
+    exact = replace(scorer, dtype="float32")
+    export = as_stored(exact, scorer.export, device)
+    pairs = list(_pairs(export, as_stored(replace(exact, folder=source), source, device)))
+    rescales = open_checkpoint(scorer.export).rescales
+    rescaled = () if rescales == "nothing" else _rescaled_layers(export, pairs)
     audits = []
-    for name, original in source.named_parameters():
-        module = name.rpartition(".")[0]
-        comparable = name in exported and exported[name].shape == original.shape
-        quantized = module in export.matrices and name.endswith(".weight")
-        holds_smoothing = awq and layer_of(name) is not None and "Norm" in type(source.get_submodule(module)).__name__
-        if comparable and not quantized and not holds_smoothing:
-            audits.append(_audit_tensor(name, original.to(device).float(), exported[name].to(device).float()))
+    for pair, held in zip(pairs, in_turn([pair.parts() for pair in pairs], device), strict=True):
+        freedom = rescales if pair.name.startswith(rescaled) else "nothing"
+        if stored := quantized_source(pair.exported):
+            audits.append(_audit_matrix(pair, stored, held, freedom))
+        elif freedom == "nothing" or (freedom == "columns" and not pair.is_norm):
+            audits.append(_audit_tensor(pair.name, _values(pair.original, held), _values(pair.exported, held)))
     return audits
 
 
-def audit_ranges(simulation: ReferenceModel, sequences: Sequence[Tokens]) -> list[RangeAudit]:
-    """Run the sequences with no rounding, and set each activation or KV scale against the values that it meets."""
+def _pairs(export: Any, source: Any) -> Iterator[_Pair]:
+    originals = dict(source.named_parameters(remove_duplicate=False))
+    for name, exported in export.named_parameters():
+        original = originals.get(name)
+        if original is not None and original.shape == exported.shape:
+            yield _Pair(name, export.get_submodule(name.rpartition(".")[0]), exported, original)
+
+
+def _rescaled_layers(export: Any, pairs: Sequence[_Pair]) -> tuple[str, ...]:
+    """The prefixes of the layers whose norms show that factors were moved."""
+    changed = [
+        pair.name
+        for pair in pairs
+        if pair.is_norm and not torch.allclose(pair.exported, pair.original, rtol=_LEAST_RESCALING, atol=_NEAR_ZERO)
+    ]
+    prefixes = [f"{layer}." for layer in text_layers(export)]
+    return tuple(prefix for prefix in prefixes if any(name.startswith(prefix) for name in changed))
+
+
+def _values(tensor: torch.Tensor, held: Held) -> torch.Tensor:
+    return tensor.value(held) if isinstance(tensor, Deferred) else tensor
+
+
+def audit_ranges(simulation: ReferenceModel, scorer: Scorer, sequences: Sequence[Tokens]) -> list[RangeAudit]:
+    """Run the sequences with no rounding, and set each calibrated scale against the values that it meets."""
+    assert scorer.export is not None
+    weights = open_checkpoint(scorer.export).every_weight()
+    if not simulation.kv_format and not any(weight.inputs and weight.inputs.scale for weight in weights):
+        return []
     by_scale: dict[tuple[str, str, float], list[_Observation]] = {}
 
-    def observe(name: str, values: torch.Tensor, scale: torch.Tensor, number_format: str) -> torch.Tensor:
+    def observe(name: str, values: torch.Tensor, scale: torch.Tensor | None, number_format: str) -> torch.Tensor:
+        assert scale is not None
         sizes = values.abs()
-        covered = float(scale) * LARGEST[number_format]
-        observation = _Observation(
-            largest=float(sizes.max()), clipped=int((sizes > covered).sum()), count=sizes.numel()
-        )
-        by_scale.setdefault((name, number_format, covered), []).append(observation)
+        limits = scale * LARGEST[number_format]  # a cache may have a scale for each head
+        observation = _Observation(largest=float(sizes.max()), clipped=int((sizes > limits).sum()), count=sizes.numel())
+        by_scale.setdefault((name, number_format, float(limits.max())), []).append(observation)
         return values
 
-    simulation.rounding.enabled = False
-    simulation.rounding.before = observe
-    try:
-        for tokens in sequences:
-            simulation.logits(tokens, rows=1)
-    finally:
-        simulation.rounding.before = None
+    @contextlib.contextmanager
+    def observing() -> Iterator[None]:
+        with simulation.conditions(replace(scorer, weights_only=True), None, Draws(())):
+            simulation.rounding.before = observe
+            yield
+
+    def run(tokens: Tokens) -> None:
+        simulation.last_logits(tokens, 1, None)
+
+    works = [functools.partial(run, tokens) for tokens in sequences]
+    tasks = [Task(units=simulation.units, work=work, conditions=observing, kind=None) for work in works]
+    run_together(tasks, simulation.device)
     audits = []
     for (name, number_format, covered), observations in by_scale.items():
         seen = max(one.largest for one in observations)
@@ -92,29 +149,40 @@ def _audit_tensor(name: str, source: torch.Tensor, exported: torch.Tensor) -> La
     return LayerAudit(name=name, scales_valid=True, error=float(errors.max()), nearest_error=_BFLOAT16_STEP, gain=gain)
 
 
-def _audit_matrix(name: str, source: torch.Tensor, matrix: QuantizedMatrix) -> LayerAudit:
-    exported = matrix.dequantized()
-    source = source.float()
-    if matrix.smoothing is not None:
-        source = source / matrix.smoothing.to(source)
-    elif matrix.number_format == "int4":
-        # AWQ moved this layer's smoothing into the norm before it, so recover it column by column.
-        source = source * (exported * source).sum(dim=0) / source.square().sum(dim=0).clamp_min(1e-30)
-    nearest = matrix.nearest(source)
+def _audit_matrix(pair: _Pair, stored: Stored, held: Held, freedom: str) -> LayerAudit:
+    """`freedom` says along which sides the quantizer may have multiplied this matrix by factors of its own."""
+    assert isinstance(pair.exported, Deferred) and stored.weight.grid is not None
+    exported = pair.exported.value(held)
+    source = _values(pair.original, held)
+    if is_linear(pair.module) and not isinstance(pair.module, nn.Linear):  # GPT-2's Conv1D
+        exported = exported.T
+        source = source.T
+    preparation = Preparation.of(pair.exported, source.device)
+    if preparation.smoothing is not None:
+        source = source / preparation.smoothing.to(source)
+    elif freedom == "columns":
+        source = _fitted(source, exported, 0)
+    elif freedom == "rows and columns":
+        for _ in range(_FITTING_ROUNDS):
+            source = _fitted(_fitted(source, exported, 0), exported, 1)
+    nearest = stored.weight.grid.nearest(source)
+    weights = [one.weight for one in pair.exported.sources()]
+    scales = [held[weight.parts[name]] for weight in weights for name in weight.positive]
+    scales += [scale for scale in (preparation.scale, preparation.smoothing) if scale is not None]
     return LayerAudit(
-        name=name,
-        scales_valid=_scales_valid(matrix),
+        name=stored.name.removesuffix(".weight"),
+        scales_valid=bool(exported.isfinite().all()) and all(_is_positive(scale.float()) for scale in scales),
         error=float((exported - source).norm() / source.norm()),
         nearest_error=float((nearest - source).norm() / source.norm()),
         gain=float((exported * source).sum() / (nearest * source).sum()),
     )
 
 
-def _scales_valid(matrix: QuantizedMatrix) -> bool:
-    """Whether every scale is a finite, positive number."""
-    weight_scale = matrix.scale.float()
-    if matrix.number_format == "nvfp4":
-        # A block of tiny weights may have a scale that rounds to zero.
-        weight_scale = weight_scale + 1e-12
-    scales = (weight_scale, matrix.second_scale, matrix.input_scale, matrix.smoothing)
-    return all(bool((scale.isfinite() & (scale > 0)).all()) for scale in scales if scale is not None)
+def _fitted(source: torch.Tensor, exported: torch.Tensor, along: int) -> torch.Tensor:
+    """The source, with each column (summed along 0) or each row multiplied by the factor that the export shows."""
+    products = (exported * source).sum(dim=along, keepdim=True)
+    return source * products / source.square().sum(dim=along, keepdim=True).clamp_min(1e-30)
+
+
+def _is_positive(scale: torch.Tensor) -> bool:
+    return bool((scale.isfinite() & (scale > 0)).all())

@@ -15,11 +15,10 @@ import torch
 from torch import nn
 
 from enginegate.artifacts.model_files import layer_of
-from enginegate.contract import Tokens
+from enginegate.contract import Scorer, Tokens
 from enginegate.modeling import export
 from enginegate.modeling.linears import is_linear, is_router
 from enginegate.modeling.reference.simulation import Rounding
-from enginegate.plan.settings import Dtype
 
 FLOAT32_JITTER = 2.0**-20
 """Eight units in the last place. Without it a float32 control would be the reference itself."""
@@ -29,36 +28,70 @@ _ROUTING_JUMP = 0.1
 """A slight push has changed the routing if it moves an expert's weight, or a block's output, by this share."""
 
 
-@contextlib.contextmanager
-def control_noise(model: Any, dtype: Dtype, rounding: Rounding, tokens: Tokens) -> Iterator[None]:
-    """Jitter activations before they are quantized and, in float32, the output of each linear layer."""
-    generators: dict[torch.device, torch.Generator] = {}
+class Draws:
+    """One sequence's random numbers. They are seeded by its tokens, and so not by what was scored before it."""
 
-    def jitter(values: torch.Tensor, deviation: float) -> torch.Tensor:
-        if values.device not in generators:
-            # Seeded by the sequence, so its score never depends on what was scored before.
-            seed = zlib.crc32(str(tokens).encode())
-            generators[values.device] = torch.Generator(values.device).manual_seed(seed)
+    def __init__(self, tokens: Tokens) -> None:
+        self._seed = zlib.crc32(str(tokens).encode())
+        self._generator: torch.Generator | None = None
+
+    def jitter(self, values: torch.Tensor, deviation: float) -> torch.Tensor:
+        if self._generator is None:
+            self._generator = torch.Generator(values.device).manual_seed(self._seed)
         reach = deviation * 3**0.5  # of a uniform distribution with that standard deviation
-        factors = torch.empty_like(values).uniform_(1 - reach, 1 + reach, generator=generators[values.device])
-        return values * factors
+        return values * torch.empty_like(values).uniform_(1 - reach, 1 + reach, generator=self._generator)
 
-    def jitter_output(module: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        return jitter(output, FLOAT32_JITTER)
 
-    def jitter_before_rounding(name: str, values: torch.Tensor, *_: Any) -> torch.Tensor:
-        return jitter(values, ROUNDING_JITTER)
+class Noise:
+    """Hooks on one model, which add the noise of whichever scorer is `applied`."""
 
-    with contextlib.ExitStack() as hooks:
-        if dtype == "float32":
-            for name, module in model.named_modules():
-                if is_linear(module) and layer_of(name) is not None:
-                    hooks.enter_context(module.register_forward_hook(jitter_output))
-        rounding.before = jitter_before_rounding
+    def __init__(self, model: Any, rounding: Rounding) -> None:
+        self._rounding = rounding
+        self._draws = Draws(())
+        self._jitters = False
+        self._near_tie = 0.0
+        for name, module in model.named_modules():
+            if is_router(module):
+                module.register_forward_hook(self._flip_router, with_kwargs=True)
+            elif is_linear(module) and layer_of(name) is not None and model.dtype == torch.float32:
+                module.register_forward_hook(self._jitter_output)
+            elif _routes_by_itself(module):
+                module.register_forward_hook(self._flip_block)
+
+    @contextlib.contextmanager
+    def applied(self, scorer: Scorer, draws: Draws) -> Iterator[None]:
+        """A control jitters activations before they are quantized and, in float32, each linear layer's output."""
+        self._draws = draws
+        self._jitters = scorer.control
+        self._near_tie = scorer.near_tie
+        self._rounding.enabled = not scorer.weights_only
+        self._rounding.dynamic = scorer.control or scorer.round_to_nearest
+        self._rounding.before = self._jitter_before_rounding if scorer.control else None
         try:
-            yield
+            with rounded_queries() if scorer.rounds_queries else contextlib.nullcontext():
+                yield
         finally:
-            rounding.before = None
+            self._jitters = False
+            self._near_tie = 0.0
+            self._rounding.before = None
+
+    def _jitter_output(self, module: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return self._draws.jitter(output, FLOAT32_JITTER) if self._jitters else output
+
+    def _jitter_before_rounding(self, name: str, values: torch.Tensor, *_: Any) -> torch.Tensor:
+        return self._draws.jitter(values, ROUNDING_JITTER)
+
+    def _flip_router(self, router: Any, inputs: Any, named: Any, output: Any) -> Any:
+        """Route each token the other way where two experts' scores are within a small share of their spread."""
+        if not self._near_tie or not isinstance(output, tuple):
+            return output
+        if _ranks_by_its_matrix(router, inputs, named, output):
+            return _flip_ties(self._near_tie, router, inputs, output)
+        route = functools.partial(_route, router, inputs[1:], named)
+        return _flip_by_trial(route, inputs[0], self._draws.jitter(inputs[0], self._near_tie), output)
+
+    def _flip_block(self, block: Any, inputs: Any, output: Any) -> Any:
+        return _flip_block_ties(self._near_tie, block, inputs, output) if self._near_tie else output
 
 
 @contextlib.contextmanager
@@ -77,17 +110,42 @@ def rounded_queries() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def flipped_ties(model: Any, near_tie: float) -> Iterator[None]:
-    """Route each token the other way where two experts' scores are within the share `near_tie` of their spread."""
-    with contextlib.ExitStack() as hooks:
-        for router in filter(is_router, model.modules()):
-            hooks.enter_context(router.register_forward_hook(functools.partial(_flip_ties, near_tie)))
-        for block in model.modules():
-            # transformers 4 has no router module: a block picks its experts from a plain linear layer's output.
-            if isinstance(getattr(block, "experts", None), nn.ModuleList) and is_linear(getattr(block, "gate", block)):
-                hooks.enter_context(block.register_forward_hook(functools.partial(_flip_block_ties, near_tie)))
-        yield
+def _routes_by_itself(block: Any) -> bool:
+    """transformers 4 has no router module: a block picks its experts from a plain linear layer's output."""
+    has_list = isinstance(getattr(block, "experts", None), nn.ModuleList)
+    return has_list and is_linear(getattr(block, "gate", block)) and hasattr(block, "top_k")
+
+
+def _ranks_by_its_matrix(router: Any, inputs: Any, named: Any, output: tuple[Any, ...]) -> bool:
+    """Whether the router is of the usual kind, with no bias that would put its experts in another order."""
+    tensors = [name for name, _ in (*router.named_parameters(), *router.named_buffers())]
+    is_usual = len(output) == 3 and output[2].dtype == torch.int64 and output[1].shape == output[2].shape
+    return is_usual and tensors == ["weight"] and len(inputs) == 1 and not named
+
+
+def _route(router: Any, other_inputs: Any, named: Any, hidden: torch.Tensor) -> Any:
+    return router.forward(hidden, *other_inputs, **named)
+
+
+def _flip_by_trial(route: Any, hidden: torch.Tensor, jittered: torch.Tensor, output: tuple[Any, ...]) -> Any:
+    """For any router: push its input a little in one random direction, and in the opposite one."""
+    tokens = hidden.numel() // hidden.shape[-1]
+    if not all(isinstance(part, torch.Tensor) and part.ndim == 2 and len(part) == tokens for part in output):
+        return output
+    result = output
+    for pushed in (jittered, 2 * hidden - jittered):
+        other = route(pushed)
+        flip = (_choices(other) != _choices(output)).any(dim=-1, keepdim=True)
+        result = tuple(torch.where(flip, new, old) for new, old in zip(other, result, strict=True))
+    return result
+
+
+def _choices(output: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """Each token's experts, from a router that lists them or that gives the others a weight of 0."""
+    for part in output:
+        if not part.is_floating_point():
+            return part.sort(dim=-1).values
+    return output[0] != 0
 
 
 def _flip_ties(near_tie: float, router: Any, inputs: tuple[torch.Tensor], output: Any) -> Any:

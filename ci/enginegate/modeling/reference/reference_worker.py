@@ -1,16 +1,14 @@
 """The functions that the controller calls in the reference worker."""
 
 import functools
-import gc
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from enginegate.artifacts import bundled
-from enginegate.artifacts.model_files import stored_dtype
 from enginegate.contract import (
     Adapter,
     Answer,
@@ -19,6 +17,7 @@ from enginegate.contract import (
     ModelFacts,
     Prompt,
     Query,
+    Question,
     RangeAudit,
     ReferenceDevice,
     Request,
@@ -26,68 +25,50 @@ from enginegate.contract import (
     TextComparison,
     Tokens,
 )
-from enginegate.errors import GpuFull, says_out_of_memory
 from enginegate.modeling import loading
 from enginegate.modeling.conversion.folders import compare_folders
-from enginegate.modeling.export import Export
 from enginegate.modeling.reference import audit
-from enginegate.modeling.reference.model import ReferenceModel, expected_bytes, fits
+from enginegate.modeling.reference import facts as model_facts
+from enginegate.modeling.reference.facts import tokenizer_of
+from enginegate.modeling.reference.memory import Models, weights_folder
+from enginegate.modeling.reference.model import ReferenceModel, answer_from
+from enginegate.modeling.reference.noise import Draws
+from enginegate.modeling.reference.streaming import Task, run_together
 
-T = TypeVar("T")
 _ANSWERS_KEPT = 2000
-_DEFAULT_POSITIONS = 2048
-"""The context that is assumed of a model whose configuration names none."""
+"""Beyond those of the largest set of questions so far, which may all be asked again one by one."""
 
 _answers: dict[Hashable, Any] = {}
-"""What has been computed, oldest first."""
-_models: dict[Scorer, ReferenceModel] = {}
-"""What is loaded, least recently used first."""
-_offloading = False
-"""Set for good once the GPU has run out of memory."""
-_tokenizer = functools.lru_cache(maxsize=2)(loading.load_tokenizer)
+"""What has been computed, oldest first. Cases of one model often generate the same tokens."""
+_most_asked = 0
+_models = Models()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Job:
+    """One sequence's work for one scorer."""
+
+    key: Hashable
+    """Under which its result is remembered."""
+    scorer: Scorer
+    tokens: Tokens
+    adapter: Adapter | None
+    work: Callable[[ReferenceModel], object]
+    follows: bool = False
+    """It needs the result of the first job of its group."""
 
 
 def facts(folder: Path) -> ModelFacts:
     """Read from the model's configuration and tokenizer. It loads no weights."""
-    config = loading.load_config(folder)
-    tokenizer = _tokenizer(folder)
-    windowed = getattr(config, "use_sliding_window", True)
-    start = _start_tokens(tokenizer)
-    return ModelFacts(
-        vocab=config.vocab_size,
-        spelled=min(config.vocab_size, len(tokenizer)),
-        max_positions=getattr(config, "max_position_embeddings", _DEFAULT_POSITIONS),
-        window=getattr(config, "sliding_window", None) if windowed else None,
-        rope_limit=loading.rope_limit(config),
-        end_tokens=loading.end_tokens(folder, config),
-        added_tokens=tuple(token for token, index in tokenizer.get_added_vocab().items() if index < config.vocab_size),
-        has_chat_template=bool(tokenizer.chat_template),
-        start=start,
-        passages=tuple(tuple(tokenizer.encode(f"{text}\n\n", add_special_tokens=False)) for text in bundled.passages()),
-        fragments=_fragments(folder) - set(start),
-    )
-
-
-def _start_tokens(tokenizer: Any) -> Tokens:
-    """What the tokenizer puts before any text."""
-    plain = tokenizer.encode("a", add_special_tokens=False)
-    marked = tokenizer.encode("a")
-    return tuple(marked[: marked.index(plain[0])])
-
-
-@functools.cache
-def _fragments(folder: Path) -> frozenset[int]:
-    tokenizer = _tokenizer(folder)
-    texts = (loading.decode(tokenizer, (token,)) for token in range(len(tokenizer)))
-    return frozenset(token for token, text in enumerate(texts) if not text or text.endswith("\ufffd"))
+    return model_facts.facts(folder)
 
 
 def encode(folder: Path, prompts: Sequence[Prompt]) -> list[Tokens]:
-    return [loading.encode(_tokenizer(folder), prompt) for prompt in prompts]
+    return [loading.encode(tokenizer_of(folder), prompt) for prompt in prompts]
 
 
 def decode(folder: Path, sequences: Sequence[Tokens]) -> list[str]:
-    return [loading.decode(_tokenizer(folder), tokens) for tokens in sequences]
+    return [loading.decode(tokenizer_of(folder), tokens) for tokens in sequences]
 
 
 def compare_text(copy: Path, reference: Path) -> TextComparison:
@@ -95,157 +76,185 @@ def compare_text(copy: Path, reference: Path) -> TextComparison:
     return compare_folders(copy, reference)
 
 
-def score(reference_device: ReferenceDevice, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
+def work_out(device: ReferenceDevice, questions: Sequence[Question]) -> float:
+    """Compute and remember the answers, reading each checkpoint once. Returns the controls' share of the work."""
+    return _do(device, [list(_jobs_of(question)) for question in questions])
+
+
+def ask(device: ReferenceDevice, questions: Sequence[Question]) -> list[list[Answer]]:
+    """For each question, the answer of each of its scorers."""
+    groups = [list(_jobs_of(question)) for question in questions]
+    _do(device, groups)
+    return [[_answers[job.key] for job in group] for group in groups]
+
+
+def score(device: ReferenceDevice, scorer: Scorer, queries: Sequence[Query]) -> list[Answer]:
     """Answer each query with the model that the scorer describes."""
-
-    def answer(query: Query) -> Answer:
-        key = (scorer, query.tokens, query.ids.shape, query.ids.tobytes(), query.adapter, query.likeliest)
-        return _remembered(key, reference_device, scorer, lambda model: model.answer(scorer, query))
-
-    return [answer(query) for query in queries]
+    return [answer for (answer,) in ask(device, [Question(query, (scorer,)) for query in queries])]
 
 
-def generate(
-    reference_device: ReferenceDevice, scorer: Scorer, requests: Sequence[Request], ends: Tokens
-) -> list[Generated]:
-    """The model's own greedy output for each request, up to one of the tokens `ends`."""
-    tokenizer = _tokenizer(scorer.folder)
+def generate(device: ReferenceDevice, scorer: Scorer, requests: Sequence[Request], ends: Tokens) -> list[Generated]:
+    """The model's own greedy output for each request, up to one of the tokens `ends`.
 
-    def greedy(request: Request) -> Generated:
+    A streamed model is read once for each step, which all the requests take together.
+    """
+    tokenizer = tokenizer_of(scorer.folder)
+
+    def job_of(request: Request) -> _Job:
         prompt = loading.encode(tokenizer, request.prompt)
         arguments = (prompt, request.max_tokens, ends, request.adapter)
-        key = (scorer, arguments)
-        likeliest = _remembered(key, reference_device, scorer, lambda model: tuple(model.greedy(*arguments)))
+        return _Job(
+            key=(scorer, arguments),
+            scorer=scorer,
+            tokens=prompt,
+            adapter=request.adapter,
+            work=lambda model: tuple(model.greedy(*arguments)),
+        )
+
+    jobs = [job_of(request) for request in requests]
+    _do(device, [[job] for job in jobs])
+    generated = []
+    for job in jobs:
+        likeliest = _answers[job.key]
         tokens = tuple(step[0] for step in likeliest)
         spelled = tokens[:-1] if tokens[-1] in ends else tokens
-        return Generated(tokens, loading.decode(tokenizer, spelled), likeliest)
-
-    return [greedy(request) for request in requests]
+        generated.append(Generated(tokens, loading.decode(tokenizer, spelled), likeliest))
+    return generated
 
 
 def audit_export(
-    reference_device: ReferenceDevice, scorer: Scorer, source: Path, sequences: Sequence[Tokens]
+    device: ReferenceDevice, scorer: Scorer, source: Path, sequences: Sequence[Tokens]
 ) -> tuple[list[LayerAudit], list[RangeAudit]]:
     """Set the export's tensors against the model in `source`, and its scales against the values in `sequences`."""
-    assert scorer.export is not None
-    dtype = scorer.dtype
-    if dtype == "float32":
-        # The audit widens each matrix as it comes to it, so the whole model need not be.
-        dtype = stored_dtype(source) or "float32"
-    original = loading.load_model(source, dtype)
-    export = Export(scorer.export)
 
-    def work(simulation: ReferenceModel) -> tuple[list[LayerAudit], list[RangeAudit]]:
-        device = torch.device("cpu") if simulation.offloaded else simulation.device
-        layers = audit.audit_weights(original, export, device)
-        layers += audit.audit_unquantized(original, simulation, export, device)
-        return layers, audit.audit_ranges(simulation, sequences)
+    def work() -> tuple[list[LayerAudit], list[RangeAudit]]:
+        simulation = _models.get(device, [scorer])[scorer]
+        layers = audit.audit_weights(scorer, source, simulation.device)
+        return layers, audit.audit_ranges(simulation, scorer, sequences)
 
-    return _with_model(reference_device, scorer, work)
+    return _models.within_memory(device, work)
 
 
-def stray_keys(reference_device: ReferenceDevice, scorer: Scorer, adapter: Adapter) -> list[str]:
+def stray_keys(device: ReferenceDevice, scorer: Scorer, adapter: Adapter) -> list[str]:
     """The LoRA matrices that only the adapter's file has, or only its configuration."""
-    return _with_model(reference_device, scorer, lambda model: model.stray_keys(adapter))
+    return _models.within_memory(device, lambda: _models.get(device, [scorer], [adapter])[scorer].stray_keys(adapter))
 
 
 def release() -> None:
     """Drop every model, and give its memory back."""
-    _models.clear()
-    _collect()
+    _models.release()
 
 
 def memory() -> tuple[bool, int]:
-    """Whether a model is offloaded, and the most GPU memory that this worker has held."""
-    return any(model.offloaded for model in _models.values()), torch.cuda.max_memory_reserved()
+    """Whether a model is streamed, and the most GPU memory that this worker has held."""
+    return _models.any_streamed, torch.cuda.max_memory_reserved()
 
 
-def _remembered(
-    key: Hashable, reference_device: ReferenceDevice, scorer: Scorer, work: Callable[[ReferenceModel], T]
-) -> T:
-    """Do the work only if its answer is not known yet.
+def _jobs_of(question: Question) -> Iterator[_Job]:
+    query = question.query
+    asked = (query.tokens, query.ids.shape, query.ids.tobytes(), query.adapter, query.likeliest)
+    first_key = (question.scorers[0], asked)
 
-    Cases of one model often generate the same tokens. An answer depends on its question alone.
-    """
-    if key not in _answers:
-        _answers[key] = _with_model(reference_device, scorer, work)
-        if len(_answers) > _ANSWERS_KEPT:
-            oldest = next(iter(_answers))
-            del _answers[oldest]
-    answer: T = _answers[key]
-    return answer
+    def answer(scorer: Scorer, follows: bool, model: ReferenceModel) -> Answer:
+        logits = model.last_logits(query.tokens, len(query.ids), query.adapter, scorer.default_kv_scales)
+        if follows:
+            return answer_from(logits, replace(query, ids=_answers[first_key].ids, likeliest=0))
+        return answer_from(logits, query)
 
-
-def _with_model(reference_device: ReferenceDevice, scorer: Scorer, work: Callable[[ReferenceModel], T]) -> T:
-    """Do the work with the scorer's model. If the GPU runs out of memory, try once more with the weights offloaded."""
-    global _offloading
-    for _ in range(2):
-        try:
-            return work(_model(reference_device, scorer))
-        except RuntimeError as error:
-            if reference_device.device == "cpu" or not says_out_of_memory(str(error)):
-                raise
-        _models.clear()
-        _offloading = True
-    raise GpuFull(
-        "the reference ran out of GPU memory even with its weights offloaded. Free the GPU, raise "
-        "--reference-memory, or shorten the probes with a lower tier."
-    )
+    for place, scorer in enumerate(question.scorers):
+        follows = place > 0 and query.likeliest > 0
+        yield _Job(
+            key=(scorer, first_key if follows else asked),
+            scorer=scorer,
+            tokens=query.tokens,
+            adapter=query.adapter,
+            work=functools.partial(answer, scorer, follows),
+            follows=follows,
+        )
 
 
-def _model(reference_device: ReferenceDevice, scorer: Scorer) -> ReferenceModel:
-    # Scorers that differ only in these fields share a model, which applies them as it answers.
-    key = replace(
-        scorer, weights_only=False, default_kv_scales=False, control=False, near_tie=0.0, rounds_queries=False
-    )
-    if key not in _models:
-        for loaded in list(_models):
-            if not _still_useful(loaded, key):
-                del _models[loaded]
-        _collect()
-        _limit_memory(reference_device)
-        _make_room(reference_device, expected_bytes(key))
-        _models[key] = ReferenceModel(key, reference_device, _offloading)
-    _models[key] = _models.pop(key)  # moves it to the end
-    return _models[key]
+def _do(device: ReferenceDevice, groups: Sequence[Sequence[_Job]]) -> float:
+    """Do the jobs whose results are not remembered. Returns the share of the time that went to controls."""
+    _make_space_for({job.key for group in groups for job in group})
+    seconds = {True: 0.0, False: 0.0}
+
+    def work() -> None:
+        # Jobs that follow read the same checkpoint as the one that they follow.
+        for folder in dict.fromkeys(weights_folder(job.scorer) for group in groups for job in group):
+            own = [[job for job in group if weights_folder(job.scorer) == folder] for group in groups]
+            for job, spent in _do_on_one_checkpoint(device, _not_yet_done(own)):
+                scorer = job.scorer
+                seconds[bool(scorer.control or scorer.round_to_nearest or scorer.near_tie)] += spent
+
+    _models.within_memory(device, work)
+    return seconds[True] / (sum(seconds.values()) or 1.0)
 
 
-def _still_useful(loaded: Scorer, wanted: Scorer) -> bool:
-    """Whether the next checks of this case, or the next cases of this model, will use a loaded model again."""
-    if loaded.folder != wanted.folder:
-        return False
-    both_quantized = any(_recipe(loaded)) and any(_recipe(wanted))
-    if both_quantized and _recipe(loaded) != _recipe(wanted):
-        return False
-    both_narrow = loaded.dtype != "float32" and wanted.dtype != "float32"
-    return not both_narrow or loaded.dtype == wanted.dtype
+def _make_space_for(keys: set[Hashable]) -> None:
+    global _most_asked
+    _most_asked = max(_most_asked, len(keys))
+    older = [key for key in _answers if key not in keys]
+    excess = len(older) + len(keys) - _ANSWERS_KEPT - _most_asked
+    for key in older[: max(0, excess)]:
+        del _answers[key]
 
 
-def _recipe(scorer: Scorer) -> tuple[object, ...]:
-    return scorer.export, scorer.quant, scorer.kv_cache
+def _not_yet_done(groups: Sequence[Sequence[_Job]]) -> list[list[_Job]]:
+    """Each job that has no result yet, and only once."""
+    known = set(_answers)
+    left = []
+    for group in groups:
+        jobs = {job.key: job for job in group if job.key not in known}
+        known.update(jobs)
+        if jobs:
+            left.append(list(jobs.values()))
+    return left
 
 
-def _limit_memory(reference_device: ReferenceDevice) -> None:
-    if reference_device.memory_bytes and loading.require_device(reference_device.device).type == "cuda":
-        _, total = torch.cuda.mem_get_info()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, reference_device.memory_bytes / total))
-
-
-def _make_room(reference_device: ReferenceDevice, size: int) -> None:
-    """Drop the least recently used models, if that lets `size` bytes of weights stay on the device.
-
-    Loading a model again for each check costs far less than streaming its weights for each sequence.
-    """
-    loading.require_device(reference_device.device)
-    resident = [scorer for scorer, model in _models.items() if not model.offloaded]
-    resident_bytes = sum(_models[scorer].size for scorer in resident)
-    if not fits(size, reference_device, once_freed=resident_bytes):
+def _do_on_one_checkpoint(device: ReferenceDevice, groups: Sequence[Sequence[_Job]]) -> Iterator[tuple[_Job, float]]:
+    """Yields each job once it is done, with the seconds that it took."""
+    jobs = [job for group in groups for job in group]
+    if not jobs:
         return
-    while resident and not fits(size, reference_device):
-        del _models[resident.pop(0)]
-        _collect()
+    models = _models.get(device, [job.scorer for job in jobs], [job.adapter for job in jobs])
+    model = models[jobs[0].scorer]
+    if not model.streamed:
+        for job in _in_order(jobs):
+            task = _task_of(job, models[job.scorer])
+            started = time.monotonic()
+            with torch.no_grad(), task.conditions():
+                task.work()
+            yield job, time.monotonic() - started
+        return
+    for wave in _waves(groups, _models.tokens_at_once(device, model)):
+        tasks = {job: _task_of(job, models[job.scorer]) for job in _in_order(wave)}
+        run_together(list(tasks.values()), model.device)
+        yield from ((job, task.seconds) for job, task in tasks.items())
 
 
-def _collect() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _in_order(jobs: Sequence[_Job]) -> list[_Job]:
+    """Those that follow come last, and those of one adapter together, since switching adapters takes time."""
+    return sorted(jobs, key=lambda job: (job.follows, str(job.adapter)))
+
+
+def _waves(groups: Sequence[Sequence[_Job]], most_tokens: int) -> Iterator[list[_Job]]:
+    """As few passes over the checkpoint as the memory for waiting sequences allows."""
+    wave: list[_Job] = []
+    tokens = 0
+    for group in groups:
+        more = sum(len(job.tokens) for job in group)
+        if wave and tokens + more > most_tokens:
+            yield wave
+            wave = []
+            tokens = 0
+        wave += group
+        tokens += more
+    yield wave
+
+
+def _task_of(job: _Job, model: ReferenceModel) -> Task:
+    def work() -> None:
+        _answers[job.key] = job.work(model)
+
+    conditions = functools.partial(model.conditions, job.scorer, job.adapter, Draws(job.tokens))
+    return Task(units=model.units, work=work, conditions=conditions, kind=(job.scorer, job.adapter))
