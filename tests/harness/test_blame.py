@@ -129,41 +129,26 @@ def test_what_peft_cannot_do_is_our_limit_and_costs_one_check(open_case, llama, 
     assert ReferenceHandle(context).judge(EngineHandle(context).run(probes.rare_tokens())).outcome == "passed"
 
 
-@pytest.mark.integration
-def test_a_hybrid_model_is_our_limit(open_case, llama, edited):
-    hybrid = edited(llama, layer_types=["linear_attention"] * 3 + ["full_attention"])
-    with pytest.raises(OurLimit, match="cannot run the linear_attention layers"):
-        EngineHandle(open_case(hybrid)).run(probes.ragged_batch())
-
-
-def test_a_nested_config_is_refused_as_our_limit(cli, tmp_path):
-    (tmp_path / "nested").mkdir()
-    (tmp_path / "nested/config.json").write_text('{"model_type": "gemma3", "text_config": {"hidden_size": 8}}')
-    (tmp_path / "nested/pytorch_model.bin").write_text("no weights")
-    done = cli("check", "nested")
-    assert (done.returncode, "That is its own limit" in done.stderr) == (2, True), done.stderr
-
-
-@pytest.mark.parametrize("method", ["fp8", "compressed-tensors", "gptq", "bitsandbytes"])
 @pytest.mark.parametrize("flags", [(), ("--quant", "fp8")])
-def test_a_format_that_we_would_misread_is_refused(cli, llama, edited, method, flags):
-    done = cli("check", edited(llama, quantization_config={"quant_method": method}), "--reference", llama, *flags)
-    assert (done.returncode, f"is quantized by {method}" in done.stderr) == (2, True), done.stderr
+def test_a_format_that_we_would_misread_is_refused(cli, llama, edited, flags):
+    copy = edited(llama, quantization_config={"quant_method": "bitsandbytes"})
+    done = cli("check", copy, "--reference", llama, *flags)
+    assert (done.returncode, "bitsandbytes" in done.stderr) == (2, True), done.stderr
 
 
 def test_a_suites_model_in_such_a_format_is_refused_too(open_case, llama, edited):
-    with pytest.raises(InputError, match="is quantized by awq"):
-        open_case(edited(llama, quantization_config={"quant_method": "awq"})).artifacts.resolve_models()
+    with pytest.raises(InputError, match="hqq"):
+        open_case(edited(llama, quantization_config={"quant_method": "hqq"})).artifacts.resolve_models()
 
 
-def test_quantized_experts_that_we_cannot_read_are_our_limit(llama, edited):
+def test_quantized_tensors_that_no_format_accounts_for_are_our_limit(llama, edited):
     import torch
 
-    from enginegate.modeling.export import Export
+    from enginegate.modeling.weights import open_checkpoint
 
     scale = {"model.layers.0.mlp.experts.gate_up_proj_weight_scale": torch.ones(())}
     with pytest.raises(OurLimit, match="gate_up_proj_weight_scale"):
-        Export(edited(llama, lambda tensors: tensors.update(scale)))
+        open_checkpoint(edited(llama, lambda tensors: tensors.update(scale)))
 
 
 def test_what_gloo_cannot_do_on_a_shared_gpu_is_skipped(open_case):

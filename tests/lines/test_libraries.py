@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from enginegate.artifacts import bundled
 from enginegate.artifacts.formats import shipped_formats
@@ -185,6 +185,10 @@ def test_nvfp4_is_read_and_rounded_as_modelopt_packs_it(monkeypatch):
     weight = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))
     packed, scale, second = NVFP4QTensor.quantize(weight.clone(), 16)
     theirs = packed.dequantize(torch.float32, scale=scale, double_scale=second, block_sizes={-1: 16})
-    matrix = QuantizedMatrix(packed._quantized_data, scale, None, None, second)
-    torch.testing.assert_close(matrix.dequantized(), theirs)
-    torch.testing.assert_close(matrix.nearest(weight), theirs)
+    stored = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": second}
+    save_file({f"layer.{name}": tensor for name, tensor in stored.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    matrix = open_checkpoint(tmp_path).weights["layer.weight"]
+    torch.testing.assert_close(matrix.values(), theirs)
+    torch.testing.assert_close(matrix.grid.nearest(weight), theirs)

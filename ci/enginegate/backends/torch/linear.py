@@ -58,7 +58,7 @@ class QuantizedLinear(nn.Linear):
         self.register_parameter("bias", linear.bias)
         for number, source in enumerate(matrix.sources()):
             if "codes" in source.weight.parts:  # what the rank's report measures
-                self.register_buffer(f"codes{number}", held[source.weight.parts["codes"]])
+                self.register_buffer(f"codes{number or ''}", held[source.weight.parts["codes"]])
         self._product = self._codes_and_scale()
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -87,9 +87,8 @@ class QuantizedLinear(nn.Linear):
         scale = self._held[source.weight.parts["scale"]].float().squeeze()
         scales_fit = scale.ndim == 0 or (number_format == "int8" and scale.shape == (self.out_features,))
         same_layout = codes.shape == (self.out_features, self.in_features)
-        return (
-            (codes, scale) if scales_fit and same_layout and preparation.grid.number_format == number_format else None
-        )
+        same_format = preparation.grid.number_format == number_format
+        return (codes, scale) if scales_fit and same_layout and same_format else None
 
     def _multiply_codes(self, inputs: torch.Tensor, weights: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         input_scale = self._preparation.scale
