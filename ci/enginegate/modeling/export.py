@@ -1,5 +1,6 @@
 """Number formats of 8 bits and fewer, and the checkpoints in which ModelOpt exports them."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -137,10 +138,14 @@ def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
 
 def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
     """ModelOpt keeps column 2i in a byte's low half and column 2i + 1 in its high half, each with its sign on top."""
-    values = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], device=packed.device)
-    low = packed & 0b1111
-    high = packed >> 4
-    return values[torch.stack((low, high), dim=-1).flatten(1).int()]
+    return _fp4_pairs(packed.device)[packed.int()].flatten(1)
+
+
+@functools.cache
+def _fp4_pairs(device: torch.device) -> torch.Tensor:
+    """The two values of each byte. The table is kept, since copying it to a GPU waits for the work queued there."""
+    values = [*_FP4_VALUES, *(-value for value in _FP4_VALUES)]
+    return torch.tensor([(low, high) for high in values for low in values], device=device)
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,45 @@
-"""Reads checkpoints as they are shipped. `stored` is the interface, and each other module reads one format."""
+"""Reads checkpoints as they are shipped. `stored` is the interface, and most other modules read one format."""
 
+import importlib
 import zipfile
 from pathlib import Path
 
 import torch
 
-from enginegate.artifacts.formats import shipped_formats
-from enginegate.modeling.weights import modelopt
+from enginegate.artifacts import formats
+from enginegate.modeling.weights import awq, compressed, fp8, gptq, modelopt, mxfp4
 from enginegate.modeling.weights.stored import Checkpoint, Weight, stored_parts, unquantized
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Describe the weights in a model's folder, whatever their format."""
-    if any(shipped_formats(folder)):
-        return modelopt.read(folder)
+    if declared := formats.find_format(folder):
+        return _read_quantized(folder, declared)
     if parts := stored_parts(folder):
         return Checkpoint(weights=unquantized(parts))
     return _read_pytorch_files(folder)
 
 
+def _read_quantized(folder: Path, declared: formats.Format) -> Checkpoint:
+    if isinstance(declared, formats.ModelOptFormat):
+        return modelopt.read(folder, declared)
+    if isinstance(declared, formats.Fp8Format):
+        return fp8.read(folder, declared)
+    if isinstance(declared, formats.CompressedFormat):
+        return compressed.read(folder, declared)
+    if isinstance(declared, formats.GptqFormat):
+        return gptq.read(folder, declared)
+    if declared.reader == "awq":
+        return awq.read(folder)
+    if declared.reader == "mxfp4":
+        return mxfp4.read(folder)
+    checkpoint: Checkpoint = importlib.import_module("enginegate.modeling.weights.gguf").read(folder)
+    return checkpoint
+
+
 def _read_pytorch_files(folder: Path) -> Checkpoint:
     """These are mapped, since only torch knows where a tensor lies in them. The oldest kind is read whole."""
-    weights = {}
+    weights: dict[str, Weight] = {}
     for file in sorted(folder.glob("pytorch_model*.bin")):
         tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
         weights |= {name: _in_memory(tensor) for name, tensor in tensors.items()}
