@@ -1,6 +1,5 @@
 """Reads checkpoints as they are shipped. `stored` is the interface, and most other modules read one format."""
 
-import importlib
 import zipfile
 from pathlib import Path
 
@@ -33,8 +32,9 @@ def _read_quantized(folder: Path, declared: formats.Format) -> Checkpoint:
         return awq.read(folder)
     if declared.reader == "mxfp4":
         return mxfp4.read(folder)
-    checkpoint: Checkpoint = importlib.import_module("enginegate.modeling.weights.gguf").read(folder)
-    return checkpoint
+    from enginegate.modeling.weights import gguf  # its library is an optional extra
+
+    return gguf.read(folder)
 
 
 def _read_pytorch_files(folder: Path) -> Checkpoint:

@@ -18,7 +18,7 @@ from enginegate.modeling.weights import reading
 from enginegate.modeling.weights.reading import Parts
 from enginegate.modeling.weights.stored import Checkpoint, Inputs, Tensors, Weight, stored_parts
 
-_EXTRA = "formats"
+_EXTRA = "compressed-tensors"
 _CODES = {
     "fp8": (FP8,),
     "mxfp8": (FP8,),
