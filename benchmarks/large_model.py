@@ -38,19 +38,23 @@ def make_model(config: dict, out: Path, dtype: str = "bfloat16") -> None:
         apart.submit(_write_model, config, out, dtype).result()
 
 
-def _write_model(config: dict, out: Path, dtype: str) -> None:
-    import torch
-    import transformers
-
+def write_tokenizer(config: dict, out: Path) -> None:
+    """The miniatures' tokenizer, with made-up words for the rest of the vocabulary."""
     from enginegate.modeling.synthetic import make_miniature
 
-    make_miniature(miniature_config("llama"), out)  # for its tokenizer
+    make_miniature(miniature_config("llama"), out)
     (out / "model.safetensors").unlink()
     tokenizer = json.loads((out / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab |= {f"Ġword{index}": index for index in range(len(vocab), config["vocab_size"])}
     (out / "tokenizer.json").write_text(json.dumps(tokenizer))
 
+
+def _write_model(config: dict, out: Path, dtype: str) -> None:
+    import torch
+    import transformers
+
+    write_tokenizer(config, out)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(

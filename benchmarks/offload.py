@@ -55,10 +55,10 @@ def with_a_cap(context: CaseContext) -> bool:
         started = time.monotonic()
         verdict = ReferenceHandle(context).judge(run)
         seconds = time.monotonic() - started
-        (offloaded, peak) = context.ask_reference(reference_worker.memory)
-        print(f"cap {cap_gb} GB: offloaded {offloaded}, peak {peak / 1e9:.2f} GB, {verdict.outcome} in {seconds:.0f} s")
+        (streamed, peak) = context.ask_reference(reference_worker.memory)
+        print(f"cap {cap_gb} GB: streamed {streamed}, peak {peak / 1e9:.2f} GB, {verdict.outcome} in {seconds:.0f} s")
         print(f"  {verdict.findings[0]}", flush=True)
-        return verdict.outcome == "passed" and offloaded == (cap_gb is not None)
+        return verdict.outcome == "passed" and streamed == (cap_gb is not None)
 
 
 def main(scratch: Path) -> bool:

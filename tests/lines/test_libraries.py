@@ -177,7 +177,7 @@ def test_an_export_that_modelopt_lacks_is_refused_in_plain_words(miniature, tmp_
         checkpoint.make_checkpoint(miniature("phimoe"), Settings(quant="int4_awq"), "cpu", calibration, tmp_path)
 
 
-def test_nvfp4_is_read_and_rounded_as_modelopt_packs_it(monkeypatch):
+def test_nvfp4_is_read_and_rounded_as_modelopt_packs_it(monkeypatch, tmp_path):
     """ModelOpt calibrates NVFP4 only on CUDA, but packs a matrix anywhere."""
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 

@@ -82,15 +82,23 @@ class ReferenceHandle:
 
     def judge_accuracy(self, engine: EngineHandle, *tasks: Task) -> Verdict:
         """Does the engine do these tasks (by default, the case's) as well as the reference, and reach their floors?"""
-        case = self._context.case
         findings = []
-        for task in tasks or case.tasks:
-            run = run_task(self._context, engine, task)
-            ours, theirs = (accuracy.scores(task, texts, run.answers) for texts in run.texts)
-            findings.append(accuracy.judge_accuracy(task, ours, theirs))
-            if task in case.tasks:
-                self._context.check.judged.add(claims.task_name(case, task))
+        for task in tasks or self._context.case.tasks:
+            answers, requests, completions = put_task(self._context, engine, task)
+            findings.append(self.judge_task(task, answers, requests, [done.outputs[0].text for done in completions]))
         return self._context.conclude(findings)
+
+    def judge_task(
+        self, task: Task, answers: Sequence[str], requests: Sequence[Request], texts: Sequence[str]
+    ) -> Finding:
+        """Set what an engine wrote for a task's examples against what the reference writes."""
+        context = self._context
+        generated = context.compute(reference_worker.generate, context.original, requests, context.facts.end_tokens)
+        ours = accuracy.scores(task, texts, answers)
+        theirs = accuracy.scores(task, [done.text for done in generated], answers)
+        if task in context.case.tasks:
+            context.check.judged.add(claims.task_name(context.case, task))
+        return accuracy.judge_accuracy(task, ours, theirs)
 
     def judge_scales(self) -> Verdict:
         """Do the exported matrices match their source, and the activation scales their values?"""
@@ -293,6 +301,15 @@ class TaskRun:
 
 def run_task(context: CaseContext, engine: EngineHandle, task: Task, adapter: Adapter | None = None) -> TaskRun:
     """Put a task's examples to the engine and to the reference."""
+    answers, requests, completions = put_task(context, engine, task, adapter)
+    generated = context.compute(reference_worker.generate, context.original, requests, context.facts.end_tokens)
+    return TaskRun(answers, completions, generated)
+
+
+def put_task(
+    context: CaseContext, engine: EngineHandle, task: Task, adapter: Adapter | None = None
+) -> tuple[list[str], list[Request], list[Completion]]:
+    """Put a task's examples to the engine. Returns the right answers, the requests, and what the engine wrote."""
     engine = engine.able_to("token ids")
     examples = examples_of(task)
     steps = _output_tokens(task)
@@ -306,8 +323,7 @@ def run_task(context: CaseContext, engine: EngineHandle, task: Task, adapter: Ad
         completions += engine.generate(requests[start : start + size])
     if refused := [done.error for done in completions if not done.outputs]:
         raise CheckFailed(f"the engine refused {len(refused)} examples: {refused[0]}")
-    generated = context.compute(reference_worker.generate, context.original, requests, context.facts.end_tokens)
-    return TaskRun([example.answer for example in examples], completions, generated)
+    return [example.answer for example in examples], requests, completions
 
 
 def _output_tokens(task: Task) -> int:

@@ -31,7 +31,7 @@ from enginegate.plan.settings import Settings
 MAX_CELLS = 200_000
 """The most cases that a suite's matrices may hold, before exclusions."""
 AUTO = "auto"
-"""The value of `tp` that lets the planner choose it."""
+"""The value of `tp` or `ep` that lets the planner choose it."""
 Cell = dict[str, Any]
 """A model's name and a value for every setting."""
 _DEFAULTS = Settings().model_dump()
@@ -257,7 +257,7 @@ class Suite:
             return self._models[str(value).lower()]
         if axis not in _DEFAULTS:
             raise self.file.error(keys, unknown("axis", axis, ["model", *_DEFAULTS]))
-        if axis == "tp" and str(value).lower() == AUTO:
+        if axis in ("tp", "ep") and str(value).lower() == AUTO:
             return AUTO
         settings = parse(Settings, {axis: value}, lambda _: self.file.where(keys))
         return getattr(settings, axis)

@@ -47,7 +47,7 @@ class QuantizedLinear(nn.Linear):
         kernels: Counter[str],
     ) -> None:
         nn.Module.__init__(self)
-        matrix = linear.weight if isinstance(linear, nn.Linear) else linear.weight.t()  # GPT-2's Conv1D
+        matrix: Any = linear.weight if isinstance(linear, nn.Linear) else linear.weight.t()  # GPT-2's Conv1D
         self.out_features, self.in_features = matrix.shape
         self._kernels = kernels
         self._matrix = Deferred(matrix.origin, matrix, device)

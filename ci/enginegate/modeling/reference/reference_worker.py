@@ -228,8 +228,20 @@ def _do_on_one_checkpoint(device: ReferenceDevice, groups: Sequence[Sequence[_Jo
         return
     for wave in _waves(groups, _models.tokens_at_once(device, model)):
         tasks = {job: _task_of(job, models[job.scorer]) for job in _in_order(wave)}
+        started = time.monotonic()
         run_together(list(tasks.values()), model.device)
+        _log_pass(wave, time.monotonic() - started)
         yield from ((job, task.seconds) for job, task in tasks.items())
+
+
+def _log_pass(wave: Sequence[_Job], seconds: float) -> None:
+    wide = sum(len(job.tokens) for job in wave if job.scorer.dtype == "float32")
+    narrow = sum(len(job.tokens) for job in wave) - wide
+    print(
+        f"streamed {weights_folder(wave[0].scorer)} in {seconds:.2f} s, for {len(wave)} sequences: "
+        f"{wide} tokens in float32 and {narrow} in half precision",
+        flush=True,
+    )
 
 
 def _in_order(jobs: Sequence[_Job]) -> list[_Job]:

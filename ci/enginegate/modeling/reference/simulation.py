@@ -179,7 +179,9 @@ def _round_for_recipe(model: Any, quant: Quant, rounding: Rounding) -> None:
     """Round the original model to a recipe's formats with no calibration, where there is no export to follow."""
     weight_grid, input_grid = _GRIDS[quant]
     modules = text_modules(model).items()
-    linears = [module for name, module in modules if is_linear(module) and not name.endswith(("gate", "router"))]
+    linears: list[Any] = [
+        module for name, module in modules if is_linear(module) and not name.endswith(("gate", "router"))
+    ]
     if weight_grid.number_format == "int4":
         group = int4_group([matrix_of(linear).shape[1] for linear in linears])
         weight_grid = replace(weight_grid, columns=group or 0)

@@ -65,7 +65,7 @@ class Task:
     seconds: float = 0.0
 
 
-class _Running(greenlet.greenlet):
+class _Running(greenlet.greenlet):  # type: ignore[misc]
     """A task that has started, and what it is waiting for."""
 
     def __init__(self, task: Task) -> None:
