@@ -184,7 +184,7 @@ def eight_billion(scratch: Path, steps: list[str], rehearse: bool) -> bool:
     check = ["check", str(model), "--backend=torch", "--dtype=bfloat16"]
     check.append("--tier=smoke" if rehearse else "--require=gpu")
     resident = measure("resident", scratch, *check)
-    streamed = measure("streamed", scratch, *check, f"--reference-memory={1e-6 if rehearse else 10}")
+    streamed = measure("streamed", scratch, *check, f"--reference-memory={0.001 if rehearse else 10}")
     print_limits("streamed", streamed, model, apart(reading_speed, model))
     before, after = (one.stages["reference"] + one.stages["control"] for one in (resident, streamed))
     print(f"== reference and control: {before:.1f} s resident, {after:.1f} s streamed, {after / before:.2f} times")
@@ -199,7 +199,7 @@ def seventy_billion(scratch: Path, steps: list[str], rehearse: bool) -> bool:
     if "record" in steps:
         flags = ["--backend=torch", "--dtype=bfloat16", "--tier=smoke", f"--record={recording}"]
         measure("record", scratch, "check", str(model), *flags)
-    judge = ["judge", str(recording), *(["--reference-memory=1e-6"] if rehearse else ["--reference-memory=14"])]
+    judge = ["judge", str(recording), *(["--reference-memory=0.001"] if rehearse else ["--reference-memory=14"])]
     codes = []
     if "judge" in steps:
         speed = apart(reading_speed, model)  # which also fills the page cache
