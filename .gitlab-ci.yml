@@ -7,6 +7,9 @@
 # Not tested: 2 cases in the nightly tier, as no GPU runner fits: it needs 1 GPU of 95 GB, SM 89 or later.
 # Not tested: 1 case in the nightly tier, as no GPU runner fits: it needs 1 GPU of 95 GB, SM 89 or later, SM 99 or earlier.
 # Not tested: 4 cases in the nightly tier, as no GPU runner fits: it needs 1 GPU, SM 100 or later, SM 102 or earlier.
+# Not tested: 1 case in the nightly tier, as no GPU runner fits: it needs 8 GPUs, SM 80 or later.
+# Not tested: 1 case in the nightly tier, as no GPU runner fits: it needs 8 GPUs, SM 80 or later, SM 102 or earlier.
+# Not tested: 2 cases in the nightly tier, as no GPU runner fits: it needs 8 GPUs, SM 90 or later.
 # Not tested: the native suite.
 # Not tested: the perf suite.
 
@@ -176,7 +179,7 @@ nightly-cpu:
       - {SUITE: lora, SHARD: ['1', '2'], SHARDS: '2'}
       - {SUITE: multi_gpu, SHARD: ['1', '2', '3', '4', '5'], SHARDS: '5'}
       - {SUITE: quantization, SHARD: ['1', '2', '3', '4', '5', '6'], SHARDS: '6'}
-      - {SUITE: single_gpu, SHARD: ['1', '2', '3', '4', '5', '6'], SHARDS: '6'}
+      - {SUITE: single_gpu, SHARD: ['1', '2', '3', '4', '5', '6', '7', '8', '9'], SHARDS: '9'}
   variables:
     UV_TORCH_BACKEND: cpu
   cache:
@@ -203,10 +206,10 @@ nightly-gpu-1xh100:
     - if: $CI_PIPELINE_SOURCE == "schedule" && $ENGINEGATE_GPU == "true" && ($CI_MERGE_REQUEST_ID == null || $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID)
   parallel:
     matrix:
-      - {SUITE: fp8, SHARD: ['1', '2', '3', '4'], SHARDS: '4'}
+      - {SUITE: fp8, SHARD: ['1', '2', '3', '4', '5', '6', '7'], SHARDS: '7'}
       - {SUITE: lora, SHARD: ['1', '2'], SHARDS: '2'}
       - {SUITE: quantization, SHARD: ['1', '2'], SHARDS: '2'}
-      - {SUITE: single_gpu, SHARD: ['1', '2', '3', '4', '5', '6', '7', '8', '9', '10', '11', '12', '13', '14', '15', '16', '17', '18', '19', '20'], SHARDS: '20'}
+      - {SUITE: single_gpu, SHARD: ['1', '2', '3', '4', '5', '6', '7', '8', '9', '10', '11', '12', '13', '14', '15', '16', '17', '18', '19', '20', '21', '22', '23', '24'], SHARDS: '24'}
   variables:
     ENGINEGATE_CACHE: /var/lib/enginegate/store
     HF_HUB_CACHE: /var/lib/enginegate/hub
@@ -225,12 +228,12 @@ nightly-gpu-2xh100:
   stage: suites
   image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
   tags: [gpu-2xh100]
-  timeout: 240 minutes
+  timeout: 300 minutes
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule" && $ENGINEGATE_GPU == "true" && ($CI_MERGE_REQUEST_ID == null || $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID)
   parallel:
     matrix:
-      - {SUITE: multi_gpu, SHARD: ['1', '2', '3', '4', '5', '6', '7', '8', '9', '10', '11', '12'], SHARDS: '12'}
+      - {SUITE: multi_gpu, SHARD: ['1', '2', '3', '4', '5', '6', '7', '8', '9', '10', '11', '12', '13', '14', '15', '16'], SHARDS: '16'}
   variables:
     ENGINEGATE_CACHE: /var/lib/enginegate/store
     HF_HUB_CACHE: /var/lib/enginegate/hub
@@ -239,7 +242,7 @@ nightly-gpu-2xh100:
     NOX: nox --no-venv
   script:
     - python3 -m pip install . nox peft rouge-score
-    - make "$SUITE" ARGS="--tier nightly --runner gpu-2xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 13200 --out reports/suites/$SUITE/gpu-2xh100-$SHARD"
+    - make "$SUITE" ARGS="--tier nightly --runner gpu-2xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 16800 --out reports/suites/$SUITE/gpu-2xh100-$SHARD"
   artifacts:
     when: always
     paths: [reports/suites]
@@ -249,12 +252,12 @@ nightly-gpu-4xh100:
   stage: suites
   image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
   tags: [gpu-4xh100]
-  timeout: 120 minutes
+  timeout: 420 minutes
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule" && $ENGINEGATE_GPU == "true" && ($CI_MERGE_REQUEST_ID == null || $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID)
   parallel:
     matrix:
-      - {SUITE: multi_gpu, SHARD: ['1', '2'], SHARDS: '2'}
+      - {SUITE: multi_gpu, SHARD: ['1', '2', '3', '4', '5', '6'], SHARDS: '6'}
   variables:
     ENGINEGATE_CACHE: /var/lib/enginegate/store
     HF_HUB_CACHE: /var/lib/enginegate/hub
@@ -263,7 +266,7 @@ nightly-gpu-4xh100:
     NOX: nox --no-venv
   script:
     - python3 -m pip install . nox peft rouge-score
-    - make "$SUITE" ARGS="--tier nightly --runner gpu-4xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 6000 --out reports/suites/$SUITE/gpu-4xh100-$SHARD"
+    - make "$SUITE" ARGS="--tier nightly --runner gpu-4xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 24000 --out reports/suites/$SUITE/gpu-4xh100-$SHARD"
   artifacts:
     when: always
     paths: [reports/suites]
@@ -293,11 +296,11 @@ report:
     - if: $CI_PIPELINE_SOURCE == "schedule" && $ENGINEGATE_GPU == "true" && ($CI_MERGE_REQUEST_ID == null || $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID)
       when: always
       variables:
-        ENGINEGATE_EXPECT: '65'
+        ENGINEGATE_EXPECT: '83'
     - if: $CI_PIPELINE_SOURCE == "schedule"
       when: always
       variables:
-        ENGINEGATE_EXPECT: '23'
+        ENGINEGATE_EXPECT: '26'
         ENGINEGATE_GPU_JOBS_OFF: 'ENGINEGATE_GPU is not true in this pipeline. If the variable is protected, merge requests do not get it. Put gpu_jobs: true in suites/ci.yaml.'
   artifacts:
     when: always

@@ -25,6 +25,52 @@ models:
   mini-gpt2: {miniature: gpt2}
   mini-gptj: {miniature: gptj}
   mini-glm: {miniature: glm}
+  mini-qwen3: {miniature: qwen3}
+  mini-qwen3-moe: {miniature: qwen3_moe}
+  mini-qwen3-next: {miniature: qwen3_next}
+  mini-deepseek-v3: {miniature: deepseek_v3}
+  mini-deepseek-v32: {miniature: deepseek_v32}
+  mini-gpt-oss: {miniature: gpt_oss}
+  mini-gemma3: {miniature: gemma3}
+  mini-nemotron-h: {miniature: nemotron_h}
+  mini-lfm2: {miniature: lfm2}
+
+  # Current models, for the nightly tier of the trtllm backend.
+  llama-3.1-8b:
+    source: meta-llama/Llama-3.1-8B-Instruct
+    shape: {family: llama, layers: 32, heads: 32, kv_heads: 8, hidden: 4096, intermediate: 14336, vocab: 128256, positions: 131072,
+            size: 8030261248}
+    lora_targets: [q_proj, k_proj, v_proj]
+  llama-3.3-70b:
+    source: meta-llama/Llama-3.3-70B-Instruct
+    shape: {family: llama, layers: 80, heads: 64, kv_heads: 8, hidden: 8192, intermediate: 28672, vocab: 128256, positions: 131072,
+            size: 70553706496}
+  qwen3-8b:
+    source: Qwen/Qwen3-8B
+    shape: {family: qwen3, layers: 36, heads: 32, kv_heads: 8, hidden: 4096, intermediate: 12288, vocab: 151936, positions: 40960,
+            size: 8190735360}
+    lora_targets: [q_proj, k_proj, v_proj]
+  qwen3-30b-a3b:
+    source: Qwen/Qwen3-30B-A3B
+    shape: {family: qwen3_moe, layers: 48, heads: 32, kv_heads: 4, hidden: 2048, intermediate: 6144, vocab: 151936, positions: 40960,
+            size: 30532122624, experts: 128}
+  deepseek-v3.1:
+    source: deepseek-ai/DeepSeek-V3.1
+    shape: {family: deepseek_v3, layers: 61, heads: 128, kv_heads: 128, hidden: 7168, intermediate: 18432, vocab: 129280, positions: 163840,
+            size: 671026404352, experts: 256, quant: fp8, quant_method: fp8}
+    needs: {min_sm: 90}  # for FP8 in blocks
+  gpt-oss-20b:
+    source: openai/gpt-oss-20b
+    shape: {family: gpt_oss, layers: 24, heads: 64, kv_heads: 8, hidden: 2880, intermediate: 2880, vocab: 201088, positions: 131072,
+            size: 20914757184, experts: 32, quant: mxfp4, quant_method: mxfp4}
+  gemma-3-27b:
+    source: google/gemma-3-27b-it
+    shape: {family: gemma3, layers: 62, heads: 32, kv_heads: 16, hidden: 5376, intermediate: 21504, vocab: 262208, positions: 131072,
+            size: 27009346304, images: true}
+  nemotron-3-nano-30b-a3b:
+    source: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
+    shape: {family: nemotron_h, layers: 52, heads: 32, kv_heads: 2, hidden: 2688, intermediate: 1856, vocab: 131072, positions: 262144,
+            size: 31577937344, experts: 128, recurrent: true}
 
   # The models of TensorRT-LLM's own tests, for the trtllm backend.
   tinyllama:

@@ -7,6 +7,9 @@
 # Not tested: 2 cases in the nightly tier, as no GPU runner fits: it needs 1 GPU of 95 GB, SM 89 or later.
 # Not tested: 1 case in the nightly tier, as no GPU runner fits: it needs 1 GPU of 95 GB, SM 89 or later, SM 99 or earlier.
 # Not tested: 4 cases in the nightly tier, as no GPU runner fits: it needs 1 GPU, SM 100 or later, SM 102 or earlier.
+# Not tested: 1 case in the nightly tier, as no GPU runner fits: it needs 8 GPUs, SM 80 or later.
+# Not tested: 1 case in the nightly tier, as no GPU runner fits: it needs 8 GPUs, SM 80 or later, SM 102 or earlier.
+# Not tested: 2 cases in the nightly tier, as no GPU runner fits: it needs 8 GPUs, SM 90 or later.
 # Not tested: the native suite.
 # Not tested: the perf suite.
 
@@ -282,12 +285,15 @@ jobs:
           - {suite: quantization, shard: 4, shards: 6}
           - {suite: quantization, shard: 5, shards: 6}
           - {suite: quantization, shard: 6, shards: 6}
-          - {suite: single_gpu, shard: 1, shards: 6}
-          - {suite: single_gpu, shard: 2, shards: 6}
-          - {suite: single_gpu, shard: 3, shards: 6}
-          - {suite: single_gpu, shard: 4, shards: 6}
-          - {suite: single_gpu, shard: 5, shards: 6}
-          - {suite: single_gpu, shard: 6, shards: 6}
+          - {suite: single_gpu, shard: 1, shards: 9}
+          - {suite: single_gpu, shard: 2, shards: 9}
+          - {suite: single_gpu, shard: 3, shards: 9}
+          - {suite: single_gpu, shard: 4, shards: 9}
+          - {suite: single_gpu, shard: 5, shards: 9}
+          - {suite: single_gpu, shard: 6, shards: 9}
+          - {suite: single_gpu, shard: 7, shards: 9}
+          - {suite: single_gpu, shard: 8, shards: 9}
+          - {suite: single_gpu, shard: 9, shards: 9}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1
         with:
@@ -328,34 +334,41 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {suite: fp8, shard: 1, shards: 4}
-          - {suite: fp8, shard: 2, shards: 4}
-          - {suite: fp8, shard: 3, shards: 4}
-          - {suite: fp8, shard: 4, shards: 4}
+          - {suite: fp8, shard: 1, shards: 7}
+          - {suite: fp8, shard: 2, shards: 7}
+          - {suite: fp8, shard: 3, shards: 7}
+          - {suite: fp8, shard: 4, shards: 7}
+          - {suite: fp8, shard: 5, shards: 7}
+          - {suite: fp8, shard: 6, shards: 7}
+          - {suite: fp8, shard: 7, shards: 7}
           - {suite: lora, shard: 1, shards: 2}
           - {suite: lora, shard: 2, shards: 2}
           - {suite: quantization, shard: 1, shards: 2}
           - {suite: quantization, shard: 2, shards: 2}
-          - {suite: single_gpu, shard: 1, shards: 20}
-          - {suite: single_gpu, shard: 2, shards: 20}
-          - {suite: single_gpu, shard: 3, shards: 20}
-          - {suite: single_gpu, shard: 4, shards: 20}
-          - {suite: single_gpu, shard: 5, shards: 20}
-          - {suite: single_gpu, shard: 6, shards: 20}
-          - {suite: single_gpu, shard: 7, shards: 20}
-          - {suite: single_gpu, shard: 8, shards: 20}
-          - {suite: single_gpu, shard: 9, shards: 20}
-          - {suite: single_gpu, shard: 10, shards: 20}
-          - {suite: single_gpu, shard: 11, shards: 20}
-          - {suite: single_gpu, shard: 12, shards: 20}
-          - {suite: single_gpu, shard: 13, shards: 20}
-          - {suite: single_gpu, shard: 14, shards: 20}
-          - {suite: single_gpu, shard: 15, shards: 20}
-          - {suite: single_gpu, shard: 16, shards: 20}
-          - {suite: single_gpu, shard: 17, shards: 20}
-          - {suite: single_gpu, shard: 18, shards: 20}
-          - {suite: single_gpu, shard: 19, shards: 20}
-          - {suite: single_gpu, shard: 20, shards: 20}
+          - {suite: single_gpu, shard: 1, shards: 24}
+          - {suite: single_gpu, shard: 2, shards: 24}
+          - {suite: single_gpu, shard: 3, shards: 24}
+          - {suite: single_gpu, shard: 4, shards: 24}
+          - {suite: single_gpu, shard: 5, shards: 24}
+          - {suite: single_gpu, shard: 6, shards: 24}
+          - {suite: single_gpu, shard: 7, shards: 24}
+          - {suite: single_gpu, shard: 8, shards: 24}
+          - {suite: single_gpu, shard: 9, shards: 24}
+          - {suite: single_gpu, shard: 10, shards: 24}
+          - {suite: single_gpu, shard: 11, shards: 24}
+          - {suite: single_gpu, shard: 12, shards: 24}
+          - {suite: single_gpu, shard: 13, shards: 24}
+          - {suite: single_gpu, shard: 14, shards: 24}
+          - {suite: single_gpu, shard: 15, shards: 24}
+          - {suite: single_gpu, shard: 16, shards: 24}
+          - {suite: single_gpu, shard: 17, shards: 24}
+          - {suite: single_gpu, shard: 18, shards: 24}
+          - {suite: single_gpu, shard: 19, shards: 24}
+          - {suite: single_gpu, shard: 20, shards: 24}
+          - {suite: single_gpu, shard: 21, shards: 24}
+          - {suite: single_gpu, shard: 22, shards: 24}
+          - {suite: single_gpu, shard: 23, shards: 24}
+          - {suite: single_gpu, shard: 24, shards: 24}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1
         with:
@@ -388,7 +401,7 @@ jobs:
     needs: [lint, plan]
     if: github.event_name == 'schedule' && vars.ENGINEGATE_GPU == 'true' && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: [self-hosted, gpu-2xh100]
-    timeout-minutes: 240
+    timeout-minutes: 300
     container:
       image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
       options: --gpus all --shm-size 16g --ulimit=memlock=-1 --ulimit=stack=67108864 --user root
@@ -397,18 +410,22 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {suite: multi_gpu, shard: 1, shards: 12}
-          - {suite: multi_gpu, shard: 2, shards: 12}
-          - {suite: multi_gpu, shard: 3, shards: 12}
-          - {suite: multi_gpu, shard: 4, shards: 12}
-          - {suite: multi_gpu, shard: 5, shards: 12}
-          - {suite: multi_gpu, shard: 6, shards: 12}
-          - {suite: multi_gpu, shard: 7, shards: 12}
-          - {suite: multi_gpu, shard: 8, shards: 12}
-          - {suite: multi_gpu, shard: 9, shards: 12}
-          - {suite: multi_gpu, shard: 10, shards: 12}
-          - {suite: multi_gpu, shard: 11, shards: 12}
-          - {suite: multi_gpu, shard: 12, shards: 12}
+          - {suite: multi_gpu, shard: 1, shards: 16}
+          - {suite: multi_gpu, shard: 2, shards: 16}
+          - {suite: multi_gpu, shard: 3, shards: 16}
+          - {suite: multi_gpu, shard: 4, shards: 16}
+          - {suite: multi_gpu, shard: 5, shards: 16}
+          - {suite: multi_gpu, shard: 6, shards: 16}
+          - {suite: multi_gpu, shard: 7, shards: 16}
+          - {suite: multi_gpu, shard: 8, shards: 16}
+          - {suite: multi_gpu, shard: 9, shards: 16}
+          - {suite: multi_gpu, shard: 10, shards: 16}
+          - {suite: multi_gpu, shard: 11, shards: 16}
+          - {suite: multi_gpu, shard: 12, shards: 16}
+          - {suite: multi_gpu, shard: 13, shards: 16}
+          - {suite: multi_gpu, shard: 14, shards: 16}
+          - {suite: multi_gpu, shard: 15, shards: 16}
+          - {suite: multi_gpu, shard: 16, shards: 16}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1
         with:
@@ -417,7 +434,7 @@ jobs:
         run: |-
           git config --global --add safe.directory "$GITHUB_WORKSPACE"
           python3 -m pip install . nox peft rouge-score
-          make "$SUITE" ARGS="--tier nightly --runner gpu-2xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 13200 --out reports/suites/$SUITE/gpu-2xh100-$SHARD"
+          make "$SUITE" ARGS="--tier nightly --runner gpu-2xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 16800 --out reports/suites/$SUITE/gpu-2xh100-$SHARD"
         env:
           ENGINEGATE_CACHE: /var/lib/enginegate/store
           HF_HUB_CACHE: /var/lib/enginegate/hub
@@ -441,7 +458,7 @@ jobs:
     needs: [lint, plan]
     if: github.event_name == 'schedule' && vars.ENGINEGATE_GPU == 'true' && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: [self-hosted, gpu-4xh100]
-    timeout-minutes: 120
+    timeout-minutes: 420
     container:
       image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
       options: --gpus all --shm-size 16g --ulimit=memlock=-1 --ulimit=stack=67108864 --user root
@@ -450,8 +467,12 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {suite: multi_gpu, shard: 1, shards: 2}
-          - {suite: multi_gpu, shard: 2, shards: 2}
+          - {suite: multi_gpu, shard: 1, shards: 6}
+          - {suite: multi_gpu, shard: 2, shards: 6}
+          - {suite: multi_gpu, shard: 3, shards: 6}
+          - {suite: multi_gpu, shard: 4, shards: 6}
+          - {suite: multi_gpu, shard: 5, shards: 6}
+          - {suite: multi_gpu, shard: 6, shards: 6}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1
         with:
@@ -460,7 +481,7 @@ jobs:
         run: |-
           git config --global --add safe.directory "$GITHUB_WORKSPACE"
           python3 -m pip install . nox peft rouge-score
-          make "$SUITE" ARGS="--tier nightly --runner gpu-4xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 6000 --out reports/suites/$SUITE/gpu-4xh100-$SHARD"
+          make "$SUITE" ARGS="--tier nightly --runner gpu-4xh100 --backend trtllm --require gpu --shard $SHARD/$SHARDS --deadline 24000 --out reports/suites/$SUITE/gpu-4xh100-$SHARD"
         env:
           ENGINEGATE_CACHE: /var/lib/enginegate/store
           HF_HUB_CACHE: /var/lib/enginegate/hub
@@ -502,7 +523,7 @@ jobs:
           make report
         if: always()
         env:
-          ENGINEGATE_EXPECT: ${{ vars.ENGINEGATE_GPU == 'true' && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository) && (github.event_name == 'schedule' && '65' || '17') || (github.event_name == 'schedule' && '23' || '5') }}
+          ENGINEGATE_EXPECT: ${{ vars.ENGINEGATE_GPU == 'true' && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository) && (github.event_name == 'schedule' && '83' || '17') || (github.event_name == 'schedule' && '26' || '5') }}
           ENGINEGATE_ANNOTATE: github
           ENGINEGATE_GPU_JOBS_OFF: '${{ !(github.event_name != ''pull_request'' || github.event.pull_request.head.repo.full_name == github.repository) && ''this change comes from a fork, and forks get none.'' || vars.ENGINEGATE_GPU != ''true'' && ''the variable ENGINEGATE_GPU is not true. Put gpu_jobs: true in suites/ci.yaml.'' || '''' }}'
       - if: always()

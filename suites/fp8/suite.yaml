@@ -48,6 +48,11 @@ matrices:
     backends: trtllm
     axes: {dtype: float16, quant: fp8, kv_cache: fp8}
     tier: nightly
+  - models: [llama-3.1-8b, qwen3-8b]
+    backends: trtllm
+    axes: {dtype: bfloat16, quant: fp8, kv_cache: [none, fp8], runtime: [auto, pytorch]}
+    needs: {gpu_memory_gb: 40}
+    tier: nightly
 
 rules:
   - when: {model: phi-3.5-moe}

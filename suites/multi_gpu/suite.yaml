@@ -85,6 +85,27 @@ matrices:
     backends: trtllm
     axes: {dtype: bfloat16, tp: 2, ep: [1, 2]}
     needs: {gpus: 2, gpu_memory_gb: 70}
+  - models: [llama-3.3-70b]
+    backends: trtllm
+    axes: {dtype: bfloat16, runtime: [auto, pytorch], tp: [4, 8]}
+    tier: nightly
+  - models: [qwen3-30b-a3b]
+    backends: trtllm
+    axes: {dtype: bfloat16, runtime: [auto, pytorch], tp: [2, 4], ep: [1, 2, 4]}
+    exclude:
+      - {tp: 2, ep: 4}
+    tier: nightly
+  # No line builds engines of the rest.
+  - models: [gpt-oss-20b, gemma-3-27b, nemotron-3-nano-30b-a3b]
+    backends: trtllm
+    axes: {dtype: bfloat16, runtime: pytorch, tp: 2, ep: [1, 2]}
+    exclude:
+      - {model: gemma-3-27b, ep: 2}
+    tier: nightly
+  - models: [deepseek-v3.1]
+    backends: trtllm
+    axes: {dtype: bfloat16, runtime: pytorch, tp: 8, ep: [1, 8]}
+    tier: nightly
 
 tasks:
   - {kind: summarization, data: cnn_dailymail, tier: nightly, floor: 21.2, models: [phi-2, phi-3-mini-4k, phi-3-mini-128k, phi-3-small-8k, phi-3-small-128k]}
@@ -92,6 +113,9 @@ tasks:
   - {kind: summarization, data: cnn_dailymail, tier: nightly, floor: 19, models: [skywork-13b-base, skywork-13b-math]}
 
 rules:
+  # TensorRT-LLM reuses no recurrent state unless it is set up to keep snapshots.
+  - when: {model: nemotron-3-nano-30b-a3b}
+    set: {block_reuse: false}
   # Each rank's half of the weights is 42 GB.
   - when: {model: phi-3.5-moe}
     needs: {gpu_memory_gb: 70}

@@ -26,6 +26,16 @@ matrices:
       dtype: [float32, float16, bfloat16]
       attention: [fused, eager]
       beams: [1, 2, 4]
+  - models: [mini-qwen3, mini-gemma3]
+    backends: *small
+    axes: &current
+      dtype: [float32, bfloat16]
+      beams: [1, 4]
+      prefill_chunk: [0, 64]
+  # The tensorrt backend exports neither these experts nor a recurrent state.
+  - models: [mini-qwen3-moe, mini-qwen3-next, mini-deepseek-v3, mini-deepseek-v32, mini-gpt-oss, mini-nemotron-h, mini-lfm2]
+    backends: torch
+    axes: *current
   # In half precision Pythia's own noise would hide any defect, so the gate could only say inconclusive.
   - models: [pythia-14m, pythia-70m]
     backends: *small
@@ -60,8 +70,22 @@ matrices:
     axes: {dtype: float16}
     needs: {gpu_memory_gb: 40}
     tier: nightly
+  - models: [llama-3.1-8b, qwen3-8b]
+    backends: trtllm
+    axes: {dtype: bfloat16, runtime: [auto, pytorch], prefill_chunk: [0, 256]}
+    needs: {gpu_memory_gb: 40}
+    tier: nightly
+  # No line builds engines of these.
+  - models: [gpt-oss-20b, gemma-3-27b, nemotron-3-nano-30b-a3b]
+    backends: trtllm
+    axes: {dtype: bfloat16, runtime: pytorch}
+    needs: {gpu_memory_gb: 80}
+    tier: nightly
 
 rules:
+  # TensorRT-LLM reuses no recurrent state unless it is set up to keep snapshots.
+  - when: {model: nemotron-3-nano-30b-a3b}
+    set: {block_reuse: false}
   # GPT-J has only the eager kernel.
   - when: {model: mini-gptj}
     set: {attention: eager}

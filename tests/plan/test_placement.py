@@ -8,6 +8,7 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 LLAMA_70B = Shape(family="llama", layers=80, heads=64, kv_heads=8, hidden=8192, intermediate=28672, vocab=128256)
+SMALL = LLAMA_70B.model_copy(update={"size": 10**9})
 
 
 def machine(count, sm=90, memory=85):
@@ -16,7 +17,7 @@ def machine(count, sm=90, memory=85):
 
 def case(needs=None, **settings):
     fields = {"id": "case", "suite": "suite", "model_name": "model", "model": Model(source="org/model")}
-    return Case(**fields, shape=LLAMA_70B, settings=Settings(**settings), needs=needs or Needs())
+    return Case(**fields, shape=SMALL, settings=Settings(**settings), needs=needs or Needs())
 
 
 def test_fp8_on_ada_needs_cuda_12_4():

@@ -145,7 +145,7 @@ def test_nothing_is_written_when_anything_is_in_the_way(init, model, name):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"quantization_config": {"bits": 4}}, "already quantized"), ({"hidden_size": None}, "causal language model")],
+    [({"quantization_config": {"quant_method": "hqq"}}, "hqq"), ({"hidden_size": None}, "causal language model")],
 )
 def test_a_model_that_cannot_be_checked_writes_nothing(init, model, changes, message):
     done = init(model(**changes))

@@ -1,5 +1,3 @@
-import types
-
 import pytest
 
 from enginegate.artifacts.miniatures import miniature_config
@@ -8,12 +6,15 @@ from enginegate.backends.tensorrt import spec
 from enginegate.backends.tensorrt.layout import MANIFEST, PLAN, EngineManifest
 from enginegate.errors import InputError, SetupError
 from enginegate.harness.session import Session
-from enginegate.plan.machine import NO_NEEDS, Gpu, Machine
+from enginegate.plan.case import Case
+from enginegate.plan.machine import Gpu, Machine
+from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 BACKEND = choose_backend("tensorrt")
-CASE = types.SimpleNamespace(needs=NO_NEEDS, settings=Settings())
+SHAPE = Shape.from_config(miniature_config("llama"))
+CASE = Case(id="", suite="", model_name="", model=Model(miniature="llama"), shape=SHAPE, settings=Settings())
 H100, L40 = Gpu("GPU-0", "H100", 80, 90), Gpu("GPU-1", "L40", 48, 89)
 
 
@@ -77,6 +78,10 @@ def test_experts_that_cannot_be_exported_are_left_out():
     mixtral = Shape.from_config(miniature_config("mixtral"))
     assert BACKEND.unsupported(mixtral, Settings()) is None
     assert "routing" in BACKEND.unsupported(mixtral.model_copy(update={"family": "qwen2_moe"}), Settings())
+
+
+def test_recurrent_layers_are_left_out():
+    assert "recurrent state" in BACKEND.unsupported(Shape.from_config(miniature_config("lfm2")), Settings())
 
 
 def test_a_built_engine_settles_the_settings_unless_it_is_damaged(tmp_path):

@@ -96,8 +96,11 @@ def test_1_3_leaves_out_what_it_dropped_and_says_why():
     reasons = {case.id: case.reason for case in planned.left_out}
     assert reasons["single_gpu-gpt2-float16"] == "TensorRT-LLM 1.3 does not support the gpt2 family"
     assert "no INT8 kernels" in reasons["quantization-tinyllama-float16-int8_sq"]
-    assert {case.shape.family for case in planned.cases} == {"llama", "mixtral", "phi3"}
-    assert {case.id for case in planned.cases} < {case.id for case in plan("1.2").cases}
+    assert {case.shape.family for case in planned.cases} == {
+        *("llama", "mixtral", "phi3", "qwen3", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma3", "nemotron_h")
+    }
+    on_both = {case.id for case in planned.cases if case.shape.family != "nemotron_h"}
+    assert on_both < {case.id for case in plan("1.2").cases}
     assert [case.id for case in plan("1.3", "smoke").cases] == [case.id for case in plan("1.2", "smoke").cases]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from enginegate.artifacts.formats import shipped_formats
+from enginegate.artifacts.formats import find_format
 from enginegate.artifacts.model_files import read_json, tensor_header
 from enginegate.errors import InputError
 from enginegate.plan.settings import DTYPE_BYTES
@@ -22,23 +22,24 @@ _BESIDE_A_WEIGHT = re.compile(
     r"(scale(s|_inv|_2)?|zero_point|qzeros|g_idx|weight_shape|amax|absmax|quant_map|quant_state\..*)$"
 )
 """The ends of the names of tensors that only say how to read a quantized weight."""
-_USUAL_PACKED_BITS = 4
 
 
 def read_shape(folder: Path) -> Shape:
     """The shape of the model in a folder, which may lack its weights."""
-    quant, kv_cache = shipped_formats(folder)
     config = read_json(folder / "config.json")
-    shape = Shape.from_config(config).model_copy(update={"quant": quant, "kv_cache": kv_cache})
-    if gguf_files := [file for file in folder.glob("*.gguf") if file.is_file()]:
-        stored_bytes = sum(file.stat().st_size for file in gguf_files)
-        return shape.model_copy(update={"stored_bytes": stored_bytes if quant else 0})
+    shape = Shape.from_config(config)
+    if found := find_format(folder):
+        method = "compressed-tensors" if found.reader == "compressed" else found.reader
+        shape = shape.model_copy(update={"quant": found.quant, "kv_cache": found.kv_cache, "quant_method": method})
+    if gguf_files := [file for file in folder.glob("*.gguf") if file.is_file() and shape.quant == "gguf"]:
+        return shape.model_copy(update={"stored_bytes": sum(file.stat().st_size for file in gguf_files)})
     if headers := _local_headers(folder) or _hub_headers(folder):
-        return _counted(shape, config, headers)
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # whatever loads the weights reports a bad header
+            return _counted(shape, headers)
     return shape.model_copy(update={"size": _size_in_index(folder, shape, config) or shape.size})
 
 
-def _counted(shape: Shape, config: Mapping[str, Any], headers: Headers) -> Shape:
+def _counted(shape: Shape, headers: Headers) -> Shape:
     """The shape with the size of these tensors."""
     size = 0
     stored_bytes = 0
@@ -50,7 +51,7 @@ def _counted(shape: Shape, config: Mapping[str, Any], headers: Headers) -> Shape
         if not shape.quant:
             size += math.prod(tensor["shape"])
         elif not _BESIDE_A_WEIGHT.search(name):
-            size += math.prod(tensor["shape"]) * _values_per_element(tensor["dtype"], config)
+            size += math.prod(tensor["shape"]) * _values_per_element(tensor["dtype"], shape)
     return shape.model_copy(update={"size": size, "stored_bytes": stored_bytes if shape.quant else 0})
 
 
@@ -65,17 +66,13 @@ def _is_buffer(name: str, tensor: Mapping[str, Any]) -> bool:
     return name.endswith("inv_freq") or (name.endswith(".bias") and len(tensor["shape"]) == 4)
 
 
-def _values_per_element(dtype: str, config: Mapping[str, Any]) -> int:
+def _values_per_element(dtype: str, shape: Shape) -> int:
     """How many weights one element of a quantized checkpoint's tensor holds."""
     if dtype == "U8":
-        return 8 // _USUAL_PACKED_BITS
-    if dtype != "I32":
-        return 1
-    # AWQ and GPTQ give `bits`, and compressed-tensors gives `num_bits` for each group of layers.
-    quantization = config.get("quantization_config") or {}
-    groups = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
-    widths = [quantization.get("bits"), *(group.get("num_bits") for group in groups)]
-    return 32 // int(min(filter(None, widths), default=_USUAL_PACKED_BITS))
+        return 2
+    if dtype == "I32":
+        return 4 if shape.quant in ("int8_wo", "int8_sq") else 8
+    return 1
 
 
 def _local_headers(folder: Path) -> Headers:

@@ -8,7 +8,7 @@ from enginegate.errors import ExitCode
 from enginegate.report.text import plural
 from enginegate.tools.init.fitting import Fitting
 from enginegate.tools.init.options import InitOptions
-from enginegate.tools.init.readme import TRTLLM_VARIABLE
+from enginegate.tools.init.readme import trtllm_variable
 from enginegate.tools.init.repository import installed_origin, is_local, named_origin, write_repository
 
 
@@ -25,6 +25,6 @@ def main(arguments: Namespace) -> ExitCode:
     print(f"enginegate comes from {origin}")
     if is_local(origin):
         print("Only this machine has that. Before CI runs, put a git URL in requirements.txt.")
-    variable = f"{TRTLLM_VARIABLE} " if options.backend == "trtllm" else ""
+    variable = f"{trtllm_variable(fitting)} " if options.backend == "trtllm" else ""
     print(f"Next: {variable}make -C {shlex.quote(str(root))} smoke")
     return ExitCode.PASSED

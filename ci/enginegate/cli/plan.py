@@ -65,10 +65,16 @@ def _as_json(row: dict[str, Any]) -> str:
 def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
     width = max((len(row["id"]) for row in rows), default=0)
     for row in rows:
-        where = f"skipped here: {row['skip']}" if row["skip"] else row["device"]
+        where = f"skipped here: {row['skip']}" if row["skip"] else row["device"] + _chosen(row)
         yield f"{row['id']:{width}}  {where}"
         for command in row.get("commands", ()):
             yield f"    {command}"
+
+
+def _chosen(row: dict[str, Any]) -> str:
+    """What the planner chose for each axis that the case's id leaves at `auto`."""
+    axes = [axis for axis in ("tp", "ep") if f"-{axis}_auto" in row["id"]]
+    return "".join(f", {axis.upper()} {row['settings'][axis]}" for axis in axes if "settings" in row)
 
 
 def _row(case: Case, backend: BackendSpec, machine: Machine, with_commands: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ _PATTERN_KINDS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E
 """The letters of Nemotron-H's `hybrid_override_pattern`."""
 _RECURRENT = ("linear_attention", "mamba", "recurrent")
 _GATED_ACTIVATION = re.compile(r"silu|swish|glu")
-_GATED_FAMILY = re.compile(r"gemma|bitnet|zamba")
+_GATED_FAMILY = re.compile(r"gemma|bitnet|zamba|modernbert")
 """Their MLPs have a gate, although their activation is not one of the usual ones for that."""
 
 
@@ -26,6 +26,7 @@ class Layers:
         self.heads = config.number("decoder_attention_heads", "num_attention_heads", "n_head", "n_heads")
         self.kinds = self._kinds()
         """How each layer mixes tokens, in transformers' words."""
+        self.recurrent = any(kind in (*_RECURRENT, "conv") or kind.startswith("hybrid") for kind in self.kinds)
         self.kv_heads = self._kv_heads()
         self.intermediate = self._intermediate()
         self._experts = self._declared_experts()
@@ -35,18 +36,25 @@ class Layers:
     def weights(self) -> int:
         """The number of weights of the text model."""
         config = self._config
-        in_layers = sum(self._mixer(kind) + self._mlp(index) for index, kind in enumerate(self.kinds))
+        if config.model_type.startswith("zamba"):  # every layer is Mamba's, and a few also use one shared block
+            in_layers = len(self.kinds) * self._mamba() + 2 * self._attention() + self._mlp(0)
+        else:
+            in_layers = sum(self._mixer(kind) + self._mlp(index) for index, kind in enumerate(self.kinds))
         embeddings = self.vocab * self.hidden * (1 if config.get("tie_word_embeddings") else 2)
+        if not config.get("rotary_dim"):  # GPT-2 and its kin learn a vector for each position
+            embeddings += config.number("n_positions") * self.hidden
         per_layer_width = config.number("hidden_size_per_layer_input") * len(self.kinds)
         return in_layers + embeddings + config.number("vocab_size_per_layer_input") * per_layer_width
 
     def _kinds(self) -> list[str]:
         config = self._config
         pattern = config.get("hybrid_override_pattern")
-        listed = config.get("layer_types", "layers_block_type")
-        if isinstance(pattern, str) and not listed:
-            listed = [_PATTERN_KINDS.get(letter, "mlp") for letter in pattern]
-        names = ("decoder_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        listed = config.get("layer_types", "layers_block_type", "block_types")
+        if isinstance(pattern, str) and pattern and not listed:
+            return [_PATTERN_KINDS.get(letter, "mlp") for letter in pattern]
+        names = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        if own := config.number("decoder_layers", "num_decoder_layers"):  # in BART, the common name is the encoder's
+            return ["cross_attention"] * own
         if not isinstance(listed, list) or not listed:
             return [self._implied_kind(index) for index in range(config.required(*names))]
         count = config.number(*names, default=len(listed))
@@ -61,8 +69,10 @@ class Layers:
             attends = (index + 1) % config.number("full_attention_interval", default=4) == 0
         elif isinstance(indices := config.get("attn_layer_indices", "full_attn_idxs"), list):
             attends = index in indices
+        elif config.number("mamba_d_ssm"):  # Falcon-H1 has both in every layer
+            return "hybrid"
         else:
-            attends = self.heads > 0
+            attends = self.heads > 0 and not config.number("mamba_d_state")
         return "full_attention" if attends else "linear_attention"
 
     def _kv_heads(self) -> int:
@@ -76,7 +86,11 @@ class Layers:
 
     def _intermediate(self) -> int:
         names = ("intermediate_size", "n_inner", "ffn_hidden_size", "decoder_ffn_dim", "ffn_dim", "d_inner", "dff")
-        return self._config.number(*names, "dim_ff", "moe_intermediate_size", default=4 * self.hidden)
+        width = self._config.number("block_ff_dim", *names, "dim_ff", "moe_intermediate_size", default=4 * self.hidden)
+        if self._config.get("block_auto_adjust_ff_dim"):  # LFM2 states the width that an MLP with no gate would have
+            multiple = self._config.number("block_multiple_of", default=1)
+            return multiple * math.ceil(2 * width // 3 / multiple)
+        return width
 
     def _declared_experts(self) -> int:
         config = self._config
@@ -111,6 +125,8 @@ class Layers:
     def _mixer(self, kind: str) -> int:
         if kind in ("mlp", "moe"):
             return 0
+        if kind == "cross_attention":  # it attends to an encoder too
+            return 2 * self._attention()
         if kind == "conv":
             return 4 * self.hidden**2
         if kind in _RECURRENT:
@@ -123,9 +139,10 @@ class Layers:
             return 4 * self.hidden**2
         if config.number("kv_lora_rank"):
             return self._latent_attention()
-        head = config.number("head_dim", "kv_channels", default=self.hidden // self.heads)
+        head = config.number("head_dim", "attention_head_dim", "kv_channels", default=self.hidden // self.heads)
         value_head = config.number("v_head_dim", default=head)
-        return self.hidden * (head + value_head) * (self.heads + self.kv_heads)
+        gate = self.heads * head if config.get("linear_num_value_heads") else 0  # as in Qwen3-Next and its successors
+        return self.hidden * ((head + value_head) * (self.heads + self.kv_heads) + gate)
 
     def _latent_attention(self) -> int:
         number = self._config.number
@@ -137,7 +154,8 @@ class Layers:
         queries = query_rank * (self.hidden + query_width) if query_rank else self.hidden * query_width
         rank = number("kv_lora_rank")
         keys_and_values = self.hidden * (rank + rotary) + rank * self.heads * (plain + value)
-        return queries + keys_and_values + self.heads * value * self.hidden
+        index_width = number("index_n_heads") * number("index_head_dim")  # sparse attention's, to choose its tokens
+        return queries + query_rank * index_width + keys_and_values + self.heads * value * self.hidden
 
     def _linear_attention(self) -> int:
         """Queries and keys, then values, a gate and the output. 0 in a model that has no such layer."""
@@ -163,7 +181,8 @@ class Layers:
     def _mlp(self, index: int) -> int:
         config = self._config
         if self._is_sparse(index):
-            return self._mixture()
+            beside = config.get("enable_moe_block")  # Gemma 4 keeps the dense MLP beside its experts
+            return self._mixture() + (self._matrices() * self.hidden * self.intermediate if beside else 0)
         is_pure_mamba = not self.heads and self._mamba() > 0
         if is_pure_mamba or (self._has_one_block() and self.kinds[index] != "mlp"):
             return 0
@@ -191,6 +210,8 @@ class Layers:
         activation = config.get(
             "mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function", "activation"
         )
-        if activation is None or _GATED_FAMILY.search(config.model_type):
+        if _GATED_FAMILY.search(config.model_type):
             return 3
+        if activation is None:  # gates came into use before grouped keys did
+            return 3 if config.get("num_key_value_heads", "multi_query_group_num", "kv_n_heads") else 2
         return 3 if _GATED_ACTIVATION.search(str(activation)) else 2

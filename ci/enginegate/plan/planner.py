@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from enginegate.errors import InputError, unknown
 from enginegate.plan.case import Case, LeftOut
+from enginegate.plan.layouts import NO_TP_FITS, chosen_layout
 from enginegate.plan.listing import is_native, only_when_named, suite_names
 from enginegate.plan.machine import NO_NEEDS, Machine, Needs
-from enginegate.plan.placement import smallest_tp
 from enginegate.plan.reach import check_reach
 from enginegate.plan.schema import Model, Tier
 from enginegate.plan.settings import Settings
@@ -150,7 +150,7 @@ class Planner:
     def possible_id(self, suite: Suite, cell: Cell) -> str | None:
         """The id of a cell's case, unless it is impossible on every machine."""
         case, impossible = self._case(suite, cell, NO_NEEDS)
-        return None if impossible and cell["tp"] != AUTO else case.id
+        return case.id if impossible in (None, NO_TP_FITS) else None
 
     def _shape(self, name: str) -> Shape:
         if name not in self._shapes:
@@ -179,9 +179,9 @@ class Planner:
 
         for index, cell, needs in suite.smoke(self._backend):
             case, impossible = self._case(suite, cell, needs)
-            if impossible:
+            if impossible not in (None, NO_TP_FITS):  # which is the machine's doing, and no mistake in the file
                 raise suite.file.error(("smoke", index), f"{case.id} is impossible: {impossible}.")
-            if admitted(case, None):
+            if admitted(case, impossible):
                 keep(case)
         for matrix in suite.matrices(self._tier, self._backend):
             legal: dict[tuple[object, ...], Case] = {}
@@ -215,17 +215,11 @@ class Planner:
         name = values.pop("model")
         model = self._models[name]
         shape = self._shape(name)
-        automatic = values["tp"] == AUTO
-        if automatic:
-            values["tp"] = 1
-        settings = shape.adopted(_PLAIN.model_copy(update=values))
-        case_id = f"{suite.name}-{name}-{settings.label()}"
-        impossible = None
-        if automatic:
-            case_id += "-tp_auto"
-            tp = smallest_tp(shape, settings, self._machine)
-            settings = settings.replace(tp=tp or 1)
-            impossible = None if tp else "no legal TP makes the weights fit this machine's GPUs"
+        automatic = [axis for axis in ("tp", "ep") if values[axis] == AUTO]
+        # An id must not depend on the machine, so it says `auto` in place of what was chosen.
+        named = shape.adopted(_PLAIN.model_copy(update=values | ({"tp": 1} if "tp" in automatic else {})))
+        case_id = f"{suite.name}-{name}-{named.label()}" + ("-tp_auto" if "tp" in automatic else "")
+        settings = named.model_copy(update={"ep": 1}) if "ep" in automatic else named
         case = Case(
             id=case_id,
             suite=suite.name,
@@ -242,7 +236,9 @@ class Planner:
             server=suite.spec.server,
             tasks=suite.tasks(name, self._tier),
         )
-        return case, impossible or shape.impossible(settings)
+        if automatic:
+            return chosen_layout(case, automatic, self._machine, self._refusal)
+        return case, shape.impossible(settings)
 
 
 def cover_pairs(rows: Sequence[Sequence[Hashable]]) -> list[int]:

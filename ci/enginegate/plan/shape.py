@@ -29,6 +29,10 @@ class Shape(Record):
     kv_cache: KvCache | None = None
     """The format of the KV cache, if the checkpoint names one."""
 
+    quant_method: Keyword | None = None
+    """Whose layout a quantized checkpoint has, such as `modelopt`, `compressed-tensors` or `gptq`."""
+    recurrent: bool = False
+    """Whether some layers keep a state in place of keys and values: Mamba, convolution or linear attention."""
     images: bool = False
     """Whether the model also has parts for images, sound or video, which no check uses."""
     size: Count = 0
@@ -51,6 +55,7 @@ class Shape(Record):
             vocab=layers.vocab,
             experts=layers.experts,
             positions=text.number("max_position_embeddings", "n_positions", "seq_length", "max_seq_len"),
+            recurrent=layers.recurrent,
             images=text.images,
             size=layers.weights(),
         )
@@ -78,13 +83,16 @@ class Shape(Record):
         """The settings, with the checkpoint's own formats where they name none."""
         if not self.quantized:
             return settings
-        return settings.replace(quant=settings.quant or self.quant, kv_cache=settings.kv_cache or self.kv_cache)
+        return settings.model_copy(
+            update={"quant": settings.quant or self.quant, "kv_cache": settings.kv_cache or self.kv_cache}
+        )
 
     def impossible(self, settings: Settings) -> str | None:
         """Why no backend could build this model with these settings."""
-        return self._impossible_format(settings) or self._impossible_layout(settings)
+        return self.impossible_format(settings) or self.impossible_layout(settings)
 
-    def _impossible_format(self, settings: Settings) -> str | None:
+    def impossible_format(self, settings: Settings) -> str | None:
+        """Why the checkpoint cannot give weights or a KV cache in the formats of these settings."""
         quant = settings.quant
         kv_cache = settings.kv_cache
         if self.quantized and quant not in (None, self.quant):
@@ -98,7 +106,8 @@ class Shape(Record):
             return "an nvfp4 KV cache needs a checkpoint that comes with one"
         return None
 
-    def _impossible_layout(self, settings: Settings) -> str | None:
+    def impossible_layout(self, settings: Settings) -> str | None:
+        """Why the model cannot be split as these settings ask."""
         tp = settings.tp
         ep = settings.ep
         if self.heads % tp:

@@ -22,7 +22,7 @@ from enginegate.backends.tensorrt.library import load_tensorrt
 from enginegate.backends.tensorrt.runtime import TensorrtRuntime
 from enginegate.contract import Job
 from enginegate.errors import SetupError
-from enginegate.modeling.loading import load_config, require_device
+from enginegate.modeling.loading import context_length, load_config, require_device
 
 
 class TensorrtBackend(Backend):
@@ -57,7 +57,7 @@ def _compile(graph: Path, job: Job, out: Path) -> None:
     longest = job.settings.max_seq_len
     manifest = EngineManifest(
         **{axis: getattr(job.settings, axis) for axis in ENGINE_AXES},
-        max_length=min(longest, getattr(load_config(graph), "max_position_embeddings", longest)),
+        max_length=min(longest, context_length(load_config(graph)) or longest),
         cache=cache,
         library=trt.name,
     )

@@ -83,10 +83,12 @@ class TensorrtSpec(BackendSpec):
     def unsupported(self, shape: Shape, settings: Settings) -> str | None:
         if settings.ranks > 1:
             return "the tensorrt backend builds one engine for one GPU, with no TP or PP"
-        if settings.quantized:
+        if settings.quantized or shape.quantized:
             return "the tensorrt backend exports no quantize and dequantize nodes"
         if settings.lora:
             return _NO_ADAPTERS
+        if shape.recurrent:
+            return f"the tensorrt backend's graph has no inputs for the recurrent state of {shape.family} layers"
         if shape.experts and shape.family not in _EXPORTED_EXPERTS:
             return f"the tensorrt backend cannot export the routing of {shape.family} experts"
         return None

@@ -18,6 +18,11 @@ from enginegate.plan.settings import WEIGHT_BITS
 RANKS_FILE = "enginegate-ranks.json"
 """Beside an engine that we built: what each rank's checkpoint held."""
 _QUANTS = {
+    "W4A16_MXFP4": "mxfp4",
+    "W4A8_MXFP4": "mxfp4",
+    "W4A16_NVFP4": "nvfp4_wo",
+    "MIXED_PRECISION": "mixed",
+    "MXFP8": "fp8",
     "W8A8_SQ": "int8_sq",
     "W8A16": "int8_wo",
     "W4A16": "int4_awq",
@@ -26,7 +31,7 @@ _QUANTS = {
     "FP8": "fp8",
     "NO_QUANT": None,
 }
-"""By how the name of TensorRT-LLM's algorithm starts."""
+"""By how the name of TensorRT-LLM's algorithm starts. The first that matches counts."""
 _UNQUANTIZED_BITS = 16
 """The backend builds only float16 and bfloat16."""
 _FEWEST_STORED_BITS = 8

@@ -11,8 +11,17 @@ from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
 # Families that are known not to load. Any other is tried, and TensorRT-LLM says if it has no such architecture.
-_NO_ENGINE = ("glm", "gpt_neox")
-_NO_PYTORCH = (*_NO_ENGINE, "chatglm", "gpt2", "gptj", "phi", "phi3small", "phimoe", "skywork")
+_NOWHERE = ("glm", "gpt_neox")
+_ONLY_PYTORCH = ("deepseek_v3", "deepseek_v32", "glm4_moe", "gpt_oss", "kimi_k2", "nemotron_h", "qwen3_next")
+_NO_PYTORCH = (*_NOWHERE, "chatglm", "gpt2", "gptj", "phi", "phi3small", "phimoe", "skywork")
+_NEWER_THAN_1_2 = ("nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+"""The transformers that the 1.2 line pins has no class for these, so there would be no reference."""
+_UNREAD_METHODS = ("awq", "gptq", "gguf")
+_COMPRESSED_TENSORS = ("fp8", "nvfp4", "mxfp4", "mixed")
+"""The classes of compressed-tensors checkpoints that TensorRT-LLM reads."""
+_SHIPPED_FOR_ENGINES = ("fp8", "nvfp4", "int4_awq", "w4a8_awq")
+"""The classes of ModelOpt's checkpoints from which the LLM API builds an engine."""
+_USE_PYTORCH = "Set `runtime: pytorch`"
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 _PLAIN_HEADS = ("llama", "mixtral", "phi", "phi3", "gpt2", "gptj")
 _BUILD_SETTINGS = ("gemm_plugin", "attention_plugin", "context_fmha", "build_workers")
@@ -43,6 +52,10 @@ LACKS: Mapping[LlmRuntime, Mapping[Ability, str]] = {
 
 def unsupported(line: Line, shape: Shape, settings: Settings) -> str | None:
     """Why this line cannot run such an engine, if it cannot."""
+    if line == "1.2" and shape.family in _NEWER_THAN_1_2:
+        return f"TensorRT-LLM 1.2 needs a transformers that lacks the {shape.family} family, so there is no reference"
+    if shape.quantized and (reason := _unread(line, shape)):
+        return reason
     if runtime_of(line, settings) == "pytorch":
         reason = _on_pytorch(line, shape, settings)
     else:
@@ -65,6 +78,26 @@ def unsupported(line: Line, shape: Shape, settings: Settings) -> str | None:
     return None
 
 
+def prefers_pytorch(shape: Shape) -> bool:
+    """Whether the 1.2 line should run this model on its PyTorch runtime, as trtllm-serve would, and build no engine."""
+    return shape.quantized or shape.images or shape.family in _ONLY_PYTORCH
+
+
+def _unread(line: Line, shape: Shape) -> str | None:
+    """Why no runtime of this line takes a checkpoint that is already quantized, if none does."""
+    if not shape.quant:
+        return "TensorRT-LLM refuses a checkpoint in which only the KV cache is quantized"
+    if shape.quant == "gguf" or shape.quant_method in _UNREAD_METHODS:
+        return f"TensorRT-LLM does not load {shape.quant_method or shape.quant} checkpoints"
+    if shape.quant_method == "compressed-tensors" and shape.quant not in _COMPRESSED_TENSORS:
+        return f"TensorRT-LLM does not load compressed-tensors checkpoints in {shape.quant}"
+    if shape.quant == "fp8_wo":
+        return "TensorRT-LLM has no kernels for FP8 weights whose activations are not quantized"
+    if shape.quant == "nvfp4_wo" and line == "1.2":
+        return "TensorRT-LLM 1.2 has no kernels for NVFP4 weights whose activations are not quantized"
+    return None
+
+
 def _on_pytorch(line: Line, shape: Shape, settings: Settings) -> str | None:
     where = "TensorRT-LLM's PyTorch runtime" if line == "1.2" else f"TensorRT-LLM {line}"
     if shape.family in _NO_PYTORCH:
@@ -77,8 +110,12 @@ def _on_pytorch(line: Line, shape: Shape, settings: Settings) -> str | None:
 
 
 def _on_engine(line: Line, shape: Shape, settings: Settings) -> str | None:
-    if shape.family in _NO_ENGINE:
+    if shape.family in _NOWHERE:
         return f"TensorRT-LLM {line} has no converter for the {shape.family} family"
+    if shape.family in _ONLY_PYTORCH or shape.images:
+        return f"TensorRT-LLM {line} builds no engine of the {shape.family} family. {_USE_PYTORCH}"
+    if shape.quantized and (reason := _shipped_on_engine(line, shape, settings)):
+        return reason
     if settings.context_fmha != "off" and not settings.attention_plugin:
         return "context FMHA needs the attention plugin"
     if not settings.attention_plugin and (settings.lora or settings.kv_cache):
@@ -92,8 +129,24 @@ def _on_engine(line: Line, shape: Shape, settings: Settings) -> str | None:
     return None
 
 
+def _shipped_on_engine(line: Line, shape: Shape, settings: Settings) -> str | None:
+    """The LLM API builds such an engine itself, as the checkpoint says and with its own choice of plugins."""
+    if shape.quant_method not in (None, "modelopt") or shape.quant not in _SHIPPED_FOR_ENGINES:
+        return f"TensorRT-LLM {line} builds no engine from such a checkpoint in {shape.quant}. {_USE_PYTORCH}"
+    if settings.kv_cache != shape.kv_cache or settings.kv_cache == "nvfp4":
+        return f"an engine gets no {settings.kv_cache} KV cache from this checkpoint. {_USE_PYTORCH}"
+    if axes := settings.changed(*_BUILD_SETTINGS):
+        return f"the LLM API builds the engine of a quantized checkpoint itself, and takes no {', '.join(axes)}"
+    return None
+
+
 def needs(runtime: LlmRuntime, settings: Settings) -> Needs:
     """The generations of GPU for which a runtime has the kernels that these settings need."""
+    if settings.quant == "mxfp4":
+        # Blackwell's kernels round the activations too, which no checkpoint says, so the reference would not.
+        return Needs(min_sm=90, max_sm=99)
+    if settings.kv_cache == "nvfp4":
+        return Needs(min_sm=100)
     if runtime == "pytorch":
         return Needs(min_sm=80, max_sm=119 if settings.quant in ("int4_awq", "w4a8_awq") else None)
     has_integers = settings.quant in ("int8_wo", "int8_sq", "int4_awq", "w4a8_awq")

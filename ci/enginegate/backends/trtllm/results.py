@@ -52,7 +52,7 @@ class Reader:
         config = loading.load_config(model)
         self.tokenizer = loading.load_tokenizer(model)
         self.end_tokens = loading.end_tokens(model, config)
-        self.vocab: int = config.vocab_size
+        self.vocab: int = config.get_text_config().vocab_size
 
     def completion(
         self, request: Request, prompt: Tokens, beams: Sequence[RawBeam], context: Any, end: int, reused: int = 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
+from enginegate.artifacts.dimensions import read_shape
 from enginegate.artifacts.model_files import read_json
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.backends.torch.spec import TORCH, checkpoint_stage
@@ -32,7 +33,8 @@ _HONOURED = frozenset(
     }
 )
 _NGC_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
-_NGC_RELEASES = {"1.2": "1.2.1", "1.3": "1.3.0", "1.4": "1.4.0rc1"}
+RELEASES = {"1.2": "1.2.1", "1.3": "1.3.0", "1.4": "1.4.0rc1"}
+"""The release that stands for each line."""
 _CHECKPOINT_AXES = ("dtype", "quant", "kv_cache", "tp", "pp", "ep", "embedding")
 
 
@@ -62,7 +64,7 @@ class TrtllmSpec(BackendSpec):
             )
 
     def image(self) -> str:
-        return f"{_NGC_IMAGE}:{_NGC_RELEASES[self.line]}"
+        return f"{_NGC_IMAGE}:{RELEASES[self.line]}"
 
     def benchmark(self, settings: Settings) -> str:
         if runtime_of(self.line, settings) == "runner":
@@ -93,6 +95,8 @@ class TrtllmSpec(BackendSpec):
 
     def stages(self, job: Job) -> Sequence[Stage]:
         settings = job.settings
+        if job.shape.quantized:
+            return []  # the LLM API is given the checkpoint as it is
         if runtime_of(self.line, settings) == "pytorch":
             # An FP8 cache alone is a switch at load time, with scales of 1.
             return [checkpoint_stage(settings)] if settings.quant else []
@@ -130,7 +134,7 @@ class TrtllmSpec(BackendSpec):
         engine = Path("ENGINE")
         wrapper = self.driver(job) or ()
         launch = ["mpirun", "-n", str(settings.ranks), *wrapper, "python", "-m", "enginegate.launch.rank"]
-        if runtime == "pytorch":
+        if runtime == "pytorch" or job.shape.quantized:
             model = checkpoint if self.stages(job) else job.source
             return [launch, loading.llm_call(model, job.source, job, self.line, built=False)[0]]
         steps: list[Call | list[str]] = []
@@ -146,14 +150,17 @@ class TrtllmSpec(BackendSpec):
         return [*steps, loading.llm_call(engine, job.source, job, self.line, built=True)[0]]
 
     def commands(self, job: Job) -> Sequence[str]:
-        exports = runtime_of(self.line, job.settings) == "pytorch" and job.settings.quant
+        exports = runtime_of(self.line, job.settings) == "pytorch" and self.stages(job)
         lines = [repr(step) if isinstance(step, Call) else shlex.join(step) for step in self.steps(job)]
         if exports:
             return [TORCH.commands(job)[0], *lines]
         return lines
 
     def defaults(self, model: Path) -> dict[str, Any]:
-        return {"dtype": "bfloat16" if dtype_in(read_json(model / "config.json")) == "bfloat16" else "float16"}
+        defaults = {"dtype": "bfloat16" if dtype_in(read_json(model / "config.json")) == "bfloat16" else "float16"}
+        if self.line == "1.2" and limits.prefers_pytorch(read_shape(model)):
+            defaults["runtime"] = "pytorch"
+        return defaults
 
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:
         settings = settings_in(options)
@@ -163,6 +170,8 @@ class TrtllmSpec(BackendSpec):
             raise InputError(
                 f"TensorRT-LLM {self.line} runs no TensorRT engines or checkpoints. See docs/upgrading.md."
             )
+        if wants_engine:
+            settings["runtime"] = "auto"  # whatever `defaults` prefers for the model
         if built:
             require_whole_contexts((built.model.get("mapping") or {}).get("cp_size"), str(engine))
             return settings | built.settings()

@@ -62,7 +62,8 @@ def _require_supported(options: Mapping[str, Any]) -> None:
 
 def dtype_in(config: Mapping[str, Any]) -> str | None:
     """The dtype that a config.json states, or the `model_kwargs` that override one. transformers renamed the key."""
-    return config.get("dtype") or config.get("torch_dtype")
+    text = config.get("text_config")
+    return config.get("dtype") or config.get("torch_dtype") or (dtype_in(text) if isinstance(text, Mapping) else None)
 
 
 def require_whole_contexts(context_parallel_size: object, origin: str) -> None:
@@ -105,7 +106,10 @@ def in_dtype(folder: Path, job: Job) -> tuple[Path, list[str]]:
             f"--engine-options: the PyTorch runtime ignores `dtype: {wanted}`, and would serve this model in {served}. "
             "Drop the option, or change the dtype in the model's config.json."
         )
-    view = _view(folder, {"config.json": config | {"dtype": wanted, "torch_dtype": wanted}}, with_code=True)
+    retyped = {"dtype": wanted, "torch_dtype": wanted}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] |= retyped
+    view = _view(folder, {"config.json": config | retyped}, with_code=True)
     return view, [f"dtype={wanted} in place of config.json's {served}, which is where the PyTorch runtime reads it"]
 
 

@@ -1,32 +1,37 @@
 """Suites that fit one model: only the layouts, formats and LoRA targets that its config and each backend allow."""
 
+import functools
 import ipaddress
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from enginegate.artifacts.formats import shipped_formats
+from enginegate.artifacts.dimensions import read_shape
 from enginegate.artifacts.model_files import read_json
 from enginegate.artifacts.sources import config_file
 from enginegate.backends import BackendSpec, choose_backend, refusal
 from enginegate.errors import InputError, unknown
 from enginegate.plan.case import Case
+from enginegate.plan.layouts import chosen_layout
+from enginegate.plan.machine import NO_NEEDS, Machine, Needs
 from enginegate.plan.records import parse, spelled
 from enginegate.plan.schema import FORMAT_VERSION, Model
 from enginegate.plan.settings import Settings
-from enginegate.plan.shape import Shape
+from enginegate.plan.suite import AUTO
 from enginegate.tools.init.options import InitOptions
+from enginegate.tools.init.sizing import Cell, Sizing
 
-Cell = dict[str, Any]
-"""Some settings of a case, by axis."""
 SINGLE_GPU = "single_gpu"
+_MULTI_GPU = "multi_gpu"
 PERF = "perf"
 _LORA_TARGETS = {
-    ("q_proj", "k_proj", "v_proj"): "llama mistral mixtral qwen2 qwen3 gemma gemma2 phi phimoe glm gptj opt",
+    ("q_proj", "k_proj", "v_proj"): (
+        "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe gemma gemma2 gemma3_text gpt_oss phi phimoe glm gptj opt"
+    ),
     ("qkv_proj",): "phi3",
     ("query_key_value",): "gpt_neox falcon bloom chatglm phi3small",
     ("c_attn",): "gpt2 gpt_bigcode",
@@ -36,8 +41,11 @@ _MAX_NAME = 64
 """The longest name that models.yaml takes."""
 _MOST_ON_A_CPU = 1e9
 """Parameters. The engine, the reference and the control each hold them, and a hosted runner has 8 to 16 GB."""
+_REASONS_SHOWN = 4
 _STAND_IN = "cpu-miniature"
 """The model that tries the pipeline on a CPU, where the real one is too large."""
+_LINES = ("1.2", "1.3")
+"""The lines of TensorRT-LLM for which cases may be written. The first that takes the model is used."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class _Recipe:
 
 _RECIPES = {
     SINGLE_GPU: _Recipe("The model on one device", [{}], {"beams": [1, 4]}),
-    "multi_gpu": _Recipe("The model split across ranks", [{"tp": 2}, {"tp": 3}, {"tp": 4}, {"pp": 2}], {}),
+    _MULTI_GPU: _Recipe("The model split across ranks", [{"tp": 2}], {}),  # and all of `Sizing.splits`
     "fp8": _Recipe("FP8 weights and activations", [{"quant": "fp8"}], {}),
     "quantization": _Recipe("INT8 and INT4", [{"quant": name} for name in ("int4_awq", "int8_wo", "int8_sq")], {}),
     "lora": _Recipe("Several adapters and the base model in one batch", [{"lora": 3}], {}),
@@ -70,17 +78,25 @@ class Fitting:
         self._options = options
         self.only_backend = options.only_backend()
         self.server = options.server()
+        if self.server and options.machine:
+            raise InputError("--machine is for engines that enginegate starts. A running server has its own GPUs.")
         names = self._suite_names()
         source = options.model
         self._file = config_file(Model(source=source))
         config = read_json(self._file)
-        if config.get("quantization_config") or any(shipped_formats(self._file.parent)):
-            raise InputError(f"{source} is already quantized. Name its original, or use `enginegate check`.")
-        self._shape = Shape.from_config(config)
+        self._shape = read_shape(self._file.parent)
         self._large = self._shape.parameters > _MOST_ON_A_CPU and not self.server
         self.name = _model_name(source)
         self.notes: list[str] = []
         """What was left out and why, and what the user should know before the first run."""
+        half = self._usual_cell(choose_backend("trtllm"))
+        self._sizing = Sizing(self._shape, self._shape.adopted(Settings(**half)), options.machine)
+        self._sized = bool(self._large or options.machine)
+        """Whether cases must fit a machine. A small model fits any, if only on its CPU."""
+        self.machine = self._sizing.name if self._sized else None
+        """The machine that the smoke cases were fitted to, as `--machine` describes one."""
+        self.line = self._first_line()
+        """The line of TensorRT-LLM for which its cases are written."""
         model = self._whereabouts(source, options.root / "suites")
         model["shape"] = self._shape.model_dump(exclude_defaults=True)
         for targets, families in _LORA_TARGETS.items():
@@ -122,11 +138,27 @@ class Fitting:
                 )
         return [name for name in possible if name in asked]
 
+    def _first_line(self) -> str:
+        backend = choose_backend("trtllm")
+        settings = self._shape.adopted(Settings(**self._usual_cell(backend)))
+        lines = (backend.planned_line() or _LINES[0], *_LINES)
+        return next((line for line in lines if not backend.for_line(line).unsupported(self._shape, settings)), lines[0])
+
     def _advice(self) -> Iterator[str]:
+        if self._large:
+            other = "" if self._options.machine else " For other GPUs, give --machine."
+            yield f"{self.name} has {self._sizing}. Its smoke cases fit {self.machine}.{other}"
+        if self._shape.quantized:
+            yield f"{self.name} is judged as shipped. To judge its quality too, give it a `reference` in models.yaml."
+        if self._shape.images:
+            yield f"Only the text of {self.name} is tested, and no images, sound or video."
+        if self.line != _LINES[0] and "trtllm" in [backend.name for backend in self._options.backends()]:
+            yield f"The trtllm cases are for TensorRT-LLM {self.line}. To plan them elsewhere, give --line {self.line}."
         if self.server and self.only_backend:
-            dtype = self._dtype(self.only_backend)["dtype"]
+            dtype = self._usual_cell(self.only_backend)["dtype"]
+            quantized = f"has {self._shape.quant} weights" if self._shape.quant else "is not quantized"
             yield (
-                f"The cases say that the server computes in {dtype}, and is not quantized. "
+                f"The cases say that the server computes in {dtype}, and {quantized}. "
                 "If that is not so, set `dtype`, `quant` or `kv_cache` in each suite.yaml."
             )
             if self._options.platforms and _is_this_machine(str(self.server.url)):
@@ -158,20 +190,24 @@ class Fitting:
         smoke = []
         matrices = []
         missing = {}
-        for backend in self._options.backends():
-            dtype = self._dtype(backend)
-            reasons = [self._illegal(backend, dtype | choice) for choice in recipe.choices]
-            legal = [choice for choice, reason in zip(recipe.choices, reasons, strict=True) if not reason]
-            if not legal:
-                missing[backend.name] = "; ".join(dict.fromkeys(map(str, reasons)))
-                continue
-            smoke.append({"model": self.name, **dtype, **legal[0], "backends": backend.name})
+        stand_ins = []
+        for declared in self._options.backends():
+            backend = declared.for_line(self.line)
             if self._large and backend.runs_on_cpu and name != PERF:
-                smoke.append({"model": _STAND_IN, **recipe.choices[0], "backends": backend.name})
+                stand_ins.append({"model": _STAND_IN, **recipe.choices[0], "backends": backend.name})
+            usual = self._usual_cell(backend)
+            choices = self._choices(name)
+            reasons = [self._illegal(backend, usual | choice, self._sizing.machine) for choice in choices]
+            if all(reasons):
+                missing[backend.name] = "; ".join(list(dict.fromkeys(map(str, reasons)))[:_REASONS_SHOWN])
+                continue
+            smoke.append({"model": self.name, **usual, **choices[reasons.index(None)], "backends": backend.name})
+            legal = [choice for choice in choices if self._fits_somewhere(backend, usual | choice)]
             for values in _values_by_axis(legal):
-                axes = dtype | values | self._legal_values(backend, dtype, recipe.crossed_with)
+                axes = usual | values | self._legal_values(backend, usual, recipe.crossed_with)
                 matrices.append({"models": [self.name], "backends": backend.name, "axes": axes})
-        if reason := missing.get((self.only_backend or choose_backend(None)).name):
+        reason = missing.get((self.only_backend or choose_backend(None)).name)
+        if reason and not (smoke and stand_ins):
             if self._options.suites:
                 raise InputError(f"--suites: there can be no {name} suite: {reason}.")
             self.notes.append(f"There is no {name} suite: {reason}.")
@@ -184,29 +220,59 @@ class Fitting:
             suite["server"] = self.server.model_dump(exclude_defaults=True)
         elif name != PERF:
             suite["parallel"] = True
-        return suite | {"smoke": smoke, "matrices": matrices}
+        return suite | {"smoke": smoke + stand_ins, "matrices": matrices}
 
-    def _legal_values(self, backend: BackendSpec, dtype: Cell, axes: Cell) -> Cell:
+    def _choices(self, suite: str) -> list[Cell]:
+        """The cases to try in a suite, on as many GPUs as the model needs."""
+        if suite == _MULTI_GPU:
+            return self._sizing.splits(self._large)
+        split = self._sizing.least_split() if self._large and suite != SINGLE_GPU else {}
+        return [choice | split for choice in _RECIPES[suite].choices]
+
+    def _legal_values(self, backend: BackendSpec, usual: Cell, axes: Cell) -> Cell:
         return {
-            axis: [value for value in values if not self._illegal(backend, dtype | {axis: value})]
+            axis: [value for value in values if self._fits_somewhere(backend, usual | {axis: value})]
             for axis, values in axes.items()
         }
 
-    def _dtype(self, backend: BackendSpec) -> Cell:
-        """The user's, or the backend's default for this model. A large model takes TensorRT-LLM's on every backend."""
-        if self._options.dtype is not None:
-            return {"dtype": parse(Settings, {"dtype": self._options.dtype}, lambda _: "--dtype").dtype}
-        defaults = (choose_backend("trtllm") if self._large else backend).defaults(self._file.parent)
-        return {"dtype": defaults.get("dtype", "float32")}
+    def _usual_cell(self, backend: BackendSpec) -> Cell:
+        """The settings that all of a backend's cases share: the dtype, and the runtime if the model needs one.
 
-    def _illegal(self, backend: BackendSpec, cell: Cell) -> str | None:
-        """Why the model cannot run with these settings, or None if it can."""
-        settings = Settings(**cell)
-        if reason := backend.known_wrong(self._shape, settings):
+        The dtype is the user's, or the backend's default. A large model takes TensorRT-LLM's on every backend.
+        """
+        folder = self._file.parent
+        defaults = backend.for_line(_LINES[0]).defaults(folder)
+        if self._options.dtype is not None:
+            dtype = parse(Settings, {"dtype": self._options.dtype}, lambda _: "--dtype").dtype
+        else:
+            dtype = (choose_backend("trtllm").defaults(folder) if self._large else defaults).get("dtype", "float32")
+        return {"dtype": dtype} | ({"runtime": defaults["runtime"]} if "runtime" in defaults else {})
+
+    def _fits_somewhere(self, backend: BackendSpec, cell: Cell) -> bool:
+        return any(not self._illegal(backend, cell, machine) for machine in self._sizing.machines)
+
+    def _illegal(self, backend: BackendSpec, cell: Cell, machine: Machine) -> str | None:
+        """Why the model cannot run on a machine with these settings, or None if it can."""
+        if "quant" in cell and self._shape.quantized:
+            return "the checkpoint is already quantized, and every suite runs it as it is"
+        if "quant" in cell and self._large and self._sizing.needs_split:
+            return "enginegate quantizes on one GPU, which cannot hold this model. Name a quantized checkpoint of it"
+        automatic = [axis for axis, value in cell.items() if value == AUTO]
+        case = Case(
+            id="",
+            suite="",
+            model_name=self.name,
+            model=Model(source=self._options.model),
+            shape=self._shape,
+            settings=self._shape.adopted(Settings(**cell | dict.fromkeys(automatic, 1))),
+            needs=Needs(gpus=1) if self._large else NO_NEEDS,
+            server=self.server,
+        )
+        case, impossible = chosen_layout(case, automatic, machine, functools.partial(refusal, backend))
+        if reason := backend.known_wrong(self._shape, case.settings) or impossible or refusal(backend, case):
             return reason
-        model = Model(source=self._options.model)
-        case = Case(id="", suite="", model_name=self.name, model=model, shape=self._shape, settings=settings)
-        return self._shape.impossible(settings) or refusal(backend, replace(case, server=self.server))
+        skip = backend.place(case, machine).skip if self._sized else None
+        return skip and skip.replace("this machine", str(self.machine))
 
 
 def _is_this_machine(url: str) -> bool:
@@ -226,5 +292,9 @@ def _model_name(source: str) -> str:
 
 def _values_by_axis(choices: Sequence[Cell]) -> Iterator[dict[str, list[Any]]]:
     """The axes of one matrix for each kind of choice, so that tp and pp, say, are not crossed."""
-    for axes in dict.fromkeys(tuple(choice) for choice in choices):
-        yield {axis: [choice[axis] for choice in choices if axis in choice] for axis in axes}
+    single = [choice for choice in choices if len(choice) == 1]
+    for choice in choices:
+        if len(choice) != 1:  # its values belong together
+            yield {axis: [value] for axis, value in choice.items()}
+    for axis in dict.fromkeys(axis for choice in single for axis in choice):
+        yield {axis: [choice[axis] for choice in single if axis in choice]}

@@ -26,6 +26,7 @@ class InitOptions:
     url: str | None = None
     served_model: str | None = None
     dtype: str | None = None
+    machine: str | None = None
     suites: Sequence[str] = ()
     ci: str = "both"
 

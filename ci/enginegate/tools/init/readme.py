@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from enginegate.backends.trtllm.spec import RELEASES
 from enginegate.tools.init.fitting import PERF, Fitting
 
-TRTLLM_VARIABLE = "ENGINEGATE_TRTLLM=1.2.1"
-"""With this, make installs TensorRT-LLM for the suites."""
 _COMMAND_WIDTH = 30
+
+
+def trtllm_variable(fitting: Fitting) -> str:
+    """With this, make installs the TensorRT-LLM that the suites are for."""
+    return f"ENGINEGATE_TRTLLM={RELEASES[fitting.line]}"
 
 
 def commands(fitting: Fitting) -> str:
@@ -26,15 +30,16 @@ def commands(fitting: Fitting) -> str:
 
 def backend(fitting: Fitting) -> str:
     """Which engine the targets run."""
+    variable = trtllm_variable(fitting)
     if fitting.only_backend is None:
         return (
             "They use the `torch` backend, on a GPU if there is one. "
-            f"For TensorRT-LLM, use the image or set `{TRTLLM_VARIABLE}`."
+            f"For TensorRT-LLM, use the image or set `{variable}`."
         )
     name = fitting.only_backend.name
     lines = [f"The `Makefile` chooses the `{name}` backend. To `enginegate run` and `plan`, give `--backend {name}`."]
     if name == "trtllm":
-        lines.append(f"It needs a GPU. Use the image, or set `{TRTLLM_VARIABLE}` to have TensorRT-LLM installed.")
+        lines.append(f"It needs a GPU. Use the image, or set `{variable}` to have TensorRT-LLM installed.")
         lines.append("With that variable, the environments that are named below are in `.nox/trtllm`.")
     if fitting.server:
         lines.append("The server must be running at the `url` in `suites/*/suite.yaml`, with no other traffic.")

@@ -16,6 +16,7 @@ from urllib.request import url2pathname
 import yaml
 
 from enginegate.errors import InputError, SetupError
+from enginegate.plan.machine import described_machine
 from enginegate.plan.schema import FORMAT_VERSION
 from enginegate.run.select.runners import CiFile
 from enginegate.tools.ci import github, gitlab
@@ -61,7 +62,8 @@ def _repository_files(options: InitOptions, fitting: Fitting, origin: str) -> di
     libraries = _extra("torch")
     if only == "tensorrt":
         libraries += ', { include-group = "tensorrt" }'  # the image installs no other group
-    backends = json.dumps([backend.name for backend in options.backends()])
+    flags = {"trtllm": f"--line {fitting.line}"}
+    backends = json.dumps([flags.get(backend.name, f"--backend {backend.name}") for backend in options.backends()])
     files = {name: _template(name) for name in _PLAIN} | {
         "README.md": _readme(options, fitting),
         "Makefile": _template("Makefile", backend=f" --backend {only}" if only else ""),
@@ -74,7 +76,7 @@ def _repository_files(options: InitOptions, fitting: Fitting, origin: str) -> di
         "suites/waives.txt": "# version: 1\n",
     }
     if options.platforms:
-        files["suites/ci.yaml"] = _yaml(_runners(fitting), "ci.schema.json")
+        files["suites/ci.yaml"] = _yaml(_runners(options, fitting), "ci.schema.json")
     for name, suite in fitting.suites.items():
         files[f"suites/{name}/suite.yaml"] = _yaml(suite, "../suite.schema.json")
         files[f"suites/{name}/test_{name}.py"] = _tests(name, fitting)
@@ -99,18 +101,24 @@ def _tests(suite: str, fitting: Fitting) -> str:
         # A running server has the batch size that it was started with.
         return _template("perf.py") + ("" if fitting.server else _template("batching.py"))
     fewer = suite != SINGLE_GPU and SINGLE_GPU in fitting.suites
-    tests = _template("suite.py", standard=_FEWER_IN_SMOKE if fewer else _EVERY_CHECK)
+    standard = _FEWER_IN_SMOKE if fewer else _EVERY_CHECK
     if suite == "multi_gpu":
-        tests += _template("ranks.py")
-    return tests
+        return _template("suite.py", imports="import pytest\n", standard=standard) + _template("ranks.py")
+    return _template("suite.py", imports="", standard=standard)
 
 
-def _runners(fitting: Fitting) -> dict[str, Any]:
-    """The content of ci.yaml: the default runners, with the repository's own backend where they can run it."""
+def _runners(options: InitOptions, fitting: Fitting) -> dict[str, Any]:
+    """The content of ci.yaml: runners that hold the model, with the repository's own backend where they can run it."""
     usual = CiFile()
     only = fitting.only_backend
     cpu = {"backend": only.name if only and only.runs_on_cpu else usual.cpu.backend}
-    gpus = [{"machine": gpu.machine, "backend": only.name if only else gpu.backend} for gpu in usual.gpus]
+    machines = [] if options.machine else [gpu.machine for gpu in usual.gpus]
+    if fitting.machine and fitting.machine not in machines and described_machine(fitting.machine).gpus:
+        machines.append(fitting.machine)
+    engine = {"backend": only.name if only else usual.gpus[0].backend}
+    if engine["backend"] == "trtllm" and fitting.line != usual.gpus[0].line:
+        engine["line"] = fitting.line
+    gpus = [{"machine": machine, **engine} for machine in machines]
     # A server has its own GPUs.
     return {"version": FORMAT_VERSION, "cpu": cpu, "gpus": [] if fitting.server else gpus}
 

@@ -59,7 +59,8 @@ def _name_the_axes(schema: Schema) -> None:
     The records take any mapping in these places, and the planner checks it against Settings.
     """
     settings = Settings.model_json_schema(schema_generator=_AsWritten)["properties"]
-    axes = {"model": {"type": "string"}, **settings, "tp": {"anyOf": [settings["tp"], {"const": AUTO}]}}
+    automatic = {axis: {"anyOf": [settings[axis], {"const": AUTO}]} for axis in ("tp", "ep")}
+    axes = {"model": {"type": "string"}, **settings, **automatic}
     definitions = schema["$defs"]
     definitions |= {f"axis.{name}": axis for name, axis in axes.items()}
     one_value_each = {name: {"$ref": f"#/$defs/axis.{name}"} for name in axes}
