@@ -20,7 +20,7 @@ def is_quantized_checkpoint(folder: Path) -> bool:
     return not any(folder.glob("rank*")) and any(shipped_formats(folder))
 
 
-def check_references(cases: Sequence[Case], suites: Path) -> None:
+def check_references(cases: Sequence[Case], suites: Path, weights: bool = True) -> None:
     """Raise an InputError, with its line of models.yaml, for a reference that is needed or could not serve as one."""
     for case in cases:
         if case.quality_budget is not None and not case.has_original:
@@ -32,25 +32,26 @@ def check_references(cases: Sequence[Case], suites: Path) -> None:
     references = {case.model_name: case.reference for case in cases if case.reference}
     for name, reference in references.items():
         try:
-            _check(reference)
+            _check(reference, weights)
         except InputError as error:
             raise model_error(suites, name, "reference", error) from None
 
 
-def _check(reference: Model) -> None:
+def _check(reference: Model, weights: bool) -> None:
     """Of a model on the hub only config.json is fetched, and not even that if models.yaml gives its shape."""
     is_here = local_folder(reference) is not None
     shape = reference.shape
     if is_here or not shape:
         shape = shape_of(reference)
-    if shape.quant or shape.kv_cache:
+    if shape.quantized:
         raise InputError(f"{reference.source} is quantized. Name the model that it was made from.")
     if not is_here:
         return
-    folder = locate(reference)
+    folder = locate(reference, weights)
     if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
         raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
     for name in _SETTINGS_FILES:
         if (folder / name).is_file():
             read_json(folder / name)
-    require_whole_weights(folder)
+    if weights:
+        require_whole_weights(folder)

@@ -50,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--min-checks", type=_count, default=0, metavar="N", help="fewer verdicts than this is an error")
     run.add_argument("--deadline", type=_positive, metavar="SECONDS", help="then stop, and report the rest as not run")
+    _record(run)
     _execution(run)
     slurm_flags.add_flags(run)
 
@@ -62,7 +63,10 @@ def build_parser() -> argparse.ArgumentParser:
     _check(check)
     check.add_argument("-k", dest="keyword", metavar="EXPR", help="only the checks that match, as in pytest")
     _backend(check)
+    _record(check)
     _execution(check)
+
+    _judge(command("judge", "Judge a recording against the reference, with no engine, and write the report."))
 
     report = command("report", "Merge JUnit reports into one.")
     report.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="JUnit files, or folders that hold them")
@@ -215,6 +219,32 @@ def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=_positive, metavar="SECONDS", help="for each build, load or probe")
 
 
+def _record(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--record", type=Path, metavar="FILE", help="keep the answers there, for `enginegate judge`")
+
+
+def _judge(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="what --record wrote")
+    moved = parser.add_argument_group("where things are on this machine (each is repeatable, and takes NAME=...)")
+    for option, metavar, what in (
+        ("--model", "MODEL", "the recorded model"),
+        ("--reference", "MODEL", "its recorded reference"),
+        ("--checkpoint", "DIR", "a quantized checkpoint that the run made, or was given as --engine"),
+        ("--lora", "DIR", "a recorded adapter"),
+    ):
+        moved.add_argument(option, action="append", default=[], metavar=metavar, help=what)
+    _suites(parser)
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+    parser.add_argument(
+        "--timeout", type=_positive, metavar="SECONDS", help="for each pass of the reference (default: none)"
+    )
+    parser.add_argument(
+        "--deadline", type=_positive, metavar="SECONDS", help="then stop, and report the rest as not run"
+    )
+    parser.add_argument("--require", choices=("gpu",), help="make it an error if the reference cannot have a GPU")
+    _supervision(parser)
+
+
 def _init(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--model", required=True, metavar="MODEL", help="a hub name or a folder")
@@ -224,6 +254,7 @@ def _init(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", metavar="URL", help="the running server to check, with the openai backend")
     parser.add_argument("--served-model", metavar="NAME", help="the server's name for MODEL, if it serves several")
     parser.add_argument("--dtype", metavar="D", help="float32, float16 or bfloat16 (default: the backend's)")
+    parser.add_argument("--machine", metavar="GPUS", help="the GPUs that the cases must fit, such as 8xH200")
     parser.add_argument(
         "--suites",
         nargs="+",
@@ -265,7 +296,11 @@ def _repro(parser: argparse.ArgumentParser) -> None:
 def _execution(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--require", choices=("gpu",), help="make a case that cannot have its GPUs an error")
     parser.add_argument("--share-gpu", action="store_true", help="let ranks share GPUs when there are too few")
-    parser.add_argument("--reference-memory", type=_positive, metavar="GB", help="cap the reference's GPU memory")
+    _supervision(parser)
+
+
+def _supervision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--reference-memory", type=_positive, metavar="GB", help="cap the reference's memory")
     parser.add_argument(
         "--silence", type=_positive, default=600, metavar="SECONDS", help="without progress, is a hang (default: 600)"
     )

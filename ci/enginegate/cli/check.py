@@ -8,6 +8,7 @@ from enginegate.backends import choose_backend
 from enginegate.cli.arguments import options_from
 from enginegate.errors import ExitCode
 from enginegate.plan.machine import Machine
+from enginegate.run.deferral.archive import clear_place
 from enginegate.run.named_files import check_data
 from enginegate.run.options import CheckOptions, RunOptions
 from enginegate.run.qualify.case import explain, make_case, plan_of
@@ -18,9 +19,11 @@ from enginegate.run.runner import PlanRun, Work
 def main(arguments: Namespace) -> ExitCode:
     wanted = options_from(CheckOptions, arguments)
     options = options_from(RunOptions, arguments, names=["check"])
+    if options.record:
+        clear_place(options.record)
     backend = choose_backend(options.backend)
     backend.require_installed()
-    plan = plan_of(make_case(wanted, backend))
+    plan = plan_of(make_case(wanted, backend, recording=options.record is not None))
     explain(plan, wanted, backend)
     for note in [*plan.notes, *check_data(plan.cases)]:
         print(note)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from enginegate.report.stale import is_input_of_merge, never_stale
+from enginegate.report.stale import is_input_of_merge, is_recording, never_stale
 
-_DEFAULT_OUT = {"run": "reports", "check": "reports", "report": "reports", "repro": "reports/repro"}
+_DEFAULT_OUT = {"run": "reports", "check": "reports", "judge": "reports", "report": "reports", "repro": "reports/repro"}
 """The commands that write a report, and where."""
 _LIKENESS = 0.65
 """How like one of them a mistyped command must be, from 0 to 1. No other command comes this near."""
@@ -41,6 +41,8 @@ def retiring_report(argv: Sequence[str]) -> Iterator[None]:
         return
     given, others = _split(argv if argv[0].startswith("-") else argv[1:])
     out = Path(given or _DEFAULT_OUT[command])
+    if command in ("run", "check"):
+        _remove_recording(argv)
     with contextlib.ExitStack() as retired:
         if command == "report" and is_input_of_merge(out, others):
             retired.enter_context(never_stale(out, keep=["junit.xml"]))
@@ -50,6 +52,16 @@ def retiring_report(argv: Sequence[str]) -> Iterator[None]:
             for shard in out.glob("shards/*"):
                 retired.enter_context(never_stale(shard))
         yield
+
+
+def _remove_recording(argv: Sequence[str]) -> None:
+    """An earlier recording must not be judged in the place of one that this command fails to make."""
+    for word, following in zip(argv, [*argv[1:], ""], strict=True):
+        flag, equals, value = word.partition("=")
+        file = Path(value if equals else following)
+        with contextlib.suppress(OSError):
+            if flag == "--record" and file.is_file() and is_recording(file):
+                file.unlink()
 
 
 def _split(words: Sequence[str]) -> tuple[str | None, list[Path]]:

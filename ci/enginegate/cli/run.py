@@ -7,9 +7,10 @@ from dataclasses import replace
 from enginegate.artifacts.store import Store
 from enginegate.cli.arguments import options_from
 from enginegate.cli.slurm_flags import for_the_shards, refuse_without_slurm
-from enginegate.errors import ExitCode
+from enginegate.errors import ExitCode, InputError
 from enginegate.launch.slurm.allocation import with_other_nodes
 from enginegate.plan.machine import Machine
+from enginegate.run.deferral.archive import clear_place
 from enginegate.run.native.runner import NativeRunner
 from enginegate.run.options import RunOptions
 from enginegate.run.planning import declared_backend, make_plan, native_plans
@@ -20,6 +21,11 @@ from enginegate.tools.slurm.submit import SlurmOptions, submit
 
 def main(arguments: Namespace) -> ExitCode:
     options = options_from(RunOptions, arguments)
+    if options.record:
+        for name in ("resume", "reuse", "slurm"):
+            if getattr(arguments, name):
+                raise InputError(f"--record writes one whole run to one file, so it cannot be given with --{name}.")
+        clear_place(options.record)
     backend = declared_backend(options)
     backend.require_planned_line()
     if arguments.slurm:

@@ -13,6 +13,7 @@ from enginegate.artifacts.datasets import calibration_samples
 from enginegate.artifacts.digests import key_of
 from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.miniatures import miniature_config
+from enginegate.artifacts.model_files import layer_weight_count
 from enginegate.artifacts.provenance import snapshot_commit
 from enginegate.artifacts.references import is_quantized_checkpoint
 from enginegate.artifacts.sources import describe_sources, locate, locate_adapter
@@ -27,7 +28,7 @@ from enginegate.launch.remote import name_of
 from enginegate.launch.worker import WorkerLost, WorkerRaisedOurs
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement, build_gb
-from enginegate.plan.schema import Model
+from enginegate.plan.schema import Model, Published
 from enginegate.plan.settings import Settings
 
 _MAKERS_PACKAGES = ("torch", "transformers")
@@ -55,7 +56,7 @@ class Artifacts:
     def source(self) -> Path:
         """The model under test."""
         with self._session.stopwatch("store"):
-            return self._folder(self._case.model)
+            return self._folder(self._case.model, weights=not self._session.recording or engine_reads_model(self._case))
 
     @property
     def revision(self) -> str | None:
@@ -71,7 +72,9 @@ class Artifacts:
     @functools.cached_property
     def reference(self) -> Path:
         """The model that the engine should equal."""
-        return self._folder(self._case.reference) if self._case.reference else self.source
+        if self._case.reference is None:
+            return self.source
+        return self._folder(self._case.reference, weights=not self._session.recording)
 
     def job(self, settings: Settings, extras: frozenset[Ability] = frozenset(), weights_only: bool = False) -> Job:
         """What the backend is told, to build or load an engine with these settings."""
@@ -81,6 +84,10 @@ class Artifacts:
     def engine(self, settings: Settings, extras: frozenset[Ability] = frozenset()) -> Path:
         """The folder that the backend loads."""
         return Path(self._case.engine) if self._case.engine else self.stages(settings, extras)[-1]
+
+    def layer_weights(self, settings: Settings) -> int:
+        """How many values the engine's decoder layers hold."""
+        return layer_weight_count(self.engine(settings))
 
     def export(self, settings: Settings) -> Path | None:
         """The quantized checkpoint, in Hugging Face's layout, that the engine is or was built from."""
@@ -155,15 +162,26 @@ class Artifacts:
             for name, (source, folder) in zip(names, given, strict=True)
         ]
 
+    @property
+    def adapter_origins(self) -> dict[Path, Published]:
+        """For the folder of each adapter that the user named, what it was named by."""
+        origins = [*(Published(source=folder) for folder in self._case.adapters), *self._case.model.adapters]
+        return {adapter.path: origin for adapter, origin in zip(self._given_adapters, origins, strict=True)}
+
+    @property
+    def _base_of_adapters(self) -> Path:
+        """A recording run lacks the reference's weights. The model has the same layers."""
+        return self.source if self._session.recording else self.reference
+
     def synthetic_adapters(self, count: int) -> list[Adapter]:
         """Seeded LoRA adapters for the reference model."""
         settings = self._case.settings
         options = (self._case.model.lora_targets, count, settings.lora_rank, settings.lora_dtype)
-        return _adapters_in(self._made_from("adapters", synthetic.make_adapters, self.reference, *options))
+        return _adapters_in(self._made_from("adapters", synthetic.make_adapters, self._base_of_adapters, *options))
 
     def prompt_adapter(self) -> Adapter:
         """A seeded prompt-tuning adapter for the reference model."""
-        return _adapters_in(self._made_from("adapters", synthetic.make_prompt_adapter, self.reference))[0]
+        return _adapters_in(self._made_from("adapters", synthetic.make_prompt_adapter, self._base_of_adapters))[0]
 
     def derived(
         self, function: Callable[[Path, Unpack[Arguments], Path], None], source: Path, *options: Unpack[Arguments]
@@ -186,9 +204,9 @@ class Artifacts:
         }
         return self._get(kind, inputs, function, source, *options)
 
-    def _folder(self, model: Model) -> Path:
+    def _folder(self, model: Model, weights: bool) -> Path:
         if not model.miniature:
-            return locate(model)
+            return locate(model, weights)
         config = miniature_config(model.miniature)
         inputs = {
             "config": config,
@@ -235,6 +253,11 @@ class Artifacts:
 
         lineage = f"{name_of(function)} of {_identity(case.model)}"
         return self._store.get(kind, inputs, build, case.model_name, lineage).path
+
+
+def engine_reads_model(case: Case) -> bool:
+    """Whether the engine is built or started from the model's weights, and is not one that exists already."""
+    return not (case.engine or (case.server and case.server.url))
 
 
 def _identity(model: Model) -> str:

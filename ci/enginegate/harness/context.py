@@ -15,6 +15,7 @@ from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.in_flight import InFlight
+from enginegate.harness.pending import NotDeferrable, Pending, PendingVerdict
 from enginegate.harness.remote import reference_worker
 from enginegate.harness.session import Session
 from enginegate.harness.stopwatch import Phase
@@ -74,7 +75,8 @@ class CheckRecord:
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for verdict in self.verdicts for finding in verdict.findings]
+        findings = (finding for verdict in self.verdicts for finding in verdict.findings)
+        return [finding for finding in findings if not isinstance(finding, Pending)]
 
 
 class CaseContext:
@@ -110,7 +112,9 @@ class CaseContext:
 
     def conclude(self, findings: Iterable[Finding]) -> Verdict:
         """Make a verdict of some gates' findings, and record it, so that it counts even if the test drops it."""
-        verdict = Verdict(findings)
+        findings = list(findings)
+        is_pending = any(isinstance(finding, Pending) for finding in findings)
+        verdict = PendingVerdict(findings) if is_pending else Verdict(findings)
         self.check.verdicts.append(verdict)
         return verdict
 
@@ -181,6 +185,8 @@ class CaseContext:
         *arguments: Unpack[Arguments],
     ) -> Returned:
         """Ask the reference for something that runs a model. If the GPU is too full, the engine gives it up first."""
+        if self.session.recording:
+            raise NotDeferrable.because("has the reference compute outside `reference.judge` and its like")
         cap_gb = self.session.reference_memory_gb
         device = ReferenceDevice(self.placement.device, int(cap_gb * 1e9) if cap_gb else None)
         try:
@@ -213,8 +219,9 @@ class CaseContext:
             return facts
         # A boundary that only the model under test has is where it would differ from the reference.
         own = self.ask_reference(reference_worker.facts, self._model_under_test())
-        edges = {own.window, own.rope_limit, own.max_positions} - {facts.window, facts.rope_limit, facts.max_positions}
-        return replace(facts, other_edges=tuple(sorted(filter(None, edges))))
+        edges = {own.window, own.rope_limit, own.max_positions, *own.other_edges}
+        edges -= {facts.window, facts.rope_limit, facts.max_positions}
+        return replace(facts, other_edges=tuple(sorted({*facts.other_edges, *filter(None, edges)})))
 
     def _model_under_test(self) -> Path:
         """A compiled engine's folder is no model that the reference could read, so its source stands in."""

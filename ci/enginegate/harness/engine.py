@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from typing_extensions import TypeVarTuple, Unpack
 
-from enginegate.artifacts.model_files import layer_weight_count
 from enginegate.backends import refusal
 from enginegate.contract import Ability, Completion, Count, Job, Profile, RankReport, Request
 from enginegate.errors import (
@@ -272,6 +271,11 @@ def _require(abilities: Sequence[Ability], lacks: Mapping[Ability, str]) -> None
             raise Unsupported(f"no {ability}: {lacks[ability]}")
 
 
+def measures_ranks(run: Run) -> bool:
+    """Whether what the engine's ranks hold is to be set against the size of its layers."""
+    return run.profile.evidence is None and (run.settings.ranks > 1 or run.settings.quantized)
+
+
 def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:
     """The findings on whether the engine's ranks hold what its settings ask for."""
     profile = run.profile
@@ -283,7 +287,7 @@ def rank_evidence(context: CaseContext, run: Run) -> list[Finding]:
         findings.append(Finding("settings", "inconclusive", profile.doubt))
     if profile.evidence is not None:
         findings += [Finding.of(proof.gate, proof.problems, proof.summary) for proof in profile.evidence]
-    elif run.settings.ranks > 1 or run.settings.quantized:
-        count = layer_weight_count(context.artifacts.engine(run.settings))
+    elif measures_ranks(run):
+        count = context.artifacts.layer_weights(run.settings)
         findings += evidence.judge_ranks(run.ranks, run.settings, context.case.shape, count, run.weights_only)
     return findings

@@ -38,6 +38,8 @@ class Session:
     require_gpu: bool = False
     share_gpu: bool = False
     reference_memory_gb: float | None = None
+    recording: bool = False
+    """The reference's weights are not read. What would need them is kept for `enginegate judge`."""
     limits: Limits = field(default_factory=Limits)
     leases: Leases = field(default_factory=Leases)
     say: Callable[[str], None] = print

@@ -36,6 +36,8 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
     seen: set[_Identity] = set()
     foreign_files = 0
     plots = 0
+    only_recorded: dict[str, RunRecord] = {}
+    waiting: list[Result] = []
     for file, report in _read_all(files, out, expect):
         if not report.runs:
             foreign_files += 1
@@ -43,14 +45,23 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
         if not report.results and len(files) > 1 and not is_shard:
             results.append(file_problem(file, "lists no test case."))
         folder = os.path.relpath(file.parent, out)
-        for result in _take_unseen(report.results, seen):
+        for result in report.results:
             _move_logs(result.facts, folder)
+        recorded = {run.id: run for run in report.runs if run.not_judged}
+        only_recorded |= recorded
+        waiting += [result for result in report.results if result.facts.get("run") in recorded]
+        for result in _take_unseen([one for one in report.results if one.facts.get("run") not in recorded], seen):
             if result.outcome == "passed" and "divergence" in result.facts:
                 plots += 1
                 if plots > MAX_PLOTS:
                     del result.facts["divergence"]
             results.append(result)
-        runs = {run.id: run for run in report.runs} | runs
+        runs = {run.id: run for run in report.runs if not run.not_judged} | runs
+    # A recording run's own report stands, and is red, until that of `judge` is here too.
+    for result in waiting:
+        if result.facts["run"] not in runs:
+            results += _take_unseen([result], seen)
+    runs = only_recorded | runs
     ordered = sorted(runs.values(), key=lambda run: (run.started, run.id))
     runs_with_results = {result.facts.get("run") for result in results}
     results += [*_shard_problems(ordered, runs_with_results), *_untested_suites(results, runs)]

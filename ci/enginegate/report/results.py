@@ -58,6 +58,7 @@ class Facts(TypedDict, total=False):
     divergence: dict[str, Any]
     in_flight: dict[str, Any]
     imported: dict[str, str]
+    judging: dict[str, Any]
     # These help to decide the run's verdict.
     judged: list[str]
     after_failure: bool
@@ -65,9 +66,11 @@ class Facts(TypedDict, total=False):
     set_aside: bool
     shard_missing: bool
     switched_off: str
+    not_judged: bool
     # Where a result came from, if not from this start of the run.
     reused: str
     resumed: bool
+    recorded: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -105,6 +105,10 @@ class RunRecord(_Frozen):
     changed_since: str | None = None
     idle: bool = False
     """It tested nothing, and rightly: the cases that could run fell to other jobs, or did not change."""
+    not_judged: bool = False
+    """It was only recorded. In a merge, the report of `enginegate judge` takes its place."""
+    judged_by: "RunRecord | None" = None
+    """The run of `enginegate judge` that completed it, with that machine and software."""
     started: FiniteFloat = 0
     ended: FiniteFloat | None = None
     """Both in seconds since the epoch. A run that was killed has no end."""

@@ -8,6 +8,10 @@ from pathlib import Path
 
 FILES = ("junit.xml", "summary.json", "summary.md", "index.html")
 JOURNAL = "journal.jsonl"
+MANIFEST = "enginegate-recording.json"
+"""The first member of a recording, which is a zip file."""
+_FIRST_NAME_OFFSET = 30
+"""Where a zip file has the name of its first member."""
 
 
 @contextlib.contextmanager
@@ -30,6 +34,13 @@ def never_stale(out: Path, keep: Collection[str] = ()) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 if (out / name).exists():
                     (out / f"{name}.previous").unlink()
+
+
+def is_recording(file: Path) -> bool:
+    """Whether the file begins as a recording does. It may still be damaged."""
+    with file.open("rb") as stream:
+        start = stream.read(_FIRST_NAME_OFFSET + len(MANIFEST))
+    return start.startswith(b"PK") and start[_FIRST_NAME_OFFSET:] == MANIFEST.encode()
 
 
 def is_input_of_merge(out: Path, paths: Sequence[Path]) -> bool:

@@ -1,6 +1,7 @@
 """Progress and the closing table: live on a terminal, plain lines anywhere else."""
 
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -102,6 +103,8 @@ class Terminal:
         """Print a check's line, and the figures of its passed gates: a benchmark's, or all if verbose."""
         self._progress.advance(self._task)
         outcome = (f"{result.outcome:8}", _STYLES[result.outcome])
+        if result.facts.get("not_judged"):
+            outcome = ("recorded ", "dim")
         note = (shown(_note(result)), "dim")
         self.say(Text.assemble(outcome, shown(result.name), note))
         for finding in result.facts.get("findings", ()):
@@ -125,6 +128,20 @@ class Terminal:
         overall = verdict(results)
         totals = "; ".join(filter(None, (_totals(results), count_phrase(untested))))
         self.say(f"{overall.upper()}{without_phrase(results)}: {totals}. The report is in {out}", _STYLES[overall])
+
+    def summarise_recording(self, results: Sequence[Result], file: Path) -> None:
+        """Print what has gone wrong so far, and how to get a verdict on the rest."""
+        settled = _redacted([result for result in results if not result.facts.get("not_judged")])
+        waiting = sum("case" in result.facts for result in results if result.facts.get("not_judged"))
+        self._say_causes(settled)
+        totals = f"{waiting} recorded"
+        if settled:
+            totals += f", {_totals(settled)}"
+        command = shlex.join(["enginegate", "judge", str(file)])
+        if verdict(results) == "failed":
+            self.say(f"FAILED, and the rest is NOT JUDGED: {totals}. Next: {command}", _STYLES["failed"])
+        else:
+            self.say(f"NOT JUDGED: {totals}. Next: {command}", _STYLES["inconclusive"])
 
     def _say_causes(self, results: Sequence[Result]) -> None:
         causes = causes_of(results)

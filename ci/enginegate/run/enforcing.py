@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 import unittest
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -10,11 +11,12 @@ from typing import Any
 
 import pytest
 
-from enginegate.errors import GateError, Inconclusive, Unsupported
+from enginegate.errors import CheckFailed, GateError, Inconclusive, Unsupported
 from enginegate.gates.probing import Run
 from enginegate.gates.verdict import Verdict
 from enginegate.harness.context import Answers, CaseContext
-from enginegate.harness.reference import ReferenceHandle
+from enginegate.harness.deferring import reference_for
+from enginegate.harness.pending import NotDeferrable, PendingVerdict
 from enginegate.launch.suite_code import exits_refused, require_ran
 
 _Report = pytest.CollectReport
@@ -61,8 +63,16 @@ class EnforcingPlugin:
             with exits_refused() as tried_to_exit:
                 yield
         except (pytest.skip.Exception, Unsupported):
-            _require(verdict for verdict in verdicts if verdict.outcome == "failed")
+            _require(verdict for verdict in _settled(verdicts) if verdict.outcome == "failed")
             raise
+        except NotDeferrable:
+            verdicts[:] = _settled(verdicts)  # the test may have expected any of the others to fail
+            raise
+        except pytest.fail.Exception as failure:
+            if _settled(verdicts) == verdicts or not _expected_a_verdict_to_fail(failure):
+                raise
+            verdicts[:] = _settled(verdicts)
+            raise NotDeferrable.because("expects a verdict to fail") from None
         _require(verdicts)
         if tried_to_exit:
             raise GateError(tried_to_exit[0])
@@ -85,6 +95,18 @@ def _require(verdicts: Iterable[Verdict]) -> None:
             verdict.require()
 
 
+def _settled(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """Without those that a recording run leaves to `enginegate judge`."""
+    return [verdict for verdict in verdicts if not isinstance(verdict, PendingVerdict)]
+
+
+def _expected_a_verdict_to_fail(failure: BaseException) -> bool:
+    """Whether `pytest.raises` waited in vain for an error that `Verdict.require` can raise."""
+    raised = {kind.__name__ for kind in (*CheckFailed.__mro__, Inconclusive)}
+    words = re.findall(r"\w+", str(failure))
+    return words[:3] == ["DID", "NOT", "RAISE"] and bool(raised & set(words))
+
+
 def _require_judged(context: CaseContext) -> None:
     """A test must judge its last run. One before that may only prepare the engine, and is judged here for it."""
     runs = context.check.runs
@@ -96,7 +118,9 @@ def _require_judged(context: CaseContext) -> None:
     for run in runs:
         if run.judged:
             continue
-        verdict = ReferenceHandle(context).judge(run)
+        verdict = reference_for(context).judge(run)
+        if isinstance(verdict, PendingVerdict):
+            continue  # since nothing requires it, it will count only if it fails
         if verdict.outcome == "failed":
             verdict.require()
         context.check.verdicts.remove(verdict)  # the test is not about this run, so only a wrong answer counts

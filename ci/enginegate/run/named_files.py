@@ -13,6 +13,7 @@ from enginegate.artifacts.model_files import read_json, require_whole_weights
 from enginegate.artifacts.sources import local_folder, locate, locate_adapter
 from enginegate.contract import Chat
 from enginegate.errors import InputError, SetupError
+from enginegate.harness.artifacts import engine_reads_model
 from enginegate.plan.case import Case
 from enginegate.plan.schema import NAMED_DATA, Model, Published, Task
 from enginegate.plan.suite import model_error
@@ -42,11 +43,13 @@ def check_data(cases: Sequence[Case]) -> list[str]:
     return _for_the_terminal(notes)
 
 
-def check_models(cases: Sequence[Case], suites: Path, must_run: Callable[[Case], bool]) -> list[str]:
+def check_models(
+    cases: Sequence[Case], suites: Path, must_run: Callable[[Case], bool], recording: bool = False
+) -> list[str]:
     """Raise an InputError for a mistake in the cases' local models or adapters.
 
     A plan is often made on a machine that lacks the models. So an unusable model is only noted, unless a case of it
-    `must_run` here.
+    `must_run` here. A `recording` needs only the weights that its engines read.
     """
     users: dict[str, list[Case]] = {}
     for case in cases:
@@ -57,8 +60,9 @@ def check_models(cases: Sequence[Case], suites: Path, must_run: Callable[[Case],
         if model.miniature:
             _require(suites, name, "miniature", miniature_config, model.miniature)
         try:
-            _require(suites, name, "source", _check_weights, model)
-            if reference := own[0].reference:
+            if not recording or any(map(engine_reads_model, own)):
+                _require(suites, name, "source", _check_weights, model)
+            if (reference := own[0].reference) and not recording:
                 _require(suites, name, "reference", _check_weights, reference)
         except InputError as error:
             if any(map(must_run, own)):

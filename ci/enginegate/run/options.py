@@ -55,6 +55,7 @@ class RunOptions(PlanOptions):
     min_checks: int = 0
     deadline: float | None = None
     mpi: str | None = None
+    record: Path | None = None
 
     @property
     def require_gpu(self) -> bool:

@@ -46,7 +46,7 @@ def make_plan(options: PlanOptions, backend: BackendSpec, machine: Machine) -> P
         any_sm=options.any_sm,
     )
     plan = selection.whole()
-    check_references(plan.cases, options.suites_folder)
+    check_references(plan.cases, options.suites_folder, weights=not _is_recording(options))
     if options.shard:
         plan = selection.shard(plan, *options.shard)
     if options.changed_since is not None:
@@ -65,7 +65,11 @@ def _check_files(plan: Plan, options: PlanOptions, backend: BackendSpec, machine
     def must_run(case: Case) -> bool:
         return runs_all and not backend.place(case, machine).skip
 
-    return [*check_models(plan.cases, options.suites_folder, must_run), *check_data(plan.cases)]
+    return [*check_models(plan.cases, options.suites_folder, must_run, _is_recording(options)), *check_data(plan.cases)]
+
+
+def _is_recording(options: PlanOptions) -> bool:
+    return isinstance(options, RunOptions) and options.record is not None
 
 
 def native_plans(options: PlanOptions, line: str | None = None) -> list[NativePlan]:

@@ -20,6 +20,7 @@ from enginegate.contract import Adapter, Prompt
 from enginegate.errors import CheckFailed, GateError, InputError
 from enginegate.harness import claims
 from enginegate.harness.context import CaseContext, CheckRecord
+from enginegate.harness.deferring import reference_for
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.harness.remote import engine_worker
@@ -85,7 +86,7 @@ class FixturePlugin:
 
     @pytest.fixture
     def reference(self, case: Case) -> ReferenceHandle:
-        return ReferenceHandle(self._current())
+        return reference_for(self._current())
 
     @pytest.fixture
     def adapters(self, case: Case) -> list[Adapter]:

@@ -85,7 +85,7 @@ def left_out(plan: Plan) -> list[str]:
 def beyond_the_checks(plan: Plan, reference_option: str) -> list[str]:
     """What the plan's models have and no check can judge. `reference_option` is how the user names an original."""
     shipped = list(dict.fromkeys(case.model_name for case in plan.cases if not case.has_original))
-    with_images = list(dict.fromkeys(case.model_name for case in plan.cases if getattr(case.shape, "images", False)))
+    with_images = list(dict.fromkeys(case.model_name for case in plan.cases if case.shape.images))
     phrases = []
     if shipped:
         phrases.append(

@@ -9,9 +9,11 @@ from typing import Any, Protocol
 import pytest
 
 from enginegate.errors import CheckFailed, GateError, InputError, NotRun, Unsupported
+from enginegate.harness.context import CaseContext
 from enginegate.report.journal import Journal
 from enginegate.report.results import Facts, Outcome, Result, problem
 from enginegate.report.terminal import Terminal
+from enginegate.run.deferral.recorder import Recorder
 from enginegate.run.plugin import FixturePlugin, case_of
 from enginegate.run.repeating import Repeats
 from enginegate.run.waivers.applying import Waivers
@@ -63,7 +65,14 @@ class ResultSink:
 class ResultsPlugin:
     """The pytest plugin that makes one `Result` of each test, from its outcome and its `CheckRecord`."""
 
-    def __init__(self, fixtures: FixturePlugin, sink: ResultSink, repeats: Repeats, waivers: Waivers) -> None:
+    def __init__(
+        self,
+        fixtures: FixturePlugin,
+        sink: ResultSink,
+        repeats: Repeats,
+        waivers: Waivers,
+        recorder: Recorder | None = None,
+    ) -> None:
         self.listener: Listener = sink
         """A lane puts its own here."""
         self._fixtures = fixtures
@@ -72,6 +81,7 @@ class ResultsPlugin:
         self._terminal = sink.terminal
         self._repeats = repeats
         self._waivers = waivers
+        self._recorder = recorder
         self._result = problem("enginegate", "(run)", "no check has started")
         """Of the check in hand, so far."""
         self._started = 0.0
@@ -134,8 +144,14 @@ class ResultsPlugin:
         self._result = result
         if call.when == "teardown":
             result = self._with_facts(self._with_leaks(result), item, report.capstdout)
+            if self._recorder:
+                result = self._recorder.keep(result, report.capstdout, self._context_of(item))
             self.listener.finish(item.nodeid, self._waivers.apply(result), self._bad_input)
         return report
+
+    def _context_of(self, item: pytest.Item) -> CaseContext | None:
+        context = self._fixtures.context
+        return context if context and context.case is case_of(item) else None
 
     def _with_leaks(self, result: Result) -> Result:
         """Blame this check for GPU memory that was never freed, or the next case would run out and get the blame."""
@@ -186,8 +202,7 @@ class ResultsPlugin:
         if imported := self._fixtures.imported_modules():
             facts["imported"] = imported
         lines = [printed]
-        context = self._fixtures.context
-        if context and context.case is case_of(item):
+        if context := self._context_of(item):
             if context.broken:
                 facts["repeat"] = self._repeats.with_earlier(item, context.case)
             if context.check.speed:

@@ -21,7 +21,7 @@ from enginegate.run.plugin import case_of
 Repeat = Callable[[Case, str | None], str]
 """Gives the command that runs a case again, with only the checks that match a -k expression if there is one."""
 
-OF_THE_WHOLE_RUN = ("out", "shard", "changed_since", "resume", "reuse", "jobs", "min_checks", "deadline")
+OF_THE_WHOLE_RUN = ("out", "shard", "changed_since", "resume", "reuse", "jobs", "min_checks", "deadline", "record")
 """The options that divide a run, bound it or keep its results. None changes a case, or how a check is judged."""
 _NOT_FLAGS = ("command", "argv", "names")
 _OF_NATIVE_SUITES = ("source", "variables", "build_only")

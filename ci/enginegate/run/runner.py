@@ -3,12 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from enginegate.artifacts.sources import describe_sources
 from enginegate.artifacts.store import Store
 from enginegate.backends import BackendSpec
-from enginegate.errors import ExitCode, GateError
+from enginegate.errors import ExitCode, GateError, InputError
 from enginegate.harness.session import Session
 from enginegate.launch.worker import Limits
 from enginegate.plan.machine import Machine
@@ -21,6 +21,7 @@ from enginegate.report.runs import RunRecord, start_run
 from enginegate.report.terminal import Terminal
 from enginegate.report.text import printable
 from enginegate.run import reconcile, resume
+from enginegate.run.deferral.recorder import NOT_JUDGED, Recorder
 from enginegate.run.native.runner import NativeRunner
 from enginegate.run.options import RunOptions
 from enginegate.run.parallel.dispatch import Dispatcher
@@ -77,6 +78,7 @@ class PlanRun:
         self._session = open_session(options, work.backend, work.machine, self._terminal)
         self._fixtures = FixturePlugin(self._session, work.plan)
         self._stopping = Stopping(options.deadline, lambda: self._session.loader.release_all(at_once=True))
+        self._recorder = Recorder(options.record, options) if options.record else None
         self._narrowed = bool(options.shard or options.runner or work.plan.set_aside)
         """Other jobs have some of the cases, or some did not change, so only a merged report can judge a suite."""
 
@@ -91,18 +93,28 @@ class PlanRun:
             reconcile.left_running(journal, leaked_processes())
             conclusion = self._conclude(sink, waivers, ending)
             self._write_report(journal, conclusion)
+            self._write_recording(sink, ending, conclusion.record)
         if ending.error:
             raise ending.error
-        if not ending.stopped:
+        if not ending.stopped and not self._recorder:
             reuse.keep_passes()
         return self._sum_up(conclusion, sink.bad_input)
 
     def _begin_report(self, journal: Journal) -> ResultSink:
         """From here until the run ends, the report on disk is red."""
-        work = self._work
         options = self._options
         if not options.resume:
             prepare_folder(options.out)
+        if self._recorder:
+            self._recorder.begin()
+        self._begin_journal(journal)
+        unfinished = f"{KILLED}, or is still going. `enginegate report` on this folder reads its journal"
+        write_report(journal.state.results(unfinished), options.out, journal.state.runs)
+        return ResultSink(journal, self._terminal)
+
+    def _begin_journal(self, journal: Journal) -> None:
+        work = self._work
+        options = self._options
         record = start_run(
             options.argv,
             work.machine,
@@ -113,10 +125,8 @@ class PlanRun:
             shard=options.shard,
         )
         narrowing = {"runner": options.runner, "changed_since": options.changed_since, "plan": work.plan.digest}
-        resume.begin_journal(journal, record.model_copy(update=narrowing), work.plan, self._session, options)
-        unfinished = f"{KILLED}, or is still going. `enginegate report` on this folder reads its journal"
-        write_report(journal.state.results(unfinished), options.out, journal.state.runs)
-        return ResultSink(journal, self._terminal)
+        record = record.model_copy(update=narrowing | {"not_judged": bool(self._recorder)})
+        resume.begin_journal(journal, record, work.plan, self._session, options)
 
     def _read_waivers(self) -> Waivers:
         """Only `run` has any. `repro` is asked to show a failure, waived or not."""
@@ -152,7 +162,7 @@ class PlanRun:
         if not work.plan.suites:
             return None
         repeats = Repeats(work.repeat, self._options.keyword)
-        results = ResultsPlugin(self._fixtures, sink, repeats, waivers)
+        results = ResultsPlugin(self._fixtures, sink, repeats, waivers, self._recorder)
         plugins = [self._fixtures, repeats, results, self._stopping, *work.plugins]
         if work.of_suites:
             plugins += [Dispatcher(self._fixtures, results, sink, self._options.jobs), reuse]
@@ -200,6 +210,9 @@ class PlanRun:
                 left_out += excused
             idle = self._narrowed and all(one.outcome == "skipped" and one.suite in plan.partial for one in results)
         results += reconcile.set_aside(plan)
+        if self._recorder:
+            idle = False
+            results.append(replace(problem("enginegate", "(recording)", NOT_JUDGED), facts={"not_judged": True}))
         notes = () if ending.stopped else tuple(waivers.notes(results))
         concluded = {"idle": idle, "waiver_notes": notes, "left_out": tuple(left_out)}
         return Conclusion(results, sink.journal.state.runs[0].finished().model_copy(update=concluded))
@@ -238,6 +251,15 @@ class PlanRun:
         if note:
             self._terminal.say(note, "yellow")
 
+    def _write_recording(self, sink: ResultSink, ending: Ending, record: RunRecord) -> None:
+        """It takes the checks' own results. `judge` sets them against the plan again, once they are complete."""
+        if self._recorder is None:
+            return
+        results = [result for result in sink.results(ending.stopped) if result.name != "(run)"]
+        bad_input = sink.bad_input or isinstance(ending.error, InputError)
+        for note in self._recorder.finish(self._fixtures, record, results, ending.stopped, bad_input):
+            self._terminal.say(note, "yellow")
+
     def _sum_up(self, conclusion: Conclusion, bad_input: bool) -> ExitCode:
         """Print the closing table, and turn the run's verdict into its exit code."""
         out = self._options.out
@@ -246,7 +268,10 @@ class PlanRun:
         if conclusion.record.idle:
             self._terminal.say(f"NOT TESTED: no check was left for this run. The report is in {out}", "bold yellow")
             return ExitCode.PASSED
-        self._terminal.summarise(conclusion.results, out, [conclusion.record])
+        if self._recorder:
+            self._terminal.summarise_recording(conclusion.results, self._recorder.file)
+        else:
+            self._terminal.summarise(conclusion.results, out, [conclusion.record])
         code = exit_code(verdict(conclusion.results))
         if bad_input and code != ExitCode.FAILED:
             return ExitCode.BAD_INPUT
@@ -263,6 +288,7 @@ def open_session(options: RunOptions, backend: BackendSpec, machine: Machine, te
         require_gpu=options.require_gpu,
         share_gpu=options.share_gpu,
         reference_memory_gb=options.reference_memory,
+        recording=options.record is not None,
         limits=Limits(options.silence, options.retries),
         say=lambda text: terminal.say(text, "yellow"),
     )

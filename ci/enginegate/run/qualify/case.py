@@ -70,8 +70,11 @@ def _is_against_itself(case: Case, backend: BackendSpec) -> bool:
     return backend.name == "torch" and not (changed or case.reference or case.engine)
 
 
-def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
-    """The case that the options describe. Every file and flag is checked here, before anything is built."""
+def make_case(options: CheckOptions, backend: BackendSpec, recording: bool = False) -> Case:
+    """The case that the options describe. Every file and flag is checked here, before anything is built.
+
+    For a `recording`, only the weights that the engine itself reads need be here.
+    """
     flags = _given(options, _SETTINGS)
     given = parse(Settings, flags, lambda keys: flag(str(keys[0]))).model_dump(include=set(flags))
     for folder in options.lora:
@@ -86,17 +89,25 @@ def make_case(options: CheckOptions, backend: BackendSpec) -> Case:
     layout = Settings(**given).replace(quant=shape.quant, kv_cache=shape.kv_cache)
     if reason := shape.impossible(layout):
         raise InputError(f"{options.model}: {reason}. Choose another layout.")
-    reference = _reference(options, model)
+    reference = _reference(options, model, weights=not recording)
+    folder = locate(model, weights=not (recording and (server or options.engine)))
 
-    engine = _prebuilt(options, model, shape)
-    fixed = backend.settled(engine, engine_options)
+    engine = _prebuilt(options, folder, shape)
+    if server and engine == folder:  # its weights may be on the server's machine alone
+        fixed = backend.settled(None, engine_options) | {"quant": shape.quant, "kv_cache": shape.kv_cache}
+    else:
+        fixed = backend.settled(engine, engine_options)
     if _is_an_old_description(options, given.get("quant"), shape, backend):
         del given["quant"]
     if engine and is_quantized_checkpoint(engine) and fixed.get("kv_cache") is None:
         fixed.pop("kv_cache", None)  # the checkpoint leaves the cache to the engine
     _require_agreement(options, given, fixed, engine, shape)
-    settings = parse(Settings, backend.defaults(locate(model)) | given | fixed)
+    settings = parse(Settings, backend.defaults(folder) | given | fixed)
     _require_shipped_formats(options, settings, shape, engine)
+    if not options.engine:
+        settings = shape.adopted(settings)
+        if reason := shape.impossible(settings):
+            raise InputError(f"{options.model}: {reason}.")
     if options.quality_budget is not None and not settings.quantized:
         raise InputError("--quality-budget limits what quantization may cost. Add --quant or --kv-cache, or drop it.")
 
@@ -174,26 +185,26 @@ def _server(options: CheckOptions, backend: BackendSpec) -> Server | None:
     return parse(Server, given, lambda keys: flag(str(keys[0])) if keys else "--url")
 
 
-def _reference(options: CheckOptions, model: Model) -> Model | None:
+def _reference(options: CheckOptions, model: Model, weights: bool) -> Model | None:
     """What --reference names, unless that is MODEL itself."""
     if options.reference in (None, options.model):
         return None
     reference = Model(source=options.reference, trust_remote_code=options.trust_remote_code)
-    folder = locate(reference)
+    folder = locate(reference, weights)
     if not any(shipped_formats(folder)):
         return reference
-    if folder != locate(model):
+    if folder != locate(model, weights=False):
         raise InputError(f"{reference.source} is quantized. Name the model that it was made from with --reference.")
     return None
 
 
-def _prebuilt(options: CheckOptions, model: Model, shape: Shape) -> Path | None:
+def _prebuilt(options: CheckOptions, model: Path, shape: Shape) -> Path | None:
     """The folder of an engine that is already built. A MODEL that ships quantized is its own engine."""
     if options.engine:
         if not (options.engine / "config.json").is_file():
             raise InputError(f"--engine {options.engine}: no such folder, or it has no config.json.")
         return options.engine.resolve()
-    return locate(model) if shape.quant or shape.kv_cache else None
+    return model if shape.quantized else None
 
 
 def _is_an_old_description(options: CheckOptions, quant: str | None, shape: Shape, backend: BackendSpec) -> bool:

@@ -1,0 +1,1 @@
+"""Record here, judge there: `--record` and `enginegate judge`. See docs/recording.md."""
