@@ -72,7 +72,7 @@ def test_auto_chooses_a_layout_that_fits(plan, suites, published, name, machine,
 @pytest.mark.parametrize(
     ("machine", "backend", "case", "reason"),
     [
-        ("1xH100", "torch", "", "GB, for 671.0B weights in bfloat16"),
+        ("1xH100", "torch", "", "or later, for 671.0B weights in bfloat16"),
         ("8xH100", "trtllm", ", tp: 8, runtime: pytorch", "needs 8 GPUs of 169.8 GB"),
         ("1xH100", "torch", ", pp: 8", "on the CPU, 671.0B weights in bfloat16 need 1344 GB"),
         ("8xB200", "trtllm", ", tp: 8, runtime: pytorch", None),
@@ -149,7 +149,7 @@ def test_trtllm_is_given_a_quantized_checkpoint_as_it_is(plan, suites, formats, 
 
 def test_init_splits_a_671b_model_and_gives_it_a_runner(init, plan, published):
     done = init(published(DEEPSEEK))
-    assert "671.0B weights, which take 671 GB in fp8. Its smoke cases fit 8xH200" in done.stdout, done.stderr
+    assert "671.0B weights, which take at least 671 GB in fp8. Its smoke cases fit 8xH200" in done.stdout, done.stderr
     assert "no single_gpu suite" in done.stdout and "no fp8 suite" in done.stdout
     assert yaml.safe_load(Path("new/suites/ci.yaml").read_text())["gpus"][-1]["machine"] == "8xH200"
     for backend in ("torch", "trtllm"):

@@ -93,6 +93,19 @@ def test_the_users_options_are_used_and_what_we_override_is_listed(install, on_c
     assert findings(done, "beams")
 
 
+@pytest.mark.parametrize("line", LINES)
+@pytest.mark.slow
+def test_a_checkpoint_that_ships_quantized_is_loaded_as_it_is(install, on_cpu, open_case, tmp_path, monkeypatch, line):
+    context = open_case("llama", dtype="bfloat16", quant="fp8")
+    shipped = context.artifacts.export(context.case.settings)
+    install(line)
+    monkeypatch.setenv("ENGINEGATE_CACHE", str(tmp_path / "store"))
+    done = on_cpu("check", shipped, "--tier", "smoke", "-k", "ragged_batch")
+    assert done.returncode == 0, done.said
+    assert "quant fp8" in findings(done, "loaded settings")[0]["summary"]
+    assert not list((tmp_path / "store").rglob("*.safetensors"))
+
+
 @pytest.fixture
 def check_options(install, on_cpu, llama, tmp_path):
     def check_options(line, options, *arguments):

@@ -24,19 +24,24 @@ _BESIDE_A_WEIGHT = re.compile(
 """The ends of the names of tensors that only say how to read a quantized weight."""
 
 
-def read_shape(folder: Path) -> Shape:
-    """The shape of the model in a folder, which may lack its weights."""
-    config = read_json(folder / "config.json")
-    shape = Shape.from_config(config)
+def configured_shape(folder: Path) -> Shape:
+    """The shape as the folder's configuration gives it, with no look at the tensors."""
+    shape = Shape.from_config(read_json(folder / "config.json"))
     if found := find_format(folder):
         method = "compressed-tensors" if found.reader == "compressed" else found.reader
         shape = shape.model_copy(update={"quant": found.quant, "kv_cache": found.kv_cache, "quant_method": method})
+    return shape
+
+
+def read_shape(folder: Path) -> Shape:
+    """The shape of the model in a folder, which may lack its weights."""
+    shape = configured_shape(folder)
     if gguf_files := [file for file in folder.glob("*.gguf") if file.is_file() and shape.quant == "gguf"]:
         return shape.model_copy(update={"stored_bytes": sum(file.stat().st_size for file in gguf_files)})
     if headers := _local_headers(folder) or _hub_headers(folder):
         with contextlib.suppress(KeyError, TypeError, ValueError):  # whatever loads the weights reports a bad header
             return _counted(shape, headers)
-    return shape.model_copy(update={"size": _size_in_index(folder, shape, config) or shape.size})
+    return shape.model_copy(update={"size": _size_in_index(folder, shape) or shape.size})
 
 
 def _counted(shape: Shape, headers: Headers) -> Shape:
@@ -115,11 +120,12 @@ def _hub_headers(folder: Path) -> Headers:
     return {}
 
 
-def _size_in_index(folder: Path, shape: Shape, config: Mapping[str, Any]) -> int:
+def _size_in_index(folder: Path, shape: Shape) -> int:
     """The number of weights that an unquantized checkpoint's index implies, or 0 if it implies none."""
     with contextlib.suppress(InputError, KeyError, TypeError, ValueError):
         names = _weight_map(folder)
         if names and not shape.quant and not any(_is_draft(name, shape) for name in names):
+            config = read_json(folder / "config.json")
             total_bytes = int(read_json(folder / _INDEX)["metadata"]["total_size"])
             return max(total_bytes, 0) // DTYPE_BYTES[config.get("dtype") or config["torch_dtype"]]
     return 0

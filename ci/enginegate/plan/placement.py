@@ -26,7 +26,7 @@ _TIGHT_SHARE_OF_MEMORY = 0.9
 _LEAST_SPARE_SHARE = 0.05
 _LEAST_SPARE_GB = 2.0
 """Beside its weights, a rank needs at least the smaller of these two for its context, buffers and activations."""
-_DESCRIBED_HOST_GB = 512
+_DESCRIBED_HOST_GB = 256
 """The host memory that a described machine is taken to have."""
 _MOST_RESIDENT_GB = 64
 """Judges that would take more than this are taken to stream their layers."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from enginegate.artifacts.dimensions import read_shape
+from enginegate.artifacts.dimensions import configured_shape
 from enginegate.artifacts.model_files import read_json
 from enginegate.backends.spec import BackendSpec, Stage
 from enginegate.backends.torch.spec import TORCH, checkpoint_stage
@@ -158,7 +158,7 @@ class TrtllmSpec(BackendSpec):
 
     def defaults(self, model: Path) -> dict[str, Any]:
         defaults = {"dtype": "bfloat16" if dtype_in(read_json(model / "config.json")) == "bfloat16" else "float16"}
-        if self.line == "1.2" and limits.prefers_pytorch(read_shape(model)):
+        if self.line == "1.2" and limits.prefers_pytorch(configured_shape(model)):
             defaults["runtime"] = "pytorch"
         return defaults
 

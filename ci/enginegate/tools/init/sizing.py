@@ -52,4 +52,4 @@ class Sizing:
     def __str__(self) -> str:
         gigabytes = weights_gb(self._shape, self._settings)
         held_in = self._settings.quant or self._settings.dtype
-        return f"{self._shape.parameters / 1e9:.1f}B weights, which take {gigabytes:.0f} GB in {held_in}"
+        return f"{self._shape.parameters / 1e9:.1f}B weights, which take at least {gigabytes:.0f} GB in {held_in}"
