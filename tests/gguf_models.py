@@ -51,13 +51,12 @@ def model_of(folder):
     return load_model(folder, "float32", "eager", weights=tensors_of(folder))
 
 
-def rewritten(file, target, keys=None, tensors=None):
+def rewritten(file, target, keys=None, tensors=None, **options):
     """A copy of a file with other metadata and tensors. None removes one, and a tensor is (values, type)."""
     source = gguf.GGUFReader(file)
     keys = keys or {}
-    writer = gguf.GGUFWriter(
-        target, keys.get("general.architecture") or source.fields["general.architecture"].contents()
-    )
+    architecture = keys.get("general.architecture") or source.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(target, architecture, **options)
     for key, field in source.fields.items():
         if key not in keys and key != "general.architecture" and not key.startswith("GGUF."):
             writer.add_key_value(key, field.contents(), *field.types)
@@ -74,6 +73,12 @@ def rewritten(file, target, keys=None, tensors=None):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def quantized(file, target, kind):
+    """A copy of an F32 file whose matrices the gguf package has rounded to a type."""
+    matrices = [tensor for tensor in gguf.GGUFReader(file).tensors if tensor.data.ndim > 1]
+    return rewritten(file, target, tensors={one.name: (gguf.quantize(one.data, kind), kind) for one in matrices})
 
 
 def with_scales_raised(file, target, name, factor):

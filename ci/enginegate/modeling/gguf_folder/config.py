@@ -35,9 +35,9 @@ def _dtype(header: Header) -> str:
 
 def _decoder(header: Header) -> Config:
     """What all the architectures share."""
-    hidden = header.own("embedding_length")
-    heads = header.own("attention.head_count")
-    head_width = header.own("attention.key_length", hidden // heads)
+    hidden = header.size("embedding_length")
+    heads = header.size("attention.head_count")
+    head_width = header.size("attention.key_length", hidden // heads)
     vocabulary = len(header.get("tokenizer.ggml.tokens"))
     header.require("attention.value_length", head_width)
     header.require("attention.causal", True)
@@ -45,12 +45,12 @@ def _decoder(header: Header) -> Config:
     return {
         "vocab_size": vocabulary,
         "hidden_size": hidden,
-        "intermediate_size": header.own("feed_forward_length"),
-        "num_hidden_layers": header.own("block_count"),
+        "intermediate_size": header.size("feed_forward_length"),
+        "num_hidden_layers": header.size("block_count"),
         "num_attention_heads": heads,
-        "num_key_value_heads": header.own("attention.head_count_kv", heads),
+        "num_key_value_heads": header.size("attention.head_count_kv", heads),
         "head_dim": head_width,
-        "max_position_embeddings": header.own("context_length"),
+        "max_position_embeddings": header.size("context_length"),
         "rms_norm_eps": header.own("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(header),
         "tie_word_embeddings": "output.weight" not in header.tensors,
@@ -58,7 +58,7 @@ def _decoder(header: Header) -> Config:
 
 
 def _rope(header: Header) -> Config:
-    context = header.own("context_length")
+    context = header.size("context_length")
     base = {"rope_theta": header.own("rope.freq_base", _DEFAULT_ROPE_BASE)}
     kind = header.own("rope.scaling.type", "linear")
     older_factor = header.own("rope.scale_linear", 0.0)
@@ -110,12 +110,12 @@ def _qwen(header: Header, config: Config) -> Config:
 
 
 def _qwen3_moe(header: Header, config: Config) -> Config:
-    active = header.own("expert_used_count")
+    active = header.size("expert_used_count")
     return {
         "model_type": "qwen3_moe",
-        "num_experts": header.own("expert_count"),
+        "num_experts": header.size("expert_count"),
         "num_experts_per_tok": active,
-        "moe_intermediate_size": header.own("expert_feed_forward_length", config["intermediate_size"] // active),
+        "moe_intermediate_size": header.size("expert_feed_forward_length", config["intermediate_size"] // active),
         "norm_topk_prob": True,
     }
 
@@ -158,9 +158,9 @@ def _gpt_oss(header: Header, config: Config) -> Config:
     header.require("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return {
         "model_type": "gpt_oss",
-        "num_local_experts": header.own("expert_count"),
-        "num_experts_per_tok": header.own("expert_used_count"),
-        "intermediate_size": header.own("expert_feed_forward_length"),
+        "num_local_experts": header.size("expert_count"),
+        "num_experts_per_tok": header.size("expert_used_count"),
+        "intermediate_size": header.size("expert_feed_forward_length"),
         **_windows(header, config, header.own("attention.sliding_window"), period=2),
     }
 

@@ -69,6 +69,13 @@ class Header:
             raise self.refusal(f"a {self.architecture}.{key} that differs from layer to layer")
         return value[0]
 
+    def size(self, key: str, default: Any = _REQUIRED) -> int:
+        """One of the architecture's keys that must be a whole number above zero."""
+        value = self.own(key, default)
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"{self.file}: {self.architecture}.{key} is {value}. Convert the model again.")
+        return value
+
     def require(self, key: str, value: object) -> None:
         """Refuse the file if it gives one of the architecture's keys any other value."""
         if (stated := self.own(key, value)) != value:
