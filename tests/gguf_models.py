@@ -18,12 +18,29 @@ _GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+_HYBRID = {
+    "full_attention_interval": 2,
+    "head_dim": 64,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_SHARED = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}
 _KINDS = {
     "llama3": {"model_type": "llama", "rope_scaling": _LLAMA3, "tie_word_embeddings": True},
     "mixtral": {"model_type": "mixtral", **_ROUTED},
     "qwen2": {"model_type": "qwen2", "rope_scaling": _YARN},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     "qwen3_moe": {"model_type": "qwen3_moe", "moe_intermediate_size": 256, "norm_topk_prob": True, **_ROUTED},
+    "qwen3_5": {"model_type": "qwen3_5_text", **_HYBRID},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_HYBRID, **_SHARED},
     "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.5},
     "gemma2": {"model_type": "gemma2", "final_logit_softcapping": 8.0, **_GEMMA},
     "gemma3": {"model_type": "gemma3_text", "num_hidden_layers": 6, "rope_parameters": _GEMMA3_ROPE, **_GEMMA},

@@ -45,7 +45,7 @@ def _decoder(header: Header) -> Config:
     return {
         "vocab_size": vocabulary,
         "hidden_size": hidden,
-        "intermediate_size": header.size("feed_forward_length"),
+        "intermediate_size": header.size("feed_forward_length", header.own("expert_feed_forward_length", 0)),
         "num_hidden_layers": header.size("block_count"),
         "num_attention_heads": heads,
         "num_key_value_heads": header.size("attention.head_count_kv", heads),
@@ -120,6 +120,36 @@ def _qwen3_moe(header: Header, config: Config) -> Config:
     }
 
 
+def _qwen3_5(header: Header, config: Config) -> Config:
+    """Linear attention in most layers. For text, all three axes of its rotary embedding hold the same position."""
+    value_heads = header.size("ssm.time_step_rank")
+    share = header.size("rope.dimension_count") / config["head_dim"]
+    sections = header.get(f"{header.architecture}.rope.dimension_sections")[:3]
+    rope = {"partial_rotary_factor": share, "mrope_section": sections, "mrope_interleaved": True}
+    return {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": config["num_hidden_layers"] - header.own("nextn_predict_layers", 0),
+        "full_attention_interval": header.size("full_attention_interval", 4),
+        "partial_rotary_factor": share,
+        "rope_parameters": config["rope_parameters"] | rope,
+        "linear_conv_kernel_dim": header.size("ssm.conv_kernel"),
+        "linear_key_head_dim": header.size("ssm.state_size"),
+        "linear_num_key_heads": header.size("ssm.group_count"),
+        "linear_value_head_dim": header.size("ssm.inner_size") // value_heads,
+        "linear_num_value_heads": value_heads,
+    }
+
+
+def _qwen3_5_moe(header: Header, config: Config) -> Config:
+    return _qwen3_5(header, config) | {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": header.size("expert_count"),
+        "num_experts_per_tok": header.size("expert_used_count"),
+        "moe_intermediate_size": header.size("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": header.size("expert_shared_feed_forward_length"),
+    }
+
+
 def _phi3(header: Header, config: Config) -> Config:
     """llama.cpp turns this architecture's sliding window off."""
     header.own("attention.sliding_window", None)
@@ -188,6 +218,8 @@ _ARCHITECTURES: dict[str, Callable[[Header, Config], Config]] = {
     "qwen2": _qwen,
     "qwen3": _qwen,
     "qwen3moe": _qwen3_moe,
+    "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5_moe,
     "phi3": _phi3,
     "gemma2": _gemma2,
     "gemma3": _gemma3,

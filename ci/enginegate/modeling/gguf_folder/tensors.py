@@ -22,24 +22,38 @@ def tensor_index(header: Header, config: Any) -> dict[str, dict[str, Any]]:
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     wanted = {}
     for name, shape in _wanted(config):
-        suffix = ".weight" if name.endswith(".sinks") else ""
-        wanted[names.get_name(name + suffix, try_suffixes=(".weight", ".bias")) or name] = (name, shape)
-    if left := sorted(header.tensors.keys() - wanted.keys() - {ROPE_FACTORS}):
+        wanted[name_in_file(names, name) or name] = (name, shape)
+    # Layers past the last are for drafting tokens, and play no part in the model's own answer.
+    drafts = tuple(f"blk.{layer}." for layer in range(config.num_hidden_layers, header.size("block_count")))
+    others = header.tensors.keys() - wanted.keys() - {ROPE_FACTORS}
+    if left := sorted(name for name in others if not name.startswith(drafts)):
         raise header.refusal(f"the tensor {left[0]}")
     index = {}
     for stored_name, (name, shape) in wanted.items():
         tensor = header.tensors.get(stored_name)
         if tensor is None:
             raise InputError(f"{header.file} lacks the tensor {stored_name}. Convert the model again.")
-        if tensor.shape != shape:
+        if _squeezed(tensor.shape) != _squeezed(shape):
             raise InputError(
                 f"{header.file}: {stored_name} has the shape {tensor.shape}, where the metadata makes it {shape}. "
                 "Convert the model again."
             )
         if not _can_decode(tensor.kind):
             raise header.refusal(f"tensors of type {tensor.kind}, such as {stored_name}")
-        index[name] = asdict(tensor)
+        index[name] = asdict(tensor) | {"shape": shape}
     return index
+
+
+def name_in_file(names: Any, name: str) -> str | None:
+    """llama.cpp's name for one of transformers' tensors. `names` is the gguf package's map for the architecture."""
+    name = name.replace(".sinks", ".sinks.weight").replace(".dt_bias", ".dt_proj.bias")
+    found: str | None = names.get_name(name, try_suffixes=(".weight", ".bias"))
+    return found
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """The converter drops the dimensions of 1."""
+    return [length for length in shape if length != 1]
 
 
 def _wanted(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -41,9 +41,9 @@ def make_tokenizer(header: Header) -> Any:
         if token is not None and token < len(tokens) and kinds[token] != TokenType.NORMAL:
             named[f"{role}_token"] = tokens[token]
     tokenizer.post_processor = _marks(header, tokens)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, chat_template=_chat_templates(header), clean_up_tokenization_spaces=False, **named
-    )
+    made = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, clean_up_tokenization_spaces=False, **named)
+    made.chat_template = _chat_templates(header, made)
+    return made
 
 
 def token_id(header: Header, role: str) -> int | None:
@@ -139,12 +139,25 @@ def _marks(header: Header, tokens: list[str]) -> Any:
     return processors.TemplateProcessing(single=template, special_tokens=marks)
 
 
-def _chat_templates(header: Header) -> str | dict[str, str] | None:
-    default: str | None = header.get("tokenizer.chat_template", None)
-    for_tools = header.get("tokenizer.chat_template.tool_use", None)
-    if default and for_tools:
-        return {"default": default, "tool_use": for_tools}
-    return default
+def _chat_templates(header: Header, tokenizer: Any) -> str | dict[str, str] | None:
+    default = header.get("tokenizer.chat_template", None)
+    if not default:
+        return None
+    if for_tools := header.get("tokenizer.chat_template.tool_use", None):
+        return {"default": _with_bos(default, tokenizer), "tool_use": _with_bos(for_tools, tokenizer)}
+    return _with_bos(default, tokenizer)
+
+
+def _with_bos(template: str, tokenizer: Any) -> str:
+    """If texts begin with BOS, llama.cpp begins chats with it too. transformers leaves that to the template."""
+    if tokenizer.encode("")[:1] != [tokenizer.bos_token_id]:
+        return template
+    chat = [{"role": "user", "content": "Hello"}]
+    try:
+        prompt = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+    except Exception:  # a template may raise anything, and the checks that use it will say so
+        return template
+    return template if prompt.startswith(tokenizer.bos_token) else "{{ bos_token }}" + template
 
 
 def _transformers_tables() -> Any:

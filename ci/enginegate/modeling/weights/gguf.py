@@ -105,7 +105,9 @@ def _as_transformers_has_it(name: str, weight: Weight, config: dict[str, Any]) -
     family = config["model_type"]
     if family in ("llama", "mixtral") and (".q_proj." in name or ".k_proj." in name):
         return _then(weight, functools.partial(_pairs_to_halves, config["head_dim"]))
-    if family.startswith("gemma") and name.endswith("norm.weight"):
+    if ".linear_attn." in name:
+        return _then(weight, functools.partial(_linear_attention, name, config))
+    if family.startswith(("gemma", "qwen3_5")) and name.endswith("norm.weight"):
         return replace(_then(weight, lambda values: values.float() - 1), dtype=torch.float32)
     if name.endswith("embed_tokens.weight") and not config.get("tie_word_embeddings", True):
         return replace(weight, inputs=None)  # it is only looked up
@@ -119,6 +121,21 @@ def _then(weight: Weight, step: Callable[[torch.Tensor], torch.Tensor]) -> Weigh
 def _pairs_to_halves(head_width: int, rows: torch.Tensor) -> torch.Tensor:
     """llama.cpp rotates neighbouring pairs of a head's values, and transformers its two halves against each other."""
     return torch.unflatten(rows, 0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _linear_attention(name: str, config: dict[str, Any], values: torch.Tensor) -> torch.Tensor:
+    """The file has the first value head of each key head, then the second, and so on. transformers keeps them together."""
+    if name.endswith("norm.weight"):
+        return values
+    if name.endswith("A_log"):
+        values = values.neg().log()
+    key_heads = config["linear_num_key_heads"]
+    in_turn = config["linear_num_value_heads"] // key_heads
+    axis = 1 if ".out_proj." in name else 0
+    start = 2 * key_heads * config["linear_key_head_dim"] if ".in_proj_qkv." in name or ".conv1d." in name else 0
+    before, heads = values.tensor_split([start], dim=axis)
+    grouped = torch.unflatten(heads, axis, (in_turn, key_heads, -1)).transpose(axis, axis + 1).flatten(axis, axis + 2)
+    return torch.cat((before, grouped), dim=axis)
 
 
 def _with_single_experts(weights: Weights, family: str) -> Weights:

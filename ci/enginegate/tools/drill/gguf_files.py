@@ -14,6 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from enginegate.artifacts.model_files import read_json
 from enginegate.errors import NotApplicable, SetupError
 from enginegate.modeling.conversion.generation import stated_settings
+from enginegate.modeling.gguf_folder.tensors import name_in_file
 from enginegate.modeling.loading import end_tokens, load_config
 
 FILE = "model.gguf"
@@ -23,8 +24,11 @@ _ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
 }
 """llama.cpp's name for each `model_type`."""
+_KEPT_WIDE = re.compile("ffn_gate_inp|ssm_conv1d")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
 """llama.cpp's name for each sequence of steps by which a tokenizer splits text."""
@@ -67,24 +71,34 @@ def _add_sizes(writer: Any, config: Any) -> None:
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(_head_width(config))
     writer.add_value_length(_head_width(config))
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     optional = {
+        "intermediate_size": writer.add_feed_forward_length,
+        "moe_intermediate_size": writer.add_expert_feed_forward_length,
+        "shared_expert_intermediate_size": writer.add_expert_shared_feed_forward_length,
+        "num_experts": writer.add_expert_count,
         "sliding_window": writer.add_sliding_window,
         "attn_logit_softcapping": writer.add_attn_logit_softcapping,
         "final_logit_softcapping": writer.add_final_logit_softcapping,
-        "num_local_experts": writer.add_expert_count,
         "num_experts_per_tok": writer.add_expert_used_count,
     }
     for key, add in optional.items():
         if value := getattr(config, key, None):
             add(value)
-    if config.model_type in ("qwen3_moe", "gpt_oss"):
-        writer.add_expert_feed_forward_length(getattr(config, "moe_intermediate_size", config.intermediate_size))
+    if config.model_type == "gpt_oss":
+        writer.add_expert_feed_forward_length(config.intermediate_size)
+    if "linear_attention" in getattr(config, "layer_types", ()):
+        writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+        writer.add_rope_dimension_sections([*config.rope_parameters["mrope_section"], 0])
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
 
 
 def _add_rope(writer: Any, folder: Path, config: Any) -> None:
@@ -119,20 +133,37 @@ def _add_sampling_defaults(writer: Any, folder: Path) -> None:
 
 
 def _add_tensors(writer: Any, folder: Path, config: Any, half: bool) -> None:
-    """Norms, biases and routers stay in float32."""
+    """Norms, biases, routers and convolutions stay in float32."""
     (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, tensor in _tensors(folder):
         if writer.arch == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
             # transformers rotates a head's two halves against each other, and llama.cpp neighbouring pairs.
             tensor = tensor.unflatten(0, (-1, 2, _head_width(config) // 2)).transpose(1, 2).flatten(0, 2)
-        if writer.arch.startswith("gemma") and name.endswith("norm.weight"):
+        if ".linear_attn." in name:
+            tensor = _linear_attention(name, tensor, config)
+        elif writer.arch.startswith(("gemma", "qwen35")) and name.endswith("norm.weight"):
             tensor = tensor.float() + 1
-        stored_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        is_matrix = tensor.ndim > 1 and name.endswith(".weight") and "ffn_gate_inp" not in stored_name
+        stored_name = str(name_in_file(names, name))
+        is_matrix = tensor.ndim > 1 and name.endswith(".weight") and not _KEPT_WIDE.search(stored_name)
         writer.add_tensor(
             stored_name, tensor.to(torch.float16 if half and is_matrix else torch.float32).contiguous().numpy()
         )
+
+
+def _linear_attention(name: str, tensor: torch.Tensor, config: Any) -> torch.Tensor:
+    """llama.cpp takes the value heads in another order, and the decay itself where transformers has its logarithm."""
+    if name.endswith("norm.weight"):
+        return tensor
+    heads = config.linear_num_value_heads
+    order = torch.arange(heads).view(config.linear_num_key_heads, -1).T.flatten()
+    if name.endswith(("A_log", "dt_bias", "in_proj_a.weight", "in_proj_b.weight")):
+        return -tensor[order].exp() if name.endswith("A_log") else tensor[order]
+    order = torch.arange(heads * config.linear_value_head_dim).view(heads, -1)[order].flatten()
+    if name.endswith("out_proj.weight"):
+        return tensor[:, order]
+    start = len(tensor) - len(order)
+    return torch.cat((tensor[:start], tensor[start + order])).squeeze(1)
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
@@ -145,7 +176,7 @@ def _tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
             elif ".experts." in name:
                 yield from _gpt_oss_experts(name, tensor)
             else:
-                yield name.replace(".sinks", ".sinks.weight"), tensor
+                yield name, tensor
     for name, experts in stacks.items():
         yield name, torch.stack([experts[number] for number in sorted(experts)])
 

@@ -1,0 +1,92 @@
+"""A real llama-server, judged against the very file that it serves."""
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+import torch
+
+from enginegate.artifacts import bundled
+from enginegate.artifacts.miniatures import SPECIAL_TOKENS, VOCAB
+from enginegate.contract import Request
+from enginegate.modeling.synthetic import make_miniature
+from enginegate.tools.drill import gguf_files
+from tests.gguf_models import MODELS, folder_for, model_of, rewritten
+
+pytestmark = pytest.mark.integration
+KINDS = gguf.TokenType
+
+
+@pytest.fixture
+def serving(program, start_server):
+    def serving(file, *flags):
+        where = ("--host", "{host}", "--port", "{port}", "--threads", "1", "--ctx-size", "2048")
+        return start_server(program("llama-server"), "--model", str(file), *where, *flags)
+
+    return serving
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_architecture_is_read_as_the_server_reads_it(name, serving, load, tmp_path):
+    make_miniature(MODELS[name], tmp_path / "original")
+    gguf_files.write(tmp_path / "original", "F32", tmp_path)
+    folder = folder_for(tmp_path / gguf_files.FILE)
+    prompt = tuple(range(300, 600))
+    exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+    with serving(tmp_path / gguf_files.FILE, *exact) as url:
+        (completion,) = load(folder, url=url).generate([Request(prompt, 1, logit_bias=((700, 100.0),))])
+    scores = completion.outputs[0].scores
+    ours = model_of(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    # ggml looks Gemma's GELU up in a table of float16.
+    np.testing.assert_allclose(scores.logprobs[0], ours[scores.ids[0]], atol=5e-3 if "gemma" in name else 1e-4)
+
+
+def sentencepiece_keys():
+    """A vocabulary like Llama 2's: special tokens, a token for each byte, and pieces with scores."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    count = VOCAB - 256 - len(SPECIAL_TOKENS)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=count, show_progress=False)
+    tokenizer.train_from_iterator(bundled.passages(), trainer)
+    pieces = [tokenizer.id_to_token(token) for token in range(count)]
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces],
+        "tokenizer.ggml.token_type": [KINDS.CONTROL] * len(SPECIAL_TOKENS)
+        + [KINDS.BYTE] * 256
+        + [KINDS.NORMAL] * count,
+        "tokenizer.ggml.scores": [-float(token) for token in range(VOCAB)],
+        "tokenizer.ggml.merges": None,
+    }
+
+
+def padded_keys(file):
+    """The miniature's vocabulary, ending as Qwen's does: in a token that is not special, and then in unused ones."""
+    fields = gguf.GGUFReader(file).fields
+    tokens, kinds, merges = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type", "merges"))
+    return {
+        "tokenizer.ggml.tokens": [*tokens[:-3], "<think>", "[PAD1022]", "[PAD1023]"],
+        "tokenizer.ggml.token_type": [*kinds[:-3], KINDS.USER_DEFINED, KINDS.UNUSED, KINDS.UNUSED],
+        "tokenizer.ggml.merges": merges[:-3],
+    }
+
+
+@pytest.mark.parametrize(
+    "kind", ["gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "Llama 2", "Gemma", "Phi-3"]
+)
+def test_each_tokenizer_is_read_as_the_server_reads_it(kind, llama, serving, load, tmp_path):
+    gguf_files.write(llama, "F32", tmp_path)
+    file = tmp_path / gguf_files.FILE
+    if kind.islower():
+        keys = padded_keys(file) | {"tokenizer.ggml.pre": kind}
+    else:
+        keys = sentencepiece_keys() | {"general.name": kind, "tokenizer.ggml.add_space_prefix": kind != "Gemma"}
+    if kind == "Phi-3":  # llama.cpp looks these up
+        keys["tokenizer.ggml.tokens"][:4] = ["<unk>", "<s>", "</s>", "<|endoftext|>"]
+    file = rewritten(file, tmp_path / "changed.gguf", keys | {"tokenizer.ggml.add_bos_token": None})
+    folder = folder_for(file)
+    with serving(file) as url:
+        comparison = load(folder, url=url).compare_text(folder)
+    assert {proof.gate: proof.problems for proof in comparison.evidence} == dict.fromkeys(
+        ("tokenizer", "chat template", "end tokens", "generation settings"), ()
+    )
