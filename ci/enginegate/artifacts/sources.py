@@ -10,8 +10,9 @@ from pathlib import Path
 
 from enginegate.artifacts import gguf_source
 from enginegate.artifacts.dimensions import read_shape
+from enginegate.artifacts.formats import FORMAT_FILES
 from enginegate.artifacts.miniatures import miniature_config
-from enginegate.artifacts.model_files import EXPORT_CONFIG, adapter_config
+from enginegate.artifacts.model_files import adapter_config
 from enginegate.artifacts.models_root import Search, revision_note, search_root
 from enginegate.errors import InputError, SetupError
 from enginegate.plan.case import Case
@@ -36,7 +37,7 @@ def shape_of(model: Model) -> Shape:
 
 def config_file(model: Model) -> Path:
     """The model's config.json, downloaded if need be. No weights are downloaded."""
-    folder = _local(model) or _download(model, ["config.json", EXPORT_CONFIG, "*.index.json"])
+    folder = _local(model) or _download(model, ["config.json", *FORMAT_FILES, "*.index.json"])
     return folder / "config.json"
 
 

@@ -50,11 +50,13 @@ def suites_folder(given: Path | None) -> Path:
 
 
 def read_catalogue(folder: Path) -> dict[str, Model]:
-    """The models of models.yaml, with each `source` or `reference` that names a folder made absolute."""
+    """The models of models.yaml, with each `source` or `reference` that names a folder or a file made absolute."""
     file = YamlFile.read(folder / "models.yaml")
     models = file.parse(Catalogue).models
 
     def anchored(source: str | None) -> str | None:
+        if source and (folder / source).is_file():  # a link keeps its name, by which a split file's parts are found
+            return str((folder / source).parent.resolve() / Path(source).name)
         if source and (source.startswith(".") or (folder / source).is_dir()):
             return str((folder / source).resolve())
         return source

@@ -72,8 +72,9 @@ class OpenaiSpec(BackendSpec):
         return ()
 
     def defaults(self, model: Path) -> dict[str, Any]:
-        """Servers take the checkpoint's own precision, but halve float32."""
+        """Servers take the checkpoint's own precision, but halve float32. A GGUF file's folder names the right one."""
         config = read_json(model / "config.json")
+        config = (config.get("text_config") or {}) | {key: value for key, value in config.items() if value}
         return {"dtype": "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"}
 
     def settled(self, engine: Path | None, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from enginegate.modeling.conversion.conversations import PLAINEST, Conversation,
 from enginegate.modeling.conversion.differences import find_difference, shorter, tell_chat, tell_decoding, tell_encoding
 from enginegate.modeling.conversion.folders import BROKEN_TEMPLATE, CHAT_TEMPLATE, TOKENIZER
 from enginegate.modeling.conversion.reader import Reader, Refusal
+from enginegate.modeling.loading import context_length
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -48,6 +49,7 @@ class ServerText:
         self._engine = engine
         self._dialect = dialect
         self._reference = Reader(reference)
+        self._vocabulary_size: int = self._reference.config.get_text_config().vocab_size
         self._unreached: list[str] = []
         # A server may follow tokenizer.json where transformers does not, and is right either way.
         self._encoders = [self._reference.encode]
@@ -112,7 +114,7 @@ class ServerText:
         def spelled(decode: Callable[[Sequence[Tokens]], Sequence[Any]], batch: Sequence[Tokens]) -> list[Any]:
             return [_without_marks(text) if isinstance(text, str) else text for text in decode(batch)]
 
-        ids = [token for token in reference.vocabulary.values() if token < reference.config.vocab_size]
+        ids = [token for token in reference.vocabulary.values() if token < self._vocabulary_size]
         texts = reference.decode([(token,) for token in ids], clean_up_tokenization_spaces=False)
         whole = [token for token, text in zip(ids, texts, strict=True) if corpus.BROKEN_CHARACTER not in str(text)]
         encoded = reference.encode(corpus.everyday_texts(()), marked=False)
@@ -213,7 +215,7 @@ class ServerText:
         prompt = self._dialect.vocabulary.encode(_TRIAL_TEXT)
         stops = {}
         for token in candidates:
-            if token < self._reference.config.vocab_size:
+            if token < self._vocabulary_size:
                 request = Request(prompt, 2, ignore_eos=False, logit_bias=((token, _FORCING_BIAS),))
                 for output in self._engine.generate([request])[0].outputs:
                     if output.tokens[:1] == (token,):
@@ -244,7 +246,7 @@ class ServerText:
         return Evidence(generation.GENERATION_SETTINGS, summary, tuple(problems))
 
     def _fits(self, tokens: Tokens | Refusal) -> bool:
-        limit = self._dialect.max_length() or self._reference.config.max_position_embeddings
+        limit = self._dialect.max_length() or context_length(self._reference.config) or math.inf
         return isinstance(tokens, tuple) and len(tokens) + _ROOM_TO_ANSWER <= limit
 
     def _ask(self, ask: Callable[[T], Result], batch: Sequence[T]) -> list[Result | Refusal | None]:
