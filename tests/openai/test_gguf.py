@@ -1,5 +1,7 @@
 """A real llama-server, judged against the very file that it serves."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -8,13 +10,16 @@ import torch
 
 from enginegate.artifacts import bundled
 from enginegate.artifacts.miniatures import SPECIAL_TOKENS, VOCAB
+from enginegate.artifacts.sources import locate
 from enginegate.contract import Request
 from enginegate.modeling.synthetic import make_miniature
+from enginegate.plan.schema import Model
 from enginegate.tools.drill import gguf_files
-from tests.gguf_models import MODELS, folder_for, model_of, rewritten
+from tests.gguf_models import MODELS, folder_for, model_of, rewritten, with_scales_raised
 
 pytestmark = pytest.mark.integration
 KINDS = gguf.TokenType
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
@@ -24,6 +29,76 @@ def serving(program, start_server):
         return start_server(program("llama-server"), "--model", str(file), *where, *flags)
 
     return serving
+
+
+@pytest.fixture
+def check(command):
+    def check(file, url, *flags):
+        return command("check", file, "--backend", "openai", "--url", url, "--tier", "smoke", *flags)
+
+    return check
+
+
+@pytest.fixture(scope="module")
+def healthy(program, llama, tmp_path_factory):
+    """The Llama miniature in Q4_0."""
+    program("llama-quantize")
+    folder = tmp_path_factory.mktemp("gguf")
+    gguf_files.write(llama, "Q4_0", folder)
+    return folder / gguf_files.FILE
+
+
+@pytest.fixture(scope="module")
+def spoiled(healthy):
+    return with_scales_raised(healthy, healthy.with_name("spoiled.gguf"), "blk.2.ffn_down.weight", 1.25)
+
+
+def test_a_healthy_file_passes_and_its_quality_and_scales_are_judged_with_a_reference(healthy, llama, serving, check):
+    with serving(healthy) as url:
+        done = check(healthy, url, "--reference", llama, "-k", "conversion or ragged_batch or quality or scales")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.summary["counts"]["passed"] == 4
+
+
+def test_a_server_with_a_wrong_scale_fails_against_the_file_alone(healthy, spoiled, serving, check):
+    with serving(spoiled) as url:
+        done = check(healthy, url, "-k", "ragged_batch")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "groups of tokens are over their limits" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_file_with_a_wrong_scale_fails_against_its_original(spoiled, llama, serving, check):
+    with serving(spoiled) as url:
+        done = check(spoiled, url, "--reference", llama, "-k", "scales")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "model.layers.2.mlp.down_proj comes back 1.25 times as large" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_suite_takes_a_file_as_its_source(healthy, suites, command):
+    start = ["llama-server", "--model", str(healthy), "--host", "{host}", "--port", "{port}", "--threads", "1"]
+    suite = {"server": {"command": start}, "smoke": [{"model": "tiny", "dtype": "float16"}]}
+    tests = "from enginegate import checks\ntest_ragged = checks.standard('ragged_batch')"
+    folder = suites(json.dumps(suite), tests, "models: {tiny: {source: tiny.gguf}}")
+    (folder / "tiny.gguf").symlink_to(healthy)
+    done = command("run", "--backend", "openai", "--suites", folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.summary["counts"]["passed"] == 1 and "float16-gguf" in done.stdout
+
+
+@pytest.mark.slow
+def test_smollm2_passes_against_its_file_and_fails_with_half_its_rope_base(program, serving, check, tmp_path):
+    program("llama-quantize")
+    gguf_files.write(locate(Model(source=SMOLLM2)), "Q4_K_M", tmp_path)
+    file = tmp_path / gguf_files.FILE
+    with serving(file) as url:
+        done = check(file, url, "-k", "ragged_batch")
+    assert done.returncode == 0, done.stdout + done.stderr
+    with serving(file, "--rope-freq-base", "50000") as url:
+        done = check(file, url, "-k", "ragged_batch")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "groups of tokens are over their limits" in done.stdout
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -72,7 +147,14 @@ def padded_keys(file):
 
 
 @pytest.mark.parametrize(
-    "kind", ["gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "Llama 2", "Gemma", "Phi-3"]
+    "kind",
+    [
+        *("llama-bpe", "qwen2", "Llama 2"),
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("gpt-2", "smollm", "gpt-4o", "tekken", "Gemma", "Phi-3")
+        ),
+    ],
 )
 def test_each_tokenizer_is_read_as_the_server_reads_it(kind, llama, serving, load, tmp_path):
     gguf_files.write(llama, "F32", tmp_path)
