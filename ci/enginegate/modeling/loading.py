@@ -35,6 +35,10 @@ _MULTIMODAL_MAPPINGS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_FOR_MULTI
 """transformers' tables of the models that write text and read more than text. Older releases lack the second."""
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "model_max_length", "seq_length", "context_length")
 """transformers gives most families' context the first name, whatever config.json calls it."""
+_NOT_CAUSAL = ("cpmant", "prophetnet", "xlnet")
+"""transformers lists these as causal, but what they predict at a position depends on how the sequence goes on."""
+_CAUSAL_ONLY_IF_EAGER = ("doge",)
+"""With fused attention and no padding, transformers' code for these forgets the causal mask."""
 _DRAFT_HEADS = ("mtp", "nextn")
 """Parts of the names of layers that predict further tokens for speculation."""
 
@@ -84,6 +88,8 @@ def load_model(
     model_class = _model_class(folder, config)
     if model_class.config_class is type(config.get_text_config()):
         config = config.get_text_config()
+    if config.model_type in _CAUSAL_ONLY_IF_EAGER:
+        attention = "eager"
     try:
         model, loaded = model_class.from_pretrained(
             folder if weights is None else None,
@@ -246,6 +252,8 @@ def _stock_class(config: Any) -> Any:
     Where there are several, it is the one that the checkpoint was saved from, since adapters and quantization
     configurations name modules as that class does.
     """
+    if config.model_type in _NOT_CAUSAL:
+        return None
     names = ["MODEL_FOR_CAUSAL_LM_MAPPING"]
     if not config.is_encoder_decoder:
         names = [*_MULTIMODAL_MAPPINGS, *names]

@@ -16,7 +16,7 @@ from enginegate.artifacts import bundled
 from enginegate.artifacts.miniatures import SPECIAL_TOKENS, VOCAB
 from enginegate.artifacts.model_files import layer_of
 from enginegate.errors import InputError, SetupError, unknown
-from enginegate.modeling.linears import is_linear, matrix_of
+from enginegate.modeling.linears import EXPERT_ROLES, is_linear, matrix_of
 from enginegate.modeling.loading import blank_model, load_model, text_modules
 from enginegate.plan.settings import Dtype
 
@@ -141,7 +141,7 @@ def _make_tokenizer() -> Any:
 def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: int, dtype: Dtype, out: Path) -> None:
     """Write `count` LoRA adapters in peft's format.
 
-    With no targets they cover every linear layer. Unless `only_rank` is 0, they all have that rank.
+    With no targets they cover every linear layer that peft can adapt alone. Unless `only_rank` is 0, they all have that rank.
     """
     model = load_model(source, "bfloat16")
     linears = {name: module for name, module in text_modules(model).items() if is_linear(module)}
@@ -149,7 +149,7 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: i
     for target in targets:
         if target not in known:
             raise InputError(f"lora_targets: {unknown('module', target, known)}")
-    chosen = sorted(targets or known)
+    chosen = sorted(targets or known - _left_out_by_default(model))
     adapted = {name: module for name, module in linears.items() if _short_name(name) in chosen}
     if any(_short_name(name) in chosen and name not in adapted for name, _ in model.named_modules()):
         chosen = sorted(adapted)  # a tower has layers of the same short names
@@ -165,6 +165,17 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: i
             "target_modules": chosen,
         }
         _save_adapter(out / f"adapter{index}", config, _lora_matrices(adapted, kind, dtype, seed=index))
+
+
+def _left_out_by_default(model: Any) -> set[str]:
+    """The short names that peft refuses, or takes to mean the routed experts as well."""
+    names = {_short_name(name) for name, _ in model.named_parameters()}
+    left_out = set()
+    if "A_log" in names:  # Mamba's fused kernel reads this layer's weight, and would pass an adapter by
+        left_out.add("out_proj")
+    if "down_proj" in names:
+        left_out |= {*EXPERT_ROLES, "gate", "router"}
+    return left_out
 
 
 def _short_name(module_name: str) -> str:

@@ -1,6 +1,7 @@
 """A fixed number of adapter slots on the device, filled through peft."""
 
 import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +26,8 @@ class AdapterSlots:
         self.held: OrderedDict[Adapter, str] = OrderedDict()
         """peft's name for each adapter on the device, the least recently used first."""
         self.loads = 0
+        self._layers: dict[str, Any] = {}
+        """peft's layers, by name."""
         self._virtual: dict[Adapter, torch.Tensor | None] = {}
 
     def hold(self, adapters: Sequence[Adapter | None]) -> None:
@@ -53,6 +56,11 @@ class AdapterSlots:
             self._virtual[adapter] = embeddings
         return self._virtual[adapter]
 
+    @property
+    def can_mix(self) -> bool:
+        """Whether rows with different adapters can share a pass. Routed experts cannot tell a token's row."""
+        return not any(".experts." in name or hasattr(layer, "parameter_name") for name, layer in self._layers.items())
+
     @contextlib.contextmanager
     def applied(self, rows: Sequence[Adapter | None]) -> Iterator[None]:
         """Give each row of the batch its own adapter, or none."""
@@ -60,11 +68,27 @@ class AdapterSlots:
             yield
             return
         names = [self.held.get(adapter, _NO_ADAPTER) if adapter else _NO_ADAPTER for adapter in rows]
-        with self._peft.base_model._enable_peft_forward_hooks(adapter_names=names):
+        with contextlib.ExitStack() as stack:
+            if self.can_mix:
+                stack.enter_context(self._peft.base_model._enable_peft_forward_hooks(adapter_names=names))
+                for layer in self._layers.values():
+                    hook = functools.partial(_name_each_token, names)
+                    stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+            elif names[0] == _NO_ADAPTER:
+                stack.enter_context(self._peft.disable_adapter())
+            else:
+                activate_adapter(self._peft, names[0])
             yield
 
     def _load(self, adapter: Adapter) -> str:
         self.loads += 1
         name = f"slot{self.loads}"
         self._peft = load_adapter(self._model, self._peft, adapter.path, name)
+        self._layers = {path: module for path, module in self._model.named_modules() if hasattr(module, "lora_A")}
         return name
+
+
+def _name_each_token(names: Sequence[str], layer: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    """peft wants an adapter for each row of a layer's input, and a shared expert's has a row for each token."""
+    tokens = len(inputs[0]) // len(names)
+    return inputs, options | {"adapter_names": [name for name in names for _ in range(tokens)]}

@@ -95,6 +95,8 @@ class BatchRunner:
             inputs = cache.whole(self.model.get_input_embeddings())
         if not self.traits.takes_positions:
             inputs.pop("position_ids", None)
+        if not self.traits.attends:
+            inputs.pop("attention_mask", None)
         if self.traits.takes_logits_to_keep:
             inputs["logits_to_keep"] = kept
         with self.adapters.applied(adapters), fast_half_precision(self.model.dtype, self.device):
@@ -196,10 +198,12 @@ class BatchRunner:
             yield
 
     def _grouped(self, rows: list[Decoding], caches: list[StoredKvCache]) -> list[_Group]:
-        """One group for all the rows, or one for each if padding would change this model's answers."""
+        """One group for all the rows, or one for each if sharing a pass would change their answers."""
         lengths = torch.tensor([[cache.length] for cache in caches], device=self.device)
         longest = int(lengths.max())
-        if len(rows) > 1 and self.traits.can_pad(longest + max(row.request.max_tokens for row in rows)):
+        can_pad = self.traits.can_pad(longest + max(row.request.max_tokens for row in rows))
+        can_mix = self.adapters.can_mix or len({row.request.adapter for row in rows}) == 1
+        if len(rows) > 1 and can_pad and can_mix:
             return [_Group(rows, caches[0].joined(caches[1:]), longest - lengths)]
         self.decoded_apart |= len(rows) > 1
         return [_Group([row], cache, lengths.new_zeros(1, 1)) for row, cache in zip(rows, caches, strict=True)]
@@ -239,6 +243,7 @@ class BatchRunner:
         with (
             self.adapters.applied([request.adapter] * request.beams),
             fast_half_precision(self.model.dtype, self.device),
+            self.model.register_forward_pre_hook(self._own_positions, with_kwargs=True),
         ):
             cache = self._cache_arguments(self.new_cache())
             config.use_cache = cache.pop("use_cache")
@@ -252,6 +257,11 @@ class BatchRunner:
             finish_reason: Literal["stop", "length"] = "stop" if ended else "length"
             outputs.append(Output(generated, text, finish_reason, score(logits, generated), float(total)))
         return Completion(row.prompt, tuple(outputs))
+
+    def _own_positions(self, model: Any, arguments: Any, inputs: dict[str, Any]) -> None:
+        """`generate` numbers positions from 0 even for a model that numbers them otherwise."""
+        if not self.traits.takes_positions:
+            inputs.pop("position_ids", None)
 
     def _chunk_length(self, prompt: Tokens) -> int:
         if self.past_rope_limit(prompt):

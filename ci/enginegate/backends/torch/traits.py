@@ -25,6 +25,8 @@ class Traits:
     cache: Literal["keys and values", "hybrid", "none"]
     """With none, every step runs the whole sequence again. That suits any model, at a price."""
     cache_argument: str = "past_key_values"
+    attends: bool = True
+    """Some layer looks at earlier positions. In a pure state-space model none does, so nothing is padded."""
     takes_positions: bool = True
     takes_logits_to_keep: bool = True
     pads: bool = True
@@ -65,7 +67,7 @@ def traits_of(model: Any) -> Traits:
         return replace(traits, pads=traits.takes_positions)
     attends = any(hasattr(layer, "get_mask_sizes") for layer in layers)
     pads = can_join(layers) and (traits.takes_positions or not attends)
-    return replace(traits, cache="hybrid", pads=pads, resumes=has_known_states(layers))
+    return replace(traits, cache="hybrid", attends=attends, pads=pads, resumes=has_known_states(layers))
 
 
 def _cache_layers(model: Any) -> list[Any] | None:

@@ -127,7 +127,8 @@ def _hides_its_ends(model: Reader) -> bool:
 
 
 def _in_config(model: Reader) -> set[int]:
-    return set(_listed(getattr(model.config, _END_KEY, None)))
+    configs = (model.config, model.config.get_text_config())
+    return {token for config in configs for token in _listed(getattr(config, _END_KEY, None))}
 
 
 def _settings_file(folder: Path) -> str:
