@@ -1,20 +1,12 @@
-"""Number formats of 8 bits and fewer, and the checkpoints in which ModelOpt exports them."""
+"""Number formats of 8 bits and fewer: how values are rounded to them, and how their codes are packed."""
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from safetensors.torch import load_file
 
-from enginegate.artifacts.formats import shipped_formats
-from enginegate.artifacts.model_files import layer_of
-from enginegate.launch.blame import OurLimit
 from enginegate.modeling import INT4_GROUPS
-from enginegate.modeling.loading import load_config, load_model
-from enginegate.plan.settings import Attention, Dtype
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {
@@ -28,7 +20,6 @@ LARGEST = {
 NVFP4_BLOCK = 16
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
-_FORMAT_OF_CODES = {FP8: "fp8", torch.int8: "int8", torch.uint8: "int4"}
 _LEAST_DIVISOR = 1e-12
 """Keeps values that are all zero from being divided by a scale of zero."""
 
@@ -146,116 +137,3 @@ def _fp4_pairs(device: torch.device) -> torch.Tensor:
     """The two values of each byte. The table is kept, since copying it to a GPU waits for the work queued there."""
     values = [*_FP4_VALUES, *(-value for value in _FP4_VALUES)]
     return torch.tensor([(low, high) for high in values for low in values], device=device)
-
-
-@dataclass(frozen=True)
-class QuantizedMatrix:
-    """One linear layer's weights as an export stores them, with the scales that give their values."""
-
-    codes: torch.Tensor
-    scale: torch.Tensor
-    """One for the matrix, for each row, or for each group within a row."""
-    input_scale: torch.Tensor | None
-    smoothing: torch.Tensor | None
-    """SmoothQuant's or AWQ's factor for each input channel."""
-    second_scale: torch.Tensor | None = None
-    """One for the matrix: in NVFP4 that of the groups' scales, and in W4A8 that of the FP8 that the kernel takes."""
-
-    @property
-    def number_format(self) -> str:
-        return "nvfp4" if self.scale.dtype == FP8 else _FORMAT_OF_CODES[self.codes.dtype]
-
-    @property
-    def input_format(self) -> str:
-        return "fp8" if self.number_format == "int4" else self.number_format
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Of the weights, which the 4-bit formats pack two to a byte."""
-        rows, columns = self.codes.shape
-        if self.number_format == "int4":
-            return 2 * rows, columns
-        if self.number_format == "nvfp4":
-            return rows, 2 * columns
-        return rows, columns
-
-    def to(self, device: torch.device) -> "QuantizedMatrix":
-        moved = {name: tensor.to(device) for name, tensor in vars(self).items() if tensor is not None}
-        return replace(self, **moved)
-
-    def dequantized(self) -> torch.Tensor:
-        """The weights in float32."""
-        codes = self.codes
-        if self.number_format == "int4":
-            codes = unpack_int4(codes)
-        elif self.number_format == "nvfp4":
-            codes = unpack_fp4(codes)
-        scales = self.scale.float().reshape(-1, 1)
-        weight = self._grouped(widened(codes)).mul_(scales).view(self.shape)
-        if self.second_scale is None:
-            return weight
-        if self.number_format == "nvfp4":
-            return weight.mul_(self.second_scale)
-        return rounded(weight, self.second_scale, "fp8")
-
-    def nearest(self, weight: torch.Tensor) -> torch.Tensor:
-        """`weight` in this matrix's format and grouping, by plain rounding."""
-        groups = weight.float().reshape(1, -1) if self.number_format == "nvfp4" else self._grouped(weight.float())
-        return nearest(groups, self.number_format).view(weight.shape)
-
-    def _grouped(self, weight: torch.Tensor) -> torch.Tensor:
-        """The weights with one row for each scale."""
-        if self.scale.numel() == 1:
-            return weight.reshape(1, -1)
-        rows, columns = self.shape
-        scales_per_row = self.scale.numel() // rows
-        group = weight.shape[1] if scales_per_row == 1 else columns // scales_per_row
-        return weight.reshape(-1, group)
-
-
-class Export:
-    """A quantized checkpoint, read into its `matrices`, its `kv_scales`, and the `others` that are not quantized."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.others: dict[str, torch.Tensor] = {}
-        for file in sorted(folder.glob("*.safetensors")):
-            self.others |= load_file(file)
-        names = [key.removesuffix(".weight_scale") for key in self.others if key.endswith(".weight_scale")]
-        self.matrices = {name: self._take_matrix(name) for name in names}
-        self.kv_scales = self._take_kv_scales()
-        for name, tensor in self.others.items():
-            # Loaded as they are, codes would be taken for weights, and the engine would get the blame.
-            if "weight_scale" in name or (tensor.dtype in _FORMAT_OF_CODES and tensor.ndim > 1):
-                raise OurLimit.because(f"it cannot read the quantized tensor {name} of {folder}.")
-
-    def skeleton(self, config_folder: Path, dtype: Dtype, attention: Attention, **options: Any) -> Any:
-        """The model with zeros where the quantized matrices go, ready for `replace_linears`."""
-        zero = torch.zeros((), dtype=getattr(torch, dtype))
-        weights = self.others | {f"{name}.weight": zero.expand(matrix.shape) for name, matrix in self.matrices.items()}
-        if load_config(config_folder).model_type == "gpt2":
-            # ModelOpt exports GPT-2's Conv1D layers as linear ones, whether or not it quantized them.
-            for name, weight in weights.items():
-                if weight.ndim == 2 and layer_of(name) is not None:
-                    weights[name] = weight.T
-        return load_model(config_folder, dtype, attention, weights=weights, **options)
-
-    def _take_matrix(self, name: str) -> QuantizedMatrix:
-        return QuantizedMatrix(
-            codes=self.others.pop(f"{name}.weight"),
-            scale=self.others.pop(f"{name}.weight_scale"),
-            input_scale=self.others.pop(f"{name}.input_scale", None),
-            smoothing=self.others.pop(f"{name}.pre_quant_scale", None),
-            second_scale=self.others.pop(f"{name}.weight_scale_2", None),
-        )
-
-    def _take_kv_scales(self) -> KvScales:
-        scales: KvScales = {}
-        for key_name in [name for name in self.others if name.endswith(".k_proj.k_scale")]:
-            value_name = key_name.replace("k_proj.k_scale", "v_proj.v_scale")
-            scales[layer_of(key_name) or 0] = (self.others.pop(key_name), self.others.pop(value_name))
-        _, kv_cache = shipped_formats(self.folder)
-        if kv_cache and not scales:
-            # An FP8 cache with no stored scales means 1.0, as in TensorRT-LLM.
-            return unit_kv_scales(range(load_config(self.folder).num_hidden_layers))
-        return scales

@@ -1,6 +1,6 @@
 """Reads AWQ in its usual layout, GEMM, whose 32-bit words each hold the codes of eight outputs.
 
-AutoAWQ is no longer kept up, and needs a transformers of its own, so this does not call it.
+AutoAWQ is no longer maintained, and its last release was tested with transformers 4.51, so this does not call it.
 """
 
 from pathlib import Path
