@@ -77,7 +77,7 @@ def test_a_file_with_a_wrong_scale_fails_against_its_original(spoiled, llama, se
 
 @pytest.mark.slow
 def test_a_suite_takes_a_file_as_its_source(healthy, suites, command):
-    start = ["llama-server", "--model", str(healthy), "--host", "{host}", "--port", "{port}", "--threads", "1"]
+    start = ["llama-server", "--model", "{model}", "--host", "{host}", "--port", "{port}", "--threads", "1"]
     suite = {"server": {"command": start}, "smoke": [{"model": "tiny", "dtype": "float16"}]}
     tests = "from enginegate import checks\ntest_ragged = checks.standard('ragged_batch')"
     folder = suites(json.dumps(suite), tests, "models: {tiny: {source: tiny.gguf}}")

@@ -52,7 +52,7 @@ def serving(program, tmp_path_factory, *variables):
         process = ServerProcess([*run, "serve"], key)
         try:
             process.wait_until_healthy(client, "/", 120)
-            yield SimpleNamespace(url=client.url, create=create)
+            yield SimpleNamespace(url=client.url, create=create, blobs=home / "models" / "blobs")
         finally:
             process.stop()
 
@@ -177,3 +177,13 @@ def test_an_output_ends_before_part_of_a_character_or_an_end_token(ollama, load)
 def test_another_model_is_refused(ollama, healthy, load, pythia):
     with pytest.raises(InputError, match="its hidden size is 256, not 128"):
         load(pythia, url=ollama.url, served_model=healthy)
+
+
+@pytest.mark.slow
+def test_it_is_judged_against_its_own_blob(program, tmp_path_factory, llama, command):
+    with serving(program, tmp_path_factory) as ollama:
+        served = ollama.create("healthy", llama)
+        blob = max(ollama.blobs.iterdir(), key=lambda file: file.stat().st_size)
+        done = check(command, blob, ollama, served, "-k", "ragged_batch")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.summary["counts"]["passed"] == 1 and "float16-gguf" in done.stdout

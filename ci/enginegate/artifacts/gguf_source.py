@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from enginegate.artifacts.digests import key_of
+from enginegate.artifacts.model_files import read_json
 from enginegate.artifacts.store import Store
 from enginegate.errors import InputError, SetupError
 from enginegate.launch.blame import OurLimit
@@ -64,6 +65,13 @@ def folder_of(file: Path) -> Path:
     return _in_use[key][0]
 
 
+def path_to_serve(folder: Path) -> Path:
+    """What a server is started from: a model's folder, or the first file if the folder stands for a GGUF model."""
+    if not (folder / INDEX).is_file():
+        return folder
+    return folder / str(read_json(folder / INDEX)["files"][0])
+
+
 def link_name(file: Path) -> str:
     """Ollama's files have no suffix."""
     return file.name.removesuffix(_SUFFIX) + _SUFFIX
@@ -79,11 +87,11 @@ def _parts(file: Path) -> list[Path]:
     file = file.parent.resolve() / file.name
     files = [file]
     if part := _PART.fullmatch(file.name):
-        numbers = range(1, int(part["count"]) + 1)
+        numbers = range(1, max(int(part["count"]), 1) + 1)
         files = [file.with_name(f"{part['model']}-{number:05}-of-{part['count']}{_SUFFIX}") for number in numbers]
-    for one in files or [file]:
+    for one in files:
         _require_gguf(one)
-    return files or [file]
+    return files
 
 
 def _require_gguf(file: Path) -> None:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from enginegate.artifacts.gguf_source import path_to_serve
 from enginegate.backends.base import Backend
 from enginegate.backends.openai.client import ApiKey, Client, NoAnswer
 from enginegate.backends.openai.engine import ServerEngine
@@ -38,7 +39,8 @@ class OpenaiBackend(Backend):
             client = Client(server.url or f"http://{HOST}:{port}", key, server.concurrency)
             held.callback(client.close)
             if server.command:
-                command = server.arguments(job.settings, host=HOST, port=port, model=folder, name=job.name)
+                model = path_to_serve(folder)
+                command = server.arguments(job.settings, host=HOST, port=port, model=model, name=job.name)
                 process = ServerProcess(command, key)
                 held.callback(process.stop)
                 process.wait_until_healthy(client, server.health, server.start_timeout)

@@ -50,6 +50,8 @@ def _convert(folder: Path, target: Path, half: bool) -> None:
     config = load_config(folder)
     if config.model_type not in _ARCHITECTURES:
         raise NotApplicable(f"{folder}: only these models can be written as GGUF here: {', '.join(_ARCHITECTURES)}.")
+    if getattr(config, "sliding_window", None) and not config.model_type.startswith(("gemma", "gpt_oss")):
+        raise NotApplicable(f"{folder}: llama.cpp would not apply this model's sliding window.")
     writer = gguf.GGUFWriter(target, _ARCHITECTURES[config.model_type])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
     _add_sizes(writer, config)
