@@ -101,7 +101,10 @@ class Pipeline:
                 self._install_trtllm(session)
             else:
                 self.install(session, *self._groups_for(name, session.posargs))
-            self.enginegate(session, "run", name, "--out", str(out), *session.posargs)
+            if session.posargs[:1] == ["--judge"]:  # a recording of the suite needs the suite's packages
+                self.enginegate(session, "judge", "--out", str(out), *session.posargs[1:])
+            else:
+                self.enginegate(session, "run", name, "--out", str(out), *session.posargs)
 
         if on_request:
             self._on_request.add(name)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from enginegate.backends import BackendSpec, choose_backend
-from enginegate.errors import InputError
+from enginegate.errors import InputError, unknown
 from enginegate.plan.files import YamlFile
 from enginegate.plan.machine import Machine, described_machine
 from enginegate.plan.records import Keyword, Record, VariableValue
@@ -88,6 +88,8 @@ class GpuRunner(Runner):
     backend: _Backend = "trtllm"
     line: Annotated[Literal["1.2", "1.3", "1.4"], BeforeValidator(lambda value: str(value).strip())] = "1.2"
     host_folder: _Folder = "/var/lib/enginegate"
+    judge_on: Keyword | None = None
+    """Another runner's name, or `cpu`. This one's jobs then only record, and jobs on that one judge."""
 
     @property
     def id(self) -> str:
@@ -124,6 +126,12 @@ class CiFile(Record):
         ids = [CPU, *(runner.id for runner in self.gpus)]
         if twice := next((name for name in ids if ids.count(name) > 1), None):
             raise ValueError(f"two runners are called '{twice}'. Give one another `name`")
+        for runner in self.gpus:
+            if runner.judge_on == runner.id:
+                raise ValueError(f"the judge_on of '{runner.id}' is that runner itself. Name another, or drop the key")
+            if runner.judge_on is not None and runner.judge_on not in ids:
+                others = [name for name in ids if name != runner.id]
+                raise ValueError(f"the judge_on of '{runner.id}': {unknown('runner', runner.judge_on, others)}")
         return self
 
     @classmethod

@@ -9,6 +9,7 @@ from enginegate.tools.ci.jobs import (
     OFF_FOR_FORKS,
     OFF_IN_FILE,
     OFF_VARIABLE,
+    RECORDINGS,
     REPORTS,
     SMALL_JOB_MINUTES,
     TEST_JOB_MINUTES,
@@ -39,7 +40,7 @@ def build(pipeline: CiPipeline, check: str) -> dict[str, Any]:
         "lint": _small_job(pipeline, "lint", ["make lint"]),
         "plan": _small_job(pipeline, "plan", pipeline.plan_commands(check)),
         "test": _small_job(pipeline, "test", ["make test"], TEST_JOB_MINUTES),
-        **{batch.name: _shard_jobs(pipeline, batch) for batch in pipeline.batches},
+        **{batch.name: _shard_jobs(pipeline, batch) for batch in (*pipeline.batches, *pipeline.judging)},
         "report": _report_job(pipeline),
     }
     return {
@@ -80,7 +81,7 @@ def _small_job(
 def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
     job = {
         "name": batch.name + " ${{ matrix.suite }} ${{ matrix.shard }}/${{ matrix.shards }}",
-        "needs": ("lint", "plan"),
+        "needs": (batch.judges.name,) if batch.judges else ("lint", "plan"),
         "if": _shard_condition(pipeline, batch),
         **_place(batch.labels, batch.minutes),
     }
@@ -97,6 +98,9 @@ def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
 
 
 def _shard_condition(pipeline: CiPipeline, batch: Batch) -> str:
+    if batch.judges:
+        # Without this, one failed shard would leave every recording unjudged.
+        return _expression(f"!cancelled() && needs.{batch.judges.name}.result != 'skipped'")
     tier = _TIER[batch.tier]
     if batch.on_gpu:
         return f"{tier} && {_gpus_on(pipeline)}"
@@ -125,14 +129,26 @@ def _shard_steps(pipeline: CiPipeline, batch: Batch) -> list[dict[str, Any]]:
     steps = [_checkout(whole_history=pipeline.follows_changes(batch))]
     if not batch.runner.host_folder:
         steps.append({"uses": _CACHE, "with": {"path": CACHE, "key": f"{batch.name}-{_SHARD}-{_INPUTS_HASH}"}})
+    if batch.judges:
+        steps.append({"uses": _DOWNLOAD, "with": {"name": _recording_name(batch.judges), "path": RECORDINGS}})
     commands = []
     if batch.image:
         commands.append('git config --global --add safe.directory "$GITHUB_WORKSPACE"')
     commands += pipeline.setup(batch)
     commands.append(pipeline.run_command(batch))
-    steps.append(_run("Run the shard", commands) | {"env": _shard_variables(pipeline, batch)})
-    steps.append(_upload(f"shard-{batch.runner_name}-{_SHARD}", REPORTS, days=7))
+    title = "Judge the shard" if batch.judges else "Run the shard"
+    steps.append(_run(title, commands) | {"env": _shard_variables(pipeline, batch)})
+    report = (
+        f"shard-{batch.judges.runner_name}-{_SHARD}-judged" if batch.judges else f"shard-{batch.runner_name}-{_SHARD}"
+    )
+    steps.append(_upload(report, REPORTS, days=7))
+    if batch.records:
+        steps.append(_upload(_recording_name(batch), RECORDINGS, days=7))
     return steps
+
+
+def _recording_name(batch: Batch) -> str:
+    return f"recording-{batch.runner_name}-{_SHARD}"
 
 
 def _shard_variables(pipeline: CiPipeline, batch: Batch) -> dict[str, str]:
@@ -142,7 +158,7 @@ def _shard_variables(pipeline: CiPipeline, batch: Batch) -> dict[str, str]:
     variables["SHARDS"] = "${{ matrix.shards }}"
     if pipeline.follows_changes(batch):
         variables["SINCE"] = "${{ github.event.pull_request.base.sha }}"
-    if batch.on_gpu:
+    if batch.on_gpu or batch.judges:
         variables["HF_TOKEN"] = "${{ secrets.HF_TOKEN }}"
     return variables
 
@@ -163,7 +179,7 @@ def _report_job(pipeline: CiPipeline) -> dict[str, Any]:
     if pipeline.gpu_tiers:
         variables[OFF_VARIABLE] = _expression(_why_off(pipeline))
     job["if"] = "always()"
-    job["needs"] = tuple(batch.name for batch in pipeline.batches)
+    job["needs"] = tuple(batch.name for batch in (*pipeline.batches, *pipeline.judging))
     job["steps"] = [
         checkout,
         {"uses": _DOWNLOAD, "with": {"pattern": "shard-*", "path": REPORTS, "merge-multiple": True}},

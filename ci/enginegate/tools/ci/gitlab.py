@@ -8,6 +8,7 @@ from enginegate.tools.ci.jobs import (
     OFF_FOR_FORKS,
     OFF_IN_FILE,
     OFF_VARIABLE,
+    RECORDINGS,
     REPORTS,
     SMALL_JOB_MINUTES,
     TEST_JOB_MINUTES,
@@ -37,13 +38,13 @@ def build(pipeline: CiPipeline, check: str) -> dict[str, Any]:
     cpu = pipeline.config.cpu
     return {
         "workflow": {"rules": _start_rules(pipeline)},
-        "stages": ("lint", "plan", "suites", "report"),
+        "stages": ("lint", "plan", "suites", *(["judge"] if pipeline.judging else []), "report"),
         "default": {"interruptible": True, "retry": {"max": 1, "when": "runner_system_failure"}},
         ".cpu": _place(cpu.image, list(cpu.labels), SMALL_JOB_MINUTES) | {"variables": pipeline.cpu_variables()},
         "lint": _small_job(pipeline, "lint", ["make lint"]),
         "plan": _small_job(pipeline, "plan", pipeline.plan_commands(check)),
         "test": _small_job(pipeline, "suites", ["make test"]) | {"timeout": f"{TEST_JOB_MINUTES} minutes"},
-        **{batch.name: _shard_jobs(pipeline, batch) for batch in pipeline.batches},
+        **{batch.name: _shard_jobs(pipeline, batch) for batch in (*pipeline.batches, *pipeline.judging)},
         "report": _report_job(pipeline),
     }
 
@@ -72,10 +73,12 @@ def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
         InlineMapping(SUITE=suite, SHARD=[str(index + 1) for index in range(count)], SHARDS=str(count))
         for suite, count in batch.shards.items()
     ]
-    job = {
-        "stage": "suites",
+    with_gpus = batch.on_gpu or batch.judges
+    rule = {"if": _with_gpus(pipeline, batch.tier) if with_gpus else _TIER[batch.tier]}
+    job: dict[str, Any] = {
+        "stage": "judge" if batch.judges else "suites",
         **_place(batch.image, batch.labels, batch.minutes),
-        "rules": [{"if": _with_gpus(pipeline, batch.tier) if batch.on_gpu else _TIER[batch.tier]}],
+        "rules": [rule],
         "parallel": {"matrix": matrix},
         "variables": variables,
     }
@@ -84,6 +87,12 @@ def _shard_jobs(pipeline: CiPipeline, batch: Batch) -> dict[str, Any]:
         job["cache"] = {"key": key, "paths": (CACHE,), "when": "always"}
     job["script"] = script
     job["artifacts"] = _artifacts(REPORTS, "7 days")
+    if batch.records:
+        job["artifacts"]["paths"] += (RECORDINGS,)
+    if batch.judges:
+        rule["when"] = "always"  # or one failed job of the stage before would leave every recording unjudged
+        job["dependencies"] = (batch.judges.name,)
+        job["artifacts"]["paths"] = (batch.out,)
     return job
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ OFF_VARIABLE = "ENGINEGATE_GPU_JOBS_OFF"
 OFF_IN_FILE = "suites/ci.yaml has gpu_jobs: false."
 OFF_FOR_FORKS = "this change comes from a fork, and forks get none."
 REPORTS = "reports/suites"
+RECORDINGS = "recordings"
+"""Outside the reports, which are kept for longer."""
 CACHE = ".nox/cache"
 """GitLab caches only what lies in the checkout, and git ignores this."""
 _KEPT_FOLDERS = {"ENGINEGATE_CACHE": "store", "HF_HUB_CACHE": "hub"}
@@ -60,14 +62,35 @@ class Batch:
     """How many each suite has."""
     cases: int
     longest_seconds: int
+    judges: "Batch | None" = None
+    """The batch whose recordings these jobs judge, one for each. They then run no engine."""
 
     @property
     def name(self) -> str:
+        if self.judges:
+            return f"judge-{self.judges.name}"
         return f"{self.tier}-{self.runner_name}"
 
     @property
     def on_gpu(self) -> bool:
         return isinstance(self.runner, GpuRunner)
+
+    @property
+    def records(self) -> bool:
+        """Whether its jobs leave the judging to another runner's."""
+        return self.judges is None and isinstance(self.runner, GpuRunner) and self.runner.judge_on is not None
+
+    @property
+    def recording(self) -> str:
+        """The file that a job writes or judges, given SUITE and SHARD."""
+        return f"{RECORDINGS}/$SUITE-{(self.judges or self).runner_name}-$SHARD.zip"
+
+    @property
+    def out(self) -> str:
+        """A job's report folder, given SUITE and SHARD."""
+        if self.judges:
+            return f"{self.judges.out}-judged"
+        return f"{REPORTS}/$SUITE/{self.runner_name}-$SHARD"
 
     @property
     def minutes(self) -> int:
@@ -107,6 +130,15 @@ class CiPipeline:
     """pip's arguments for the enginegate that this repository uses."""
     pinned: bool
     """The repository has a file of constraints."""
+
+    @property
+    def judging(self) -> list[Batch]:
+        """For each batch that only records, the jobs that judge it. Their reports take the place of its own."""
+        judging = []
+        for batch in self.batches:
+            if isinstance(batch.runner, GpuRunner) and (name := batch.runner.judge_on):
+                judging.append(replace(batch, runner_name=name, runner=self.config.runners[name], judges=batch))
+        return judging
 
     def expected(self, tier: Tier, gpus: bool) -> int:
         """How many reports a tier's jobs leave, with the GPU jobs switched on or off."""
@@ -158,19 +190,29 @@ class CiPipeline:
 
     def run_command(self, batch: Batch) -> str:
         """What runs one shard. It takes SUITE, SHARD, SHARDS and, in a merge request, SINCE from its environment."""
-        flags = [f"--tier {batch.tier} --runner {batch.runner_name} --backend {batch.runner.backend}"]
+        if batch.judges:
+            flags = [f"--judge {batch.recording}"]
+        else:
+            flags = [f"--tier {batch.tier} --runner {batch.runner_name} --backend {batch.runner.backend}"]
         if batch.on_gpu:
             flags.append("--require gpu")
+        if not batch.judges:
+            flags.append("--shard $SHARD/$SHARDS")
         deadline = (batch.minutes - MARGIN_MINUTES) * 60
-        flags.append(f"--shard $SHARD/$SHARDS --deadline {deadline}")
-        flags.append(f"--out {REPORTS}/$SUITE/{batch.runner_name}-$SHARD")
+        flags.append(f"--deadline {deadline} --out {batch.out}")
         if self.follows_changes(batch):
             flags.append("${SINCE:+--changed-since $SINCE}")
-        return f'make "$SUITE" ARGS="{" ".join(flags)}"'
+        if batch.records:
+            flags.append(f"--record {batch.recording}")
+        command = f'make "$SUITE" ARGS="{" ".join(flags)}"'
+        if batch.records:
+            # A recording run never exits with 0. Its job has done its part if there is a recording to judge.
+            return f'rm -f "{batch.recording}"; {command} || test -s "{batch.recording}"'
+        return command
 
     def follows_changes(self, batch: Batch) -> bool:
         """Whether, in a merge request, its jobs run only the cases whose inputs changed."""
-        return self.config.only_changes and batch.tier == "pr"
+        return self.config.only_changes and batch.tier == "pr" and not batch.judges
 
     def plan_commands(self, check: str) -> list[str]:
         """`check` is the enginegate command that fails if the pipeline's file is stale."""
