@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 
+from enginegate.artifacts.miniatures import miniature_config
 from enginegate.backends import choose_backend
+from enginegate.errors import InputError
 from enginegate.harness.checks import CHECKS
+from enginegate.plan.shape import Shape
 from enginegate.run.options import CheckOptions
 from enginegate.run.qualify.case import explain, make_case, plan_of
 from enginegate.run.reconcile import beyond_the_checks
@@ -64,6 +67,34 @@ def test_what_would_need_another_checkpoint_is_refused(cli, shipped, llama, edit
     ]:
         done = cli("check", *arguments)
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_a_served_foreign_checkpoint_may_still_be_described_by_the_nearest_recipe(llama, edited):
+    gptq = edited(llama, quantization_config={"quant_method": "gptq", "bits": 8, "group_size": 128, "sym": True})
+    described = {"reference": str(llama), **SERVER}
+    assert case_of(gptq, "openai", quant="fp8", **described).settings.quant == "int8_wo"
+    with pytest.raises(InputError, match=r"--quant int4_awq contradicts .* ships in int8_wo"):
+        case_of(gptq, "openai", quant="int4_awq", **described)
+
+
+def test_a_recording_of_a_server_needs_none_of_the_checkpoints_weights(shipped, edited):
+    bare = edited(shipped)
+    (bare / "model.safetensors").unlink()
+    options = CheckOptions(model=str(bare), **SERVER)
+    assert make_case(options, choose_backend("openai"), recording=True).settings.quant == "int8_wo"
+    with pytest.raises(InputError, match="holds no weights"):
+        make_case(options, choose_backend("openai"))
+
+
+def test_the_report_says_that_images_were_not_tested(cli, suites):
+    config = {"model_type": "llava", "text_config": miniature_config("llama")}
+    shape = Shape.from_config(config | {"vision_config": {"model_type": "clip_vision_model"}})
+    models = json.dumps({"models": {"seer": {"miniature": "llama", "shape": shape.model_dump()}}})
+    folder = suites("smoke: [{model: seer}]", "def test_it(case): assert case", models)
+    gap = "left out: images and other inputs that are not text, which seer can take"
+    assert gap in cli("run", "--suites", folder).stdout
+    cli("run", "--suites", folder, "--record", "run.zip")
+    assert gap in cli("judge", "run.zip", "--suites", folder).stdout
 
 
 def test_the_torch_backend_says_that_it_shares_its_reader(shipped, llama):

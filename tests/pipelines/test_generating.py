@@ -50,6 +50,23 @@ def test_each_case_goes_to_one_shard_of_the_smallest_runner_that_fits(generated,
     assert said.count("set aside: demo-tiny-bfloat16: no GPU runner fits: it needs 16 GPUs") == 1
 
 
+def test_a_runner_may_leave_its_judging_to_another(generated, repository, cli):
+    before = generated()[0]["report"]["rules"]
+    repository.write({"suites/ci.yaml": RUNNERS.replace("name: big", "name: big, judge_on: gpu-1xl4")})
+    gitlab, github = generated()
+    recording, judging = gitlab["pr-big"], gitlab["judge-pr-big"]
+    assert "--record recordings/$SUITE-big-$SHARD.zip" in recording["script"][-1]
+    assert "--judge recordings/$SUITE-big-$SHARD.zip --require gpu" in judging["script"][-1]
+    assert (judging["tags"], judging["parallel"]) == (["gpu-1xl4"], recording["parallel"])
+    assert judging["rules"] == [recording["rules"][0] | {"when": "always"}]
+    assert gitlab["report"]["rules"] == before
+    assert "--record" not in gitlab["pr-gpu-1xl4"]["script"][-1]
+    assert "judge-nightly-big" in github["jobs"]["report"]["needs"]
+    for name, message in (("big", "is that runner itself"), ("gpu-1xl40", "Did you mean 'gpu-1xl4'?")):
+        repository.write({"suites/ci.yaml": RUNNERS.replace("name: big", f"name: big, judge_on: {name}")})
+        assert message in cli("ci", "gitlab").stderr
+
+
 def test_gpu_jobs_need_their_gpus_and_refuse_forks(generated):
     gitlab, github = generated()
     for name in ("pr-big", "nightly-gpu-1xl4"):

@@ -132,7 +132,8 @@ class Actions:
             elif action == "actions/upload-artifact":
                 self.artifacts[self.text(given["name"])] = work / given["path"]
             elif action == "actions/download-artifact":
-                for name in (name for name in self.artifacts if Path(name).match(given["pattern"])):
+                wanted = self.text(given.get("pattern") or given["name"])
+                for name in (name for name in self.artifacts if Path(name).match(wanted)):
                     shutil.copytree(self.artifacts[name], work / given["path"], dirs_exist_ok=True)
         return passed
 
@@ -157,6 +158,57 @@ def test_the_workflows_commands_test_what_a_forks_pull_request_changed(repositor
     del actions.artifacts["shard-cpu-demo-2"]
     assert actions.job("report") == [False]
     assert re.search(r"(?m)^::error title=.*::no report from shard 2/2", actions.log)
+
+
+@pytest.fixture
+def split(repository, environment):
+    """The GPU runner only records. No GPU is here, so its jobs are let run on the CPU."""
+    runners = "gpu_jobs: true\nonly_changes: false\ngpus: [{machine: 1xL4, backend: torch, judge_on: cpu}]"
+    repository.write({"suites/ci.yaml": runners, "suites/demo/test_demo.py": "def test_it(case):\n    assert case\n"})
+    for path in write_pipelines(repository.root):
+        text = path.read_text().replace(" --require gpu", "")
+        path.write_text(text.replace("/var/lib/enginegate", str(repository.root / ".nox/host")))
+    repository.commit({})
+    return environment
+
+
+@pytest.mark.slow
+def test_gitlab_judges_on_another_runner_and_is_red_without_that(repository, split, program, tmp_path_factory):
+    options = ("--force-shell-executor", "--shell-isolation", "--no-artifacts-to-source", "--no-color")
+    local = (program("gitlab-ci-local"), *options, f"--home={tmp_path_factory.mktemp('home')}")
+    artifacts = repository.root / ".gitlab-ci-local/artifacts"
+    done = run(*local, "pr-cpu", "pr-gpu-1xl4", "judge-pr-gpu-1xl4", "report", env=split)
+    assert done.returncode == 0, done.stdout
+    summary = json.loads((artifacts / "report/reports/summary.json").read_text())
+    assert (summary["verdict"], summary["counts"]["passed"]) == ("passed", 4)
+    assert sum(bool(record["judged_by"]) for record in summary["runs"]) == 2
+
+    shutil.rmtree(next(artifacts.glob("judge*/reports/suites/demo/gpu-1xl4-2-judged")))
+    shutil.rmtree(artifacts / "report")
+    done = run(*local, "report", env=split)
+    assert (done.returncode, "NOT JUDGED" in done.stdout) == (1, True), done.stdout
+
+
+@pytest.mark.slow
+def test_the_workflow_judges_on_another_runner_and_a_lost_recording_is_red(
+    repository, split, program, tmp_path_factory
+):
+    for linter in (("actionlint",), ("zizmor", "--offline")):
+        ignored = ["-ignore", "label .* is unknown"] * (linter[0] == "actionlint")
+        done = run(program(linter[0]), *linter[1:], *ignored, github.PATH, cwd=repository.root)
+        assert done.returncode == 0, done.stdout
+    actions = Actions(repository, split, tmp_path_factory.mktemp("actions"), {"github.event_name": "push"})
+    judge = actions.jobs["judge-pr-gpu-1xl4"]
+    assert judge.pop("if") == "${{ !cancelled() && needs.pr-gpu-1xl4.result != 'skipped' }}"
+    for name in ("pr-cpu", "pr-gpu-1xl4", "judge-pr-gpu-1xl4", "report"):
+        assert set(actions.job(name)) == {True}, actions.log
+    assert "4 passed" in (actions.folder / "summary.md").read_text()
+
+    del actions.artifacts["recording-gpu-1xl4-demo-2"]
+    del actions.artifacts["shard-gpu-1xl4-demo-2-judged"]
+    assert actions.instance(judge, judge["strategy"]["matrix"]["include"][1]) is False
+    assert actions.job("report") == [False]
+    assert re.search(r"(?m)^::error title=.*::NOT JUDGED", actions.log)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from typing import Any
 from enginegate.contract import Completion, Request, Tokens
 from enginegate.gates.probing import Probe, Run
 from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness.deferring import reference_for
 from enginegate.harness.engine import EngineHandle
-from enginegate.harness.reference import ReferenceHandle
 
 _NEAR_TIE = {"float16": 2.0**-5, "bfloat16": 2.0**-2}
 """Two steps of a logit between 16 and 32, in each precision."""
@@ -26,7 +26,7 @@ def send(engine: EngineHandle, name: str, requests: Sequence[Request]) -> Run:
 
 def judged(engine: EngineHandle, run: Run) -> list[Finding]:
     """The reference's findings on a run."""
-    verdict = ReferenceHandle(engine.context).judge(run)
+    verdict = reference_for(engine.context).judge(run)
     engine.context.check.verdicts.remove(verdict)  # the caller's own verdict takes these findings over
     return list(verdict.findings)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from enginegate.artifacts.sources import locate, locate_adapter
 from enginegate.artifacts.store import Store
-from enginegate.errors import GateError, InputError
+from enginegate.errors import GateError, InputError, SetupError
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model, Published
 from enginegate.plan.suite import reference_of
@@ -77,10 +77,11 @@ class Finder:
                 return self._take(folder, origin)
             except GateError as error:
                 refusals.append(error)
-        why = _sentence(refusals[0]) if refusals else f"It was {folder.given_path or folder.path}, which is not here."
+        why = " ".join(dict.fromkeys(map(_sentence, refusals)))
+        why = why or f"It was {folder.given_path or folder.path}, which is not here."
         if folder.in_store:
             why += " The recording run made it, and another build need not give the same values, so copy it."
-        kind = type(refusals[0]) if refusals else InputError
+        kind = SetupError if any(isinstance(error, SetupError) for error in refusals) else InputError
         raise kind(
             f"the {folder.role} of the recording, {folder.name}, is needed. {why} Name it with {FLAGS[folder.role]}."
         )
@@ -89,7 +90,7 @@ class Finder:
         """Where it may be, in order. A path that is not here must not be taken for a name on the hub."""
         yield from self._in_catalogue(folder)
         in_store = str(Store().root / folder.in_store) if folder.in_store else None
-        paths = (folder.given_path, in_store, folder.path if not folder.hub_name else None)
+        paths = (folder.given_path, in_store, folder.path)
         for path in filter(None, paths):
             if Path(path).expanduser().exists():
                 yield self._origin(folder, path)

@@ -15,6 +15,7 @@ from enginegate.backends.torch.spec import TORCH
 from enginegate.errors import CheckFailed, ExitCode, GateError, InputError, Unsupported
 from enginegate.gates.verdict import Finding
 from enginegate.harness.deferring import RecordedCase
+from enginegate.launch.worker import TooSlow
 from enginegate.plan.case import Case
 from enginegate.plan.machine import Gpu, Machine
 from enginegate.plan.placement import Placement
@@ -179,6 +180,7 @@ class JudgingRun(PlanRun):
             sink.finish(key, waivers.apply(recorded), bad_input)
 
     def _recorded_case(self, case: Case, checks: Sequence[StoredCheck]) -> RecordedCase:
+        self._session.require_packages(("mpi4py", "torch", "transformers"))
         reference = checks[0].reference
         assert reference is not None
         questions = list(itertools.chain.from_iterable(check.questions for check in checks))
@@ -199,8 +201,8 @@ class _CaseJudge:
         self._context = context
         self._device = device
         self._is_prepared = False
-        self._failure: Exception | None = None
-        """Why the reference could not prepare. Each check would take as long to meet it again."""
+        self._too_slow: TooSlow | None = None
+        """The pass met --timeout. Each check would take as long to meet it again."""
 
     def complete(self, recorded: Result, check: StoredCheck) -> tuple[Result, bool]:
         """The check's result now that its questions are answered, and whether an error was the user's."""
@@ -239,10 +241,13 @@ class _CaseJudge:
             self._is_prepared = True
             try:
                 self._context.prepare()
-            except GateError as error:
-                self._failure = error
-        if self._failure:
-            raise self._failure
+            except TooSlow as error:
+                self._too_slow = error
+            except GateError as error:  # it may concern only one check, which will meet it again
+                cause = str(error).partition("\n")[0]
+                self._context.session.say(f"the checks are judged one by one, since in one pass for all: {cause}")
+        if self._too_slow:
+            raise self._too_slow
 
     def _facts(self, recorded: Facts, outcome: Outcome, seconds: float) -> Facts:
         """Those of the engine and its machine stay as they were recorded."""

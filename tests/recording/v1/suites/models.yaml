@@ -1,0 +1,2 @@
+models:
+  tiny: {source: ../model}
