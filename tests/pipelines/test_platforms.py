@@ -198,6 +198,7 @@ def test_the_workflow_judges_on_another_runner_and_a_lost_recording_is_red(
         done = run(program(linter[0]), *linter[1:], *ignored, github.PATH, cwd=repository.root)
         assert done.returncode == 0, done.stdout
     actions = Actions(repository, split, tmp_path_factory.mktemp("actions"), {"github.event_name": "push"})
+    actions.jobs = json.loads(json.dumps(actions.jobs).replace("${{ secrets.HF_TOKEN }}", ""))
     judge = actions.jobs["judge-pr-gpu-1xl4"]
     assert judge.pop("if") == "${{ !cancelled() && needs.pr-gpu-1xl4.result != 'skipped' }}"
     for name in ("pr-cpu", "pr-gpu-1xl4", "judge-pr-gpu-1xl4", "report"):

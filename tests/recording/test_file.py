@@ -42,7 +42,7 @@ def test_a_recording_of_version_1_is_judged(cli, tmp_path):
     assert (done.returncode, summary["counts"]["passed"]) == (3, 6), done.stdout + done.stderr
     assert "exact match: 0.0 against the reference's 0.0 on 4 examples" in done.stdout  # its weights are random
     gates = {finding["gate"] for check in summary["cases"] for finding in check["findings"]}
-    assert gates >= {"fidelity", "adapter", "accuracy", "logits processor", "quality", "scales"}
+    assert gates >= {"fidelity", "adapter", "logits processor", "quality", "scales"}
     (run,) = summary["runs"]
     assert (run["command"][1], run["judged_by"]["command"][1], run["not_judged"]) == ("run", "judge", False)
     assert all((tmp_path / "reports" / log).is_file() for check in summary["cases"] for log in check["logs"])

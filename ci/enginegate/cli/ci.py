@@ -30,6 +30,8 @@ def _describe(pipeline: CiPipeline) -> None:
     for batch in pipeline.batches:
         shards = ", ".join(f"{suite} {count}" for suite, count in batch.shards.items())
         print(f"{batch.name}: {batch.runner.backend} backend; cases: {batch.cases}; shards: {shards}")
+    for batch in pipeline.judging:
+        print(f"{batch.name}: one job for each recording, on {batch.runner_name}")
     for gap in pipeline.gaps:
         print(f"not tested: {gap}")
     if pipeline.gpu_tiers:
