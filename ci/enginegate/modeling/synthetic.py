@@ -141,7 +141,8 @@ def _make_tokenizer() -> Any:
 def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: int, dtype: Dtype, out: Path) -> None:
     """Write `count` LoRA adapters in peft's format.
 
-    With no targets they cover every linear layer that peft can adapt alone. Unless `only_rank` is 0, they all have that rank.
+    With no targets they cover every linear layer that peft can adapt alone. Unless `only_rank` is 0, they all have
+    that rank.
     """
     model = load_model(source, "bfloat16")
     linears = {name: module for name, module in text_modules(model).items() if is_linear(module)}

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from enginegate.artifacts.miniatures import CONFIGS
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
 from enginegate.tools.drill.trial import Trial
 
 SMOLLM2 = "smollm2-135m"
-_PLAIN_MINIATURES = ("llama", "phi", "phimoe", "mixtral", "gpt2", "gptj", "glm")
 MODELS = {
     SMOLLM2: Model(
         source="HuggingFaceTB/SmolLM2-135M-Instruct", lora_targets=("q_proj", "k_proj", "v_proj", "down_proj")
     ),
     "pythia-14m": Model(source="EleutherAI/pythia-14m"),
     "pythia-70m": Model(source="EleutherAI/pythia-70m"),
+    **{f"mini-{family}": Model(miniature=family) for family in CONFIGS},
     "mini-phi3": Model(miniature="phi3", lora_targets=("qkv_proj",)),
-    **{f"mini-{family}": Model(miniature=family) for family in _PLAIN_MINIATURES},
 }
 _STAND_INS = {SMOLLM2: "mini-llama", "pythia-70m": "mini-phi"}
 """The miniature that replaces each model which would need a download."""
@@ -33,6 +33,7 @@ _FP16 = {"dtype": "float16"}
 _KV = _BF16 | {"kv_cache": "fp8"}
 _LORA = _BF16 | {"lora": 3}
 _CHUNKED = _BF16 | {"prefill_chunk": 64}
+_BLOCK_FP8 = _BF16 | {"quant": "fp8"}
 _WIDE_BEAMS = _FP16 | {"beams": 9}
 
 
@@ -92,6 +93,31 @@ DEFECTS = (
     ),
     _defect("model.routed_scale_omitted", "A routed scale of 2.8 is left out", _BF16, "mini-mixtral"),
     _defect("model.raw_router_logits", "Experts are mixed by raw router logits", _BF16, "mini-mixtral"),
+    _defect(
+        "cache.stale_recurrent_state", "A request starts from the last one's Mamba state", _BF16, "mini-nemotron_h"
+    ),
+    _defect("model.mla_scale_lacks_yarn", "MLA's softmax scale lacks YaRN's factor", _BF16, "mini-deepseek_v3"),
+    _defect(
+        "formats.block_scale_reciprocal",
+        "Codes are divided by their block scales",
+        _BLOCK_FP8,
+        "mini-deepseek_v3",
+        feature="with_block_fp8",
+    ),
+    _defect(
+        "formats.block_scale_transposed",
+        "Block scales are read transposed",
+        _BLOCK_FP8,
+        "mini-qwen3",
+        feature="with_block_fp8",
+    ),
+    _defect(
+        "formats.gate_scale_for_up",
+        "An expert's up half takes the gate's scales",
+        _BLOCK_FP8,
+        "mini-qwen3_moe",
+        feature="with_block_fp8",
+    ),
     _defect("rope_scaling_dropped", "RoPE scaling is missing", _BF16, feature="with_scaled_rope"),
     _defect("long_rope_table_unused", "LongRoPE always takes the short factors", _BF16, feature="with_long_rope"),
     _defect("window_off_by_one", "The attention window is one token too wide", _BF16, feature="with_window"),

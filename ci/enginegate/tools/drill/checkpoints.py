@@ -12,12 +12,14 @@ from safetensors.torch import load_file, save_file
 
 from enginegate.artifacts.model_files import layer_of, model_files, read_json
 from enginegate.errors import InputError, NotApplicable
+from enginegate.modeling import export
 
 Tensors = dict[str, torch.Tensor]
 Config = dict[str, Any]
 EDITS: dict[str, Callable[[Config, Tensors], None]] = {}
 """Each edit by its name. It changes the configuration and the tensors in place."""
 _SHARDS = 3
+_FP8_BLOCK = 128
 _MLP_IN = r"(gate_proj|up_proj|fc1|fc_in|dense_h_to_4h)\.(weight|bias)$"
 _MLP_OUT = r"(down_proj|fc2|fc_out|dense_4h_to_h|mlp\.c_proj|w2)\.weight$"
 _ATTENTION_OUT = r"(o_proj|out_proj|attn\.c_proj|(attention|self_attn)\.dense)\.weight$"
@@ -126,6 +128,24 @@ def _scale_rope(config: Config, **scaling: Any) -> None:
     config.pop("rope_scaling", None)
     base = config.pop("rope_theta", None) or config["rope_parameters"]["rope_theta"]
     config["rope_parameters"] = {"rope_theta": base, **scaling}
+
+
+@_edit
+def with_block_fp8(config: Config, tensors: Tensors) -> None:
+    """The layers' matrices in FP8 with a scale for each block, as DeepSeek and Qwen ship theirs."""
+    for name in _matching(tensors, r"_proj(_with_mqa)?\.weight$"):
+        rows, columns = tensors[name].shape
+        padded = torch.nn.functional.pad(tensors[name].float(), (0, -columns % _FP8_BLOCK, 0, -rows % _FP8_BLOCK))
+        blocks = padded.unflatten(1, (-1, _FP8_BLOCK)).unflatten(0, (-1, _FP8_BLOCK))
+        scales = export.full_range_scale(blocks.abs().amax(dim=(1, 3), keepdim=True), "fp8")
+        tensors[name] = export.to_codes(blocks, scales, "fp8").view(padded.shape)[:rows, :columns]
+        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0]
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [_FP8_BLOCK, _FP8_BLOCK],
+    }
 
 
 @_edit

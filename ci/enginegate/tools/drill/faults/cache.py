@@ -1,5 +1,6 @@
 """Defects of the KV cache, of prefix reuse and of chunked prefill."""
 
+import copy
 import itertools
 from typing import Any
 
@@ -128,6 +129,28 @@ def chunk_sees_only_previous(patches: Patches) -> None:
             positions = torch.arange(start + tokens.shape[1], device=tokens.device)[None]
             inputs["attention_mask"] = (positions >= start - patches.runner.settings.prefill_chunk).long()
         return forward(adapters, **inputs)
+
+
+def stale_recurrent_state(patches: Patches) -> None:
+    """A request's slot is not cleared, so its recurrent layers start from where the last prompt left them."""
+    left: dict[int, Any] = {}
+
+    @patches.around(patches.runner, "prefill")
+    def _(prefill: Any, row: Any) -> Any:
+        completion, cache = prefill(row)
+        for index, layer in enumerate(cache.layers):
+            if hasattr(layer, "recurrent_states"):
+                left[index] = copy.deepcopy(layer)
+        return completion, cache
+
+    @patches.around(patches.runner, "new_cache")
+    def _(new_cache: Any, *arguments: Any) -> Any:
+        cache = new_cache(*arguments)
+        for index, layer in left.items():
+            cache.layers[index] = copy.deepcopy(layer)
+            for state in cache.layers[index].conv_states.values():
+                state.zero_()
+        return cache
 
 
 def beam_cache_not_reordered(patches: Patches) -> None:

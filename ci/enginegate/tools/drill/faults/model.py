@@ -61,6 +61,12 @@ def ntk_keeps_old_keys(patches: Patches) -> None:
         return forward(hidden, position_ids)
 
 
+def mla_scale_lacks_yarn(patches: Patches) -> None:
+    """MLA's softmax scale goes by the heads' width alone, without the factor that DeepSeek's YaRN adds."""
+    for attention in patches.modules("Attention"):
+        patches.set(attention, "scaling", attention.qk_head_dim**-0.5)
+
+
 def routed_scale_twice(patches: Patches) -> None:
     _scale_experts(patches, 2.5 if patches.runner.settings.ep > 1 else 1.0)
 
