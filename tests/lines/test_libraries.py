@@ -100,6 +100,20 @@ def test_adapters_load_whole_and_only_while_they_are_asked_for(miniature, tmp_pa
     assert errors(Scorer(folder=scorer.folder, weights_only=True)).max() < 1e-5
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_a_streamed_model_scores_as_a_resident_one(miniature, tmp_path, family):
+    scorer = Scorer(folder=miniature(family))
+    synthetic.make_adapters(scorer.folder, (), 1, 0, "float32", tmp_path)
+    tokens = text(scorer.folder)
+    queries = [Query(tokens, np.array(tokens)[:, None], one) for one in (None, Adapter("one", tmp_path / "adapter0"))]
+    worker.release()
+    streamed = worker.score(ReferenceDevice("cpu", memory_bytes=1), scorer, queries)
+    assert worker.memory()[0]
+    resident = ReferenceModel(scorer, CPU)
+    for query, answer in zip(queries, streamed, strict=True):
+        assert abs(answer.logprobs - resident.answer(scorer, query).logprobs).max() < 1e-4
+
+
 @pytest.fixture
 def saturating_fp8(monkeypatch):
     """On a CPU with torch 2.9, ModelOpt turns a value beyond FP8's range into NaN. A GPU's kernel clamps it."""

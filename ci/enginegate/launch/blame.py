@@ -10,7 +10,7 @@ _OUR_CODE = ("enginegate", "__main__")
 _OUR_LIBRARIES = frozenset(
     {
         *("torch", "transformers", "tokenizers", "safetensors", "huggingface_hub", "accelerate", "peft", "modelopt"),
-        *("onnx", "onnxruntime", "onnxscript", "llguidance", "gguf", "compressed_tensors", "greenlet"),
+        *("onnx", "onnxruntime", "onnxscript", "llguidance", "gguf", "compressed_tensors", "loguru", "greenlet"),
         *("numpy", "httpx", "jinja2", "psutil", "pydantic", "yaml"),
     }
 )

@@ -27,7 +27,7 @@ _BFLOAT16_STEP = 2.0**-8
 """The largest share by which rounding to bfloat16 moves a value. It stands for an unquantized tensor's plain error."""
 _NEAR_ZERO = 1e-4
 """Added to a value's size where an error is taken as a share of it, so that values near 0 do not dominate."""
-_LEAST_RESCALING = 0.02
+_LEAST_RESCALING = 0.01
 """A quantizer has moved factors into a layer's norm if one of its values has changed by this share."""
 _FITTING_ROUNDS = 4
 """How often the factors of rows and of columns are fitted in turn."""
@@ -91,14 +91,18 @@ def _pairs(export: Any, source: Any) -> Iterator[_Pair]:
 
 
 def _rescaled_layers(export: Any, pairs: Sequence[_Pair]) -> tuple[str, ...]:
-    """The prefixes of the layers whose norms show that factors were moved."""
+    """The prefixes of the layers in which factors may have been moved, as their norms show.
+
+    A quantizer that does so in several layers may also have done so elsewhere, between two matrices.
+    """
     changed = [
         pair.name
         for pair in pairs
         if pair.is_norm and not torch.allclose(pair.exported, pair.original, rtol=_LEAST_RESCALING, atol=_NEAR_ZERO)
     ]
     prefixes = [f"{layer}." for layer in text_layers(export)]
-    return tuple(prefix for prefix in prefixes if any(name.startswith(prefix) for name in changed))
+    rescaled = [prefix for prefix in prefixes if any(name.startswith(prefix) for name in changed)]
+    return tuple(prefixes if len(rescaled) > 1 else rescaled)
 
 
 def _values(tensor: torch.Tensor, held: Held) -> torch.Tensor:
