@@ -16,6 +16,7 @@ from enginegate.contract import Adapter, Query, ReferenceDevice, Request, Scorer
 from enginegate.errors import Unsupported
 from enginegate.gates.quantization import judge_scales
 from enginegate.gates.traces import distance
+from enginegate.launch.blame import OurLimit
 from enginegate.modeling import checkpoint, loading, synthetic
 from enginegate.modeling.reference import reference_worker as worker
 from enginegate.modeling.reference.model import ReferenceModel
@@ -80,7 +81,12 @@ def test_the_reference_and_its_controls_score_every_family(miniature, family):
     assert 1e-3 < np.median(errors(Scorer(folder=folder, dtype="bfloat16", attention="eager", control=True))) < 0.3
     int8, int4 = (errors(Scorer(folder=folder, round_to_nearest=True, quant=q)) for q in ("int8_wo", "int4_awq"))
     assert 0 < 5 * np.median(int8) < np.median(int4)
-    assert 1e-3 < np.median(errors(Scorer(folder=folder, round_to_nearest=True, kv_cache="fp8"))) < np.median(int4)
+    fp8_cache = Scorer(folder=folder, round_to_nearest=True, kv_cache="fp8")
+    if family in ("qwen3_next", "lfm2") and importlib.metadata.version("transformers").startswith("4."):
+        with pytest.raises(OurLimit, match="hybrid model's KV cache"):
+            errors(fp8_cache)
+    else:
+        assert 1e-3 < np.median(errors(fp8_cache)) < np.median(int4)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "phimoe"])

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from tests.gguf_models import MODELS, folder_for, model_of, quantized, rewritten, tensors_of
 
 from enginegate.artifacts import gguf_source
 from enginegate.artifacts.model_files import read_json
@@ -24,7 +25,6 @@ from enginegate.modeling.weights import open_checkpoint
 from enginegate.modeling.weights.stored import Part
 from enginegate.plan.schema import Model
 from enginegate.tools.drill import gguf_files
-from tests.gguf_models import MODELS, folder_for, model_of, quantized, rewritten, tensors_of
 
 TYPES = gguf.GGMLQuantizationType
 ONES = (np.ones(32, np.float32), TYPES.F32)

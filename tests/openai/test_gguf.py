@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from tests.gguf_models import MODELS, folder_for, model_of, rewritten, with_scales_raised
 
 from enginegate.artifacts import bundled
 from enginegate.artifacts.miniatures import SPECIAL_TOKENS, VOCAB
@@ -15,7 +16,6 @@ from enginegate.contract import Request
 from enginegate.modeling.synthetic import make_miniature
 from enginegate.plan.schema import Model
 from enginegate.tools.drill import gguf_files
-from tests.gguf_models import MODELS, folder_for, model_of, rewritten, with_scales_raised
 
 pytestmark = pytest.mark.integration
 KINDS = gguf.TokenType

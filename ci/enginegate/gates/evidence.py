@@ -57,6 +57,11 @@ def _shards(ranks: Sequence[RankReport], settings: Settings, shape: Shape, model
     expected_layers = [layer for layer in range(shape.layers) for _ in range(settings.tp)]
     if sorted(held_layers) != expected_layers:
         problems.append(f"each layer should be on {settings.tp} ranks, which hold {[rank.layers for rank in ranks]}")
+    # Layers differ in size, as where the first are dense and the rest have experts. So a stage's share is not known,
+    # but all stages together must hold the model once.
+    total = sum(rank.layer_bytes for rank in ranks) / model_bytes
+    if settings.pp > 1 and not LEAST_SHARE <= total <= UNSPLIT_ALLOWANCE:
+        problems.append(f"the ranks together hold {total:.0%} of the layers' weights")
     for rank in ranks:
         problems += _wrong_shard(rank, settings, shape, model_bytes)
     shares = [f"rank {rank.rank} {rank.layer_bytes / model_bytes:.0%} (in {len(rank.layers)} layers)" for rank in ranks]
@@ -65,11 +70,11 @@ def _shards(ranks: Sequence[RankReport], settings: Settings, shape: Shape, model
 
 def _wrong_shard(rank: RankReport, settings: Settings, shape: Shape, model_bytes: float) -> Iterator[str]:
     share = rank.layer_bytes / model_bytes
-    fair_share = len(rank.layers) / shape.layers / settings.tp
+    fair_share = 1 / settings.tp
     most_layers = shape.layers // settings.pp + shape.layers % settings.pp
     if not 0 < len(rank.layers) <= most_layers:
         yield f"rank {rank.rank} holds {len(rank.layers)} of {shape.layers} layers"
-    elif not fair_share * LEAST_SHARE <= share <= fair_share * UNSPLIT_ALLOWANCE:
+    elif settings.pp == 1 and not fair_share * LEAST_SHARE <= share <= fair_share * UNSPLIT_ALLOWANCE:
         yield f"rank {rank.rank} holds {share:.0%} of the layers' weights; its share is {fair_share:.0%}"
     if shape.experts and rank.experts != shape.experts // settings.ep:
         yield f"rank {rank.rank} holds {rank.experts} of {shape.experts} experts at EP {settings.ep}"

@@ -90,7 +90,8 @@ def _unrelated(layer: LayerAudit) -> bool:
 def _wrong_layer(layer: LayerAudit) -> str | None:
     if not layer.scales_valid:
         return f"{layer.name} has a scale that is not a positive number"
-    if abs(layer.gain - 1) > GAIN_TOLERANCE:
+    # On a coarse grid, the scale that gives the least error shrinks a matrix by about that error squared.
+    if abs(layer.gain - 1) > max(GAIN_TOLERANCE, 2 * layer.nearest_error**2):
         return f"{layer.name} comes back {layer.gain:.2f} times as large as its source"
     if layer.error > SHARED_SCALE_ALLOWANCE * layer.nearest_error + NEGLIGIBLE_ERROR:
         return f"{layer.name} is {layer.error:.1%} off its source; plain rounding is {layer.nearest_error:.1%} off"

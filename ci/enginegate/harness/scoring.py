@@ -49,7 +49,9 @@ class Scorers:
         self.nearest = replace(self.control, round_to_nearest=True, control=False)
         """The original, rounded with no calibration, against which a recipe's cost is set."""
         self.with_unit_kv_scales = replace(self.exact, default_kv_scales=True)
-        noisy = self.opaque or (settings.rounds_activations and not run.weights_only)
+        # llama.cpp rounds a quantized matrix's inputs to 8 bits, whatever the file's type.
+        rounds = settings.rounds_activations or settings.quant == "gguf"
+        noisy = self.opaque or (rounds and not run.weights_only)
         self.blind = fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND
 
     def qualified(self, finding: Finding) -> Finding:

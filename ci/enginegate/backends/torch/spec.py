@@ -12,7 +12,7 @@ from enginegate.modeling import INT4_GROUPS
 from enginegate.plan.settings import Settings
 from enginegate.plan.shape import Shape
 
-_NO_PARALLEL_PLAN = ("gpt2", "gptj")
+_NO_PARALLEL_PLAN = ("gpt2", "gptj", "nemotron_h")
 _WRONG_STAGES = ("gpt_neox", "phi")
 """transformers splits these into pipeline stages that give wrong output (docs/backends.md)."""
 _BEAMS_TO_CHECK = 4
@@ -44,6 +44,10 @@ class TorchSpec(BackendSpec):
             return f"the torch backend has no {settings.quant} kernels"
         if settings.ranks > 1 and shape.family in _NO_PARALLEL_PLAN:
             return f"transformers cannot split {shape.family} models across ranks"
+        if settings.pp > 1 and shape.images:
+            return "transformers cannot split a model with a vision tower into pipeline stages; use TP"
+        if settings.tp > 1 and settings.ep == 1 and shape.family == "gpt_oss":
+            return "transformers splits gpt_oss models only by experts; use EP"
         if shape.kv_heads % settings.tp:
             return f"the torch backend does not copy {shape.kv_heads} KV heads to {settings.tp} ranks"
         if settings.ep not in (1, settings.tp):

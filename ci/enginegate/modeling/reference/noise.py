@@ -18,6 +18,7 @@ from enginegate.artifacts.model_files import layer_of
 from enginegate.contract import Scorer, Tokens
 from enginegate.modeling import export
 from enginegate.modeling.linears import is_linear, is_router
+from enginegate.modeling.reference import sparse
 from enginegate.modeling.reference.simulation import Rounding
 
 FLOAT32_JITTER = 2.0**-20
@@ -53,6 +54,8 @@ class Noise:
         for name, module in model.named_modules():
             if is_router(module):
                 module.register_forward_hook(self._flip_router, with_kwargs=True)
+            elif sparse.is_indexer(module):
+                module.register_forward_hook(self._flip_indexer, with_kwargs=True)
             elif is_linear(module) and layer_of(name) is not None and model.dtype == torch.float32:
                 module.register_forward_hook(self._jitter_output)
             elif _routes_by_itself(module):
@@ -89,6 +92,12 @@ class Noise:
             return _flip_ties(self._near_tie, router, inputs, output)
         route = functools.partial(_route, router, inputs[1:], named)
         return _flip_by_trial(route, inputs[0], self._draws.jitter(inputs[0], self._near_tie), output)
+
+    def _flip_indexer(self, indexer: Any, inputs: Any, named: Any, output: Any) -> Any:
+        if not self._near_tie:
+            return output
+        jitter = functools.partial(self._draws.jitter, deviation=min(self._near_tie, sparse.MOST_PUSH))
+        return sparse.flipped_choices(indexer, inputs, named, output, jitter)
 
     def _flip_block(self, block: Any, inputs: Any, output: Any) -> Any:
         return _flip_block_ties(self._near_tie, block, inputs, output) if self._near_tie else output

@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from enginegate.contract import Scorer
 from enginegate.errors import Unsupported
+from enginegate.launch.blame import OurLimit
 from enginegate.modeling.deferred import Deferred, change_parameters, deferred_model, place
 from enginegate.modeling.export import Grid, KvScales, int4_group, rounded
 from enginegate.modeling.linears import (
@@ -37,6 +38,7 @@ _DIMENSIONS = (
     "vocab_size",
 )
 """Where two configurations agree in these, the weights of one fit the other."""
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 _GRIDS: dict[Quant, tuple[Grid, Grid | None]] = {
     "fp8": (Grid("fp8"), Grid("fp8")),
     "int8_wo": (Grid("int8", rows=1), None),
@@ -78,6 +80,9 @@ class RoundingCache(DynamicCache):  # type: ignore[misc]
     """
 
     def __init__(self, config: Any, number_format: str, scales: KvScales | None, rounding: Rounding) -> None:
+        kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+        if not hasattr(DynamicCache, "update_conv_state") and set(kinds) - set(_ATTENTION_LAYERS):
+            raise OurLimit.because("with this old a transformers, it cannot round a hybrid model's KV cache.")
         super().__init__(config=config)  # the other layers of a hybrid keep their state here
         self._grid = Grid(number_format)
         self._scales = scales
