@@ -97,6 +97,13 @@ def test_the_report_says_that_images_were_not_tested(cli, suites):
     assert gap in cli("judge", "run.zip", "--suites", folder).stdout
 
 
+def test_a_written_shape_cannot_pass_a_checkpoint_off_as_unquantized(cli, suites, shipped):
+    shape = Shape.from_config(miniature_config("llama")).model_dump()
+    models = json.dumps({"models": {"tiny": {"source": str(shipped), "shape": shape}}})
+    done = cli("run", "--suites", suites("smoke: [{model: tiny}]", "def test_it(engine): engine.ranks()", models))
+    assert (done.returncode, "has quant: int8_wo and kv_cache: none" in done.stdout) == (2, True), done.stdout
+
+
 def test_the_torch_backend_says_that_it_shares_its_reader(shipped, llama):
     for reference, said in ((None, True), (str(llama), False)):
         options = CheckOptions(model=str(shipped), reference=reference)

@@ -43,6 +43,8 @@ def test_a_recording_of_version_1_is_judged(cli, tmp_path):
     assert "exact match: 0.0 against the reference's 0.0 on 4 examples" in done.stdout  # its weights are random
     gates = {finding["gate"] for check in summary["cases"] for finding in check["findings"]}
     assert gates >= {"fidelity", "adapter", "logits processor", "quality", "scales"}
+    first = summary["cases"][0]
+    assert first["stages"]["build"] and first["stages"]["control"] == first["judging"]["stages"]["control"] > 0
     (run,) = summary["runs"]
     assert (run["command"][1], run["judged_by"]["command"][1], run["not_judged"]) == ("run", "judge", False)
     assert all((tmp_path / "reports" / log).is_file() for check in summary["cases"] for log in check["logs"])

@@ -19,7 +19,7 @@ from enginegate.artifacts.references import is_quantized_checkpoint
 from enginegate.artifacts.sources import describe_sources, locate, locate_adapter
 from enginegate.backends.spec import Stage, job_of
 from enginegate.contract import Ability, Adapter, Job
-from enginegate.errors import CheckFailed, EngineOutOfMemory, OutOfMemory
+from enginegate.errors import CheckFailed, EngineOutOfMemory, InputError, OutOfMemory
 from enginegate.harness.remote import engine_worker, synthetic, this_rank
 from enginegate.harness.session import Session
 from enginegate.harness.workers import Workers
@@ -55,8 +55,16 @@ class Artifacts:
     @functools.cached_property
     def source(self) -> Path:
         """The model under test."""
+        case = self._case
         with self._session.stopwatch("store"):
-            return self._folder(self._case.model, weights=not self._session.recording or engine_reads_model(self._case))
+            folder = self._folder(case.model, weights=not self._session.recording or engine_reads_model(case))
+        if case.model.shape and (shipped := shipped_formats(folder)) != (case.shape.quant, case.shape.kv_cache):
+            # Or a quantized checkpoint would be taken for an original, and be quantized again.
+            raise InputError(
+                f"{folder} has quant: {shipped[0] or 'none'} and kv_cache: {shipped[1] or 'none'}, which is not what "
+                "its `shape` in models.yaml says. Correct the shape, or remove it."
+            )
+        return folder
 
     @property
     def revision(self) -> str | None:

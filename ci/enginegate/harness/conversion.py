@@ -42,7 +42,9 @@ def _comparisons(engine: EngineHandle) -> Iterator[TextComparison]:
     context = engine.context
     case = context.case
     source, reference = context.artifacts.resolve_models()
-    copies = (source if case.reference else None, _engine_with_tokenizer(case))
+    # A GGUF file's folder is only our reading of it. Its server is compared with the reference below.
+    is_served_file = case.shape.quant == "gguf" and context.session.backend.uses_server
+    copies = (source if case.reference and not is_served_file else None, _engine_with_tokenizer(case))
     for folder in dict.fromkeys(filter(None, copies)):
         yield context.ask_reference(reference_worker.compare_text, folder, reference)
     if context.session.backend.uses_server:

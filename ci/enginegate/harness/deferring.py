@@ -94,7 +94,7 @@ class RecordedArtifacts(Artifacts):
                 self._exports[context.case.settings] = question.export
             elif isinstance(question, RunQuestion):
                 self._exports[question.run.settings] = question.export
-                if question.layer_weights:
+                if question.layer_weights is not None:
                     self._layer_weights[question.run.settings] = question.layer_weights
 
     def export(self, settings: Settings) -> Path | None:

@@ -6,6 +6,7 @@ import math
 import tempfile
 import time
 import traceback
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -214,9 +215,11 @@ class _CaseJudge:
         began = time.monotonic()
         errors = list(filter(None, map(self._settle, check.verdicts)))
         outcome, message = _ending(recorded, errors)
-        facts = self._facts(recorded.facts, outcome, time.monotonic() - began)
+        seconds = time.monotonic() - began
+        facts = self._facts(recorded.facts, outcome, seconds)
         output = "\n".join(filter(None, [check.printed, *map(str, context.check.findings)]))
-        result = replace(recorded, outcome=outcome, message=message, output=output, facts=facts)
+        seconds += recorded.seconds
+        result = replace(recorded, outcome=outcome, seconds=seconds, message=message, output=output, facts=facts)
         return result, any(isinstance(error, InputError) for error in errors)
 
     def _settle(self, stored: StoredVerdict) -> Exception | None:
@@ -256,6 +259,9 @@ class _CaseJudge:
         here.pop("gpu_used_gb", None)
         facts = here | recorded
         facts["findings"] = here["findings"]
+        stages = Counter(recorded.get("stages", {}))
+        stages.update(here["stages"])
+        facts["stages"] = {phase: round(spent, 3) for phase, spent in stages.items()}
         facts["judging"] = {"device": self._device, "seconds": round(seconds, 3), "stages": here["stages"]}
         if judged := {*recorded.get("judged", ()), *here.get("judged", ())}:
             facts["judged"] = sorted(judged)
