@@ -206,8 +206,8 @@ def test_the_workflow_judges_on_another_runner_and_a_lost_recording_is_red(
     assert "4 passed" in (actions.folder / "summary.md").read_text()
 
     del actions.artifacts["recording-gpu-1xl4-demo-2"]
-    del actions.artifacts["shard-gpu-1xl4-demo-2-judged"]
     assert actions.instance(judge, judge["strategy"]["matrix"]["include"][1]) is False
+    del actions.artifacts["shard-gpu-1xl4-demo-2-judged"]  # it had nothing to upload
     assert actions.job("report") == [False]
     assert re.search(r"(?m)^::error title=.*::NOT JUDGED", actions.log)
 
