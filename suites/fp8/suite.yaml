@@ -29,6 +29,10 @@ matrices:
       kv_cache: [none, fp8]
     exclude:
       - {quant: none, kv_cache: none}
+  - models: [mini-qwen3, mini-gemma3, mini-qwen3-moe, mini-qwen3-next, mini-deepseek-v3, mini-gpt-oss, mini-nemotron-h]
+    backends: torch
+    axes: {dtype: bfloat16, quant: fp8}
+    tier: nightly
   # An FP8 cache makes Pythia too noisy to judge.
   - models: [pythia-14m]
     backends: *small

@@ -96,8 +96,8 @@ def test_a_size_that_is_only_estimated_skips_nothing_that_fits(plan, suites):
 def test_a_served_model_need_not_fit_this_machine(plan, suites, published):
     suite = "server: {url: 'http://127.0.0.1:8000'}\nsmoke: [{model: big, dtype: bfloat16}]"
     folder = suites(suite, models=f"models: {{big: {{source: {published(DEEPSEEK)}}}}}")
-    (row,), _ = plan(folder, "--machine", "1xH100", "--backend", "openai")
-    assert (row["id"], row["skip"]) == ("demo-big-bfloat16-fp8", None)
+    (row,), _ = plan(folder, "--machine", "1xA100", "--backend", "openai")
+    assert (row["id"], row["device"]) == ("demo-big-bfloat16-fp8", "cuda")
 
 
 def test_a_large_models_judges_hold_two_layers():

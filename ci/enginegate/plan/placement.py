@@ -66,27 +66,23 @@ class Placement:
 
 
 def place(
-    case: Case,
-    machine: Machine,
-    *,
-    runs_on_cpu: bool,
-    share_gpu: bool = False,
-    kernels: Needs = NO_NEEDS,
-    holds_engine: bool = True,
+    case: Case, machine: Machine, *, runs_on_cpu: bool, share_gpu: bool = False, kernels: Needs = NO_NEEDS
 ) -> Placement:
     """Choose the GPUs of a case.
 
     Needs that the user wrote are binding. Those that the settings imply only decide between GPU and CPU.
-    A case is skipped where its engine's weights cannot fit. With `holds_engine` false, no engine will be loaded.
+    A case is skipped where its engine's weights cannot fit.
     """
     if reason := case.needs.unmet(machine):
         return Placement(no_gpu=reason, skip=reason)
     settings = case.settings
-    min_sm = max(MIN_SM.get(settings.dtype, 0), MIN_SM.get(settings.quant or "", 0))
+    # Beside a server that is already running there is only the reference, which needs no quantized kernels.
+    computed_in = None if case.server and case.server.url else settings.quant
+    min_sm = max(MIN_SM.get(settings.dtype, 0), MIN_SM.get(computed_in or "", 0))
     gpu_count = 1 if share_gpu else settings.ranks
     needs = _together(case.needs, kernels, gpu_count, min_sm)
     # A server, or an engine that the user built, may keep its weights anywhere.
-    holds_weights = holds_engine and not case.server and not case.engine
+    holds_weights = not case.server and not case.engine
     if reason := needs.unmet(machine) or _old_cuda(settings, needs, machine):
         if not runs_on_cpu or case.needs.gpu_count:
             return Placement(no_gpu=reason, skip=reason)
