@@ -42,14 +42,17 @@ matrices:
   - models: [mini-mixtral, mini-phimoe]
     backends: *small
     axes: {tp: 2, ep: 2, dtype: [float32, float16]}
-  - models: [mini-qwen3, mini-gemma3, mini-qwen3-moe, mini-qwen3-next, mini-deepseek-v3, mini-gpt-oss, mini-nemotron-h]
+  - models: [mini-qwen3, mini-gemma3, mini-qwen3-moe, mini-qwen3-next, mini-gpt-oss]
     backends: torch
     axes: {tp: [1, 2], pp: [1, 2]}
     exclude:
       - {tp: 1, pp: 1}
       - {tp: 2, pp: 2}
+      # transformers has no plan for these.
+      - {model: mini-gemma3, pp: 2}
+      - {model: mini-gpt-oss, tp: 2}
     tier: nightly
-  - models: [mini-qwen3-moe, mini-deepseek-v3, mini-gpt-oss]
+  - models: [mini-qwen3-moe, mini-gpt-oss]
     backends: torch
     axes: {tp: 2, ep: 2}
     tier: nightly

@@ -26,14 +26,15 @@ matrices:
       dtype: [float32, float16, bfloat16]
       attention: [fused, eager]
       beams: [1, 2, 4]
-  - models: [mini-qwen3, mini-gemma3]
+  - models: [mini-qwen3]
     backends: *small
     axes: &current
       dtype: [float32, bfloat16]
       beams: [1, 4]
       prefill_chunk: [0, 64]
-  # The tensorrt backend exports neither these experts nor a recurrent state.
-  - models: [mini-qwen3-moe, mini-qwen3-next, mini-deepseek-v3, mini-deepseek-v32, mini-gpt-oss, mini-nemotron-h, mini-lfm2]
+  # The tensorrt backend exports none of these.
+  - models: [mini-qwen3-moe, mini-qwen3-next, mini-deepseek-v3, mini-deepseek-v32, mini-gpt-oss, mini-gemma3,
+             mini-nemotron-h, mini-lfm2]
     backends: torch
     axes: *current
   # In half precision Pythia's own noise would hide any defect, so the gate could only say inconclusive.
@@ -86,6 +87,9 @@ rules:
   # TensorRT-LLM reuses no recurrent state unless it is set up to keep snapshots.
   - when: {model: nemotron-3-nano-30b-a3b}
     set: {block_reuse: false}
+  # In bfloat16 this model's own noise would hide a defect in its beams, so the gate could only say inconclusive.
+  - when: {model: mini-gpt-oss, dtype: bfloat16}
+    set: {dtype: float16}
   # GPT-J has only the eager kernel.
   - when: {model: mini-gptj}
     set: {attention: eager}

@@ -80,8 +80,9 @@ def test_experts_that_cannot_be_exported_are_left_out():
     assert "routing" in BACKEND.unsupported(mixtral.model_copy(update={"family": "qwen2_moe"}), Settings())
 
 
-def test_recurrent_layers_are_left_out():
-    assert "recurrent state" in BACKEND.unsupported(Shape.from_config(miniature_config("lfm2")), Settings())
+@pytest.mark.parametrize(("family", "reason"), [("lfm2", "recurrent state"), ("gemma3", "more than text")])
+def test_a_family_that_cannot_be_exported_is_left_out(family, reason):
+    assert reason in BACKEND.unsupported(Shape.from_config(miniature_config(family)), Settings())
 
 
 def test_a_built_engine_settles_the_settings_unless_it_is_damaged(tmp_path):

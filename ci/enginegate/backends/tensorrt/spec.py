@@ -87,6 +87,8 @@ class TensorrtSpec(BackendSpec):
             return "the tensorrt backend exports no quantize and dequantize nodes"
         if settings.lora:
             return _NO_ADAPTERS
+        if shape.images:  # its forward pass looks for image tokens, which TensorRT's parser cannot take
+            return f"the tensorrt backend cannot export {shape.family} models, which take more than text"
         if shape.recurrent:
             return f"the tensorrt backend's graph has no inputs for the recurrent state of {shape.family} layers"
         if shape.experts and shape.family not in _EXPORTED_EXPERTS:
