@@ -6,14 +6,22 @@ The count leaves out norms and biases. Where the checkpoint's tensors can be see
 import math
 import re
 
+from enginegate.errors import InputError
 from enginegate.plan.model_config import TextConfig
 
 _PATTERN_KINDS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
 """The letters of Nemotron-H's `hybrid_override_pattern`."""
+_MOST_LAYERS = 10_000
 _RECURRENT = ("linear_attention", "mamba", "recurrent")
 _GATED_ACTIVATION = re.compile(r"silu|swish|glu")
 _GATED_FAMILY = re.compile(r"gemma|bitnet|zamba|modernbert")
 """Their MLPs have a gate, although their activation is not one of the usual ones for that."""
+
+
+def _indices(layers: int) -> range:
+    if layers > _MOST_LAYERS:
+        raise InputError(f"config.json gives {layers} layers, and enginegate takes at most {_MOST_LAYERS}.")
+    return range(layers)
 
 
 class Layers:
@@ -27,6 +35,8 @@ class Layers:
         self.kinds = self._kinds()
         """How each layer mixes tokens, in transformers' words."""
         self.recurrent = any(kind in (*_RECURRENT, "conv") or kind.startswith("hybrid") for kind in self.kinds)
+        self._one_block = config.model_type == "nemotron_h" or not {"mlp", "moe"}.isdisjoint(self.kinds)
+        """Whether each layer either mixes tokens or is an MLP, where most do both."""
         self.kv_heads = self._kv_heads()
         self.intermediate = self._intermediate()
         self._experts = self._declared_experts()
@@ -54,11 +64,11 @@ class Layers:
             return [_PATTERN_KINDS.get(letter, "mlp") for letter in pattern]
         names = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
         if own := config.number("decoder_layers", "num_decoder_layers"):  # in BART, the common name is the encoder's
-            return ["cross_attention"] * own
+            return ["cross_attention" for _ in _indices(own)]
         if not isinstance(listed, list) or not listed:
-            return [self._implied_kind(index) for index in range(config.required(*names))]
+            return [self._implied_kind(index) for index in _indices(config.required(*names))]
         count = config.number(*names, default=len(listed))
-        return [str(listed[index % len(listed)]) for index in range(count)]
+        return [str(listed[index % len(listed)]) for index in _indices(count)]
 
     def _implied_kind(self, index: int) -> str:
         """The kind of a layer, in a config that has a rule for it and no list."""
@@ -99,16 +109,12 @@ class Layers:
         count = config.number("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
         return count if count > 1 else 0
 
-    def _has_one_block(self) -> bool:
-        """Whether each layer either mixes tokens or is an MLP, where most do both."""
-        return self._config.model_type == "nemotron_h" or not {"mlp", "moe"}.isdisjoint(self.kinds)
-
     def _is_sparse(self, index: int) -> bool:
         """Whether a layer has experts."""
         config = self._config
         if not self._experts:
             return False
-        if self._has_one_block():
+        if self._one_block:
             return self.kinds[index] == "moe"
         if isinstance(listed := config.get("mlp_layer_types"), list) and index < len(listed):
             return bool(listed[index] != "dense")
@@ -184,7 +190,7 @@ class Layers:
             beside = config.get("enable_moe_block")  # Gemma 4 keeps the dense MLP beside its experts
             return self._mixture() + (self._matrices() * self.hidden * self.intermediate if beside else 0)
         is_pure_mamba = not self.heads and self._mamba() > 0
-        if is_pure_mamba or (self._has_one_block() and self.kinds[index] != "mlp"):
+        if is_pure_mamba or (self._one_block and self.kinds[index] != "mlp"):
             return 0
         width = config.number("intermediate_size_mlp", "dense_intermediate_size", default=self.intermediate)
         return self._matrices() * self.hidden * width

@@ -89,7 +89,9 @@ class Fitting:
         self.name = _model_name(source)
         self.notes: list[str] = []
         """What was left out and why, and what the user should know before the first run."""
-        half = self._usual_cell(choose_backend("trtllm"))
+        backends = (choose_backend("trtllm"), *options.backends())
+        self._defaults = {backend.name: backend.for_line(_LINES[0]).defaults(self._file.parent) for backend in backends}
+        half = self._usual_cell(backends[0])
         self._sizing = Sizing(self._shape, self._shape.adopted(Settings(**half)), options.machine)
         self._sized = bool(self._large or options.machine)
         """Whether cases must fit a machine. A small model fits any, if only on its CPU."""
@@ -240,12 +242,11 @@ class Fitting:
 
         The dtype is the user's, or the backend's default. A large model takes TensorRT-LLM's on every backend.
         """
-        folder = self._file.parent
-        defaults = backend.for_line(_LINES[0]).defaults(folder)
+        defaults = self._defaults[backend.name]
         if self._options.dtype is not None:
             dtype = parse(Settings, {"dtype": self._options.dtype}, lambda _: "--dtype").dtype
         else:
-            dtype = (choose_backend("trtllm").defaults(folder) if self._large else defaults).get("dtype", "float32")
+            dtype = (self._defaults["trtllm"] if self._large else defaults).get("dtype", "float32")
         return {"dtype": dtype} | ({"runtime": defaults["runtime"]} if "runtime" in defaults else {})
 
     def _fits_somewhere(self, backend: BackendSpec, cell: Cell) -> bool:
