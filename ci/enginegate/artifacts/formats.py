@@ -3,12 +3,13 @@
 Whatever would give the tensors another meaning than the readers know is refused here, by name and before any work.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, PositiveInt, ValidationError
 
 from enginegate.artifacts.model_files import EXPORT_CONFIG, read_json
 from enginegate.errors import InputError
@@ -86,6 +87,8 @@ class ModelOptFormat(Format):
 class Fp8Format(Format):
     block: tuple[int, int] | None
     power_of_two_scales: bool
+    calibrated: bool
+    """Each layer has a stored scale for its inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +97,19 @@ class GptqFormat(Format):
     """How many inputs share a scale, with 0 for all."""
     zeros_less_one: bool
     """The first version of the format stores each zero point less one."""
+
+
+def _valid_target(target: str) -> str:
+    try:
+        if target.startswith("re:"):
+            re.compile(target.removeprefix("re:"))
+    except re.error as error:
+        raise ValueError(str(error)) from None
+    return target
+
+
+_Target = Annotated[str, AfterValidator(_valid_target)]
+"""The name of a module or of a class, or a pattern after `re:`."""
 
 
 class Rounding(BaseModel):
@@ -133,7 +149,7 @@ class Rounding(BaseModel):
 class Scheme(BaseModel):
     """One of compressed-tensors' config groups."""
 
-    targets: list[str]
+    targets: list[_Target]
     weights: Rounding | None = None
     input_activations: Rounding | None = None
     output_activations: Rounding | None = None
@@ -188,11 +204,11 @@ def _declarations(folder: Path) -> Iterable[tuple[Path, dict[str, Any]]]:
         whole = read_json(file)
         for config in (whole, _section(file, whole, "text_config", {})):
             if options := _section(file, config, "quantization_config", {}):
-                yield file, options
+                yield file, {"expert_dtype": config.get("expert_dtype")} | options  # DeepSeek-V4 keeps that outside
             if options := _section(file, config, "compression_config", {}):
                 yield file, {"quant_method": "compressed-tensors"} | options
         if "bits" in _section(file, whole, "quantization", {}):
-            yield file, {"quant_method": "MLX"}
+            yield file, {"quant_method": "mlx"}
     for name, method in _SIDE_FILES.items():
         if (folder / name).is_file():
             options = read_json(folder / name)
@@ -217,7 +233,7 @@ def _method(options: dict[str, Any]) -> str:
         return "modelopt"
     if "load_in_4bit" in options or "load_in_8bit" in options:
         return "bitsandbytes"
-    if "bits" in options and options.keys() <= {"bits", "group_size", "mode"}:
+    if "bits" in options and options.keys() <= {"bits", "group_size", "mode", "expert_dtype"}:
         return "mlx"
     raise _Unknown("a quantization_config with no quant_method")
 
@@ -296,6 +312,8 @@ class _Fp8Options(BaseModel):
 def _fp8(options: dict[str, Any]) -> Format:
     given = _Fp8Options.model_validate(options)
     _refuse_options("FP8", options, "store_dtype")
+    if options.get("expert_dtype") not in (None, "fp8"):
+        raise _Unknown(f"FP8 with experts in {options['expert_dtype']}")
     if given.fmt not in (None, "e4m3", "float8_e4m3fn"):
         raise _Unknown(f"FP8 with fmt {given.fmt}")
     if given.activation_scheme not in ("dynamic", "static"):
@@ -308,13 +326,14 @@ def _fp8(options: dict[str, Any]) -> Format:
         kv_cache="fp8" if options.get("kv_cache_scheme") else None,
         block=given.weight_block_size,
         power_of_two_scales=given.scale_fmt == "ue8m0",
+        calibrated=given.activation_scheme == "static",
     )
 
 
 class _CompressedOptions(BaseModel):
     config_groups: dict[str, Scheme] | None = None
     format: str = "dense"
-    ignore: list[str] | None = None
+    ignore: list[_Target] | None = None
     kv_cache_scheme: Rounding | None = None
     sparsity_config: dict[str, Any] | None = None
 

@@ -102,8 +102,7 @@ def _matrix(module: str, own: Parts, scheme: Scheme) -> Weight:
         needed.append("global_scale")
     reading.require(module, own, *needed)
     stored |= {role: own[role] for role in needed}
-    # Some releases store a placeholder, all -1, where the inputs keep their order.
-    if "groups" in own and int(own["groups"].row(0).read()) >= 0:
+    if reading.reorders_inputs(module, own, shape[1], stored["scale"].shape[1]):
         stored["groups"] = own["groups"]
     is_plain = codes.dtype in (FP8, torch.int8) and grid.number_format in ("fp8", "int8") and rounding.symmetric
     return Weight(

@@ -43,7 +43,8 @@ def _matrix(name: str, declared: Fp8Format, own: Parts) -> Weight:
     rows, columns = codes.shape
     by_row = reading.count(own["scale"]) > 1
     grid = Grid("fp8", *declared.block) if declared.block else Grid("fp8", 1 if by_row else 0)
-    if "input_scale" in own:
+    if declared.calibrated:
+        reading.require(name, own, "input_scale")
         inputs = Inputs(Grid("fp8"), own["input_scale"])
     elif declared.block:
         inputs = Inputs(Grid("mxfp8" if declared.power_of_two_scales else "fp8", 1, grid.columns))

@@ -38,9 +38,10 @@ def _matrix(name: str, own: Parts, declared: GptqFormat) -> Weight:
     if bits not in _ONE_IN_EACH_FIELD or codes.shape[1] != outputs or zeros.shape[0] != groups:
         raise reading.malformed(name, own, "is not in GPTQ's layout of 4 or 8 bits")
     inputs = codes.shape[0] * 32 // bits
-    groups_fit = own["groups"].shape == (inputs,) if "groups" in own else inputs % groups == 0
-    if not groups_fit:
-        raise reading.malformed(name, own, f"does not give each of its {inputs} inputs a group")
+    if not reading.reorders_inputs(name, own, inputs, groups):
+        if inputs % groups:
+            raise reading.malformed(name, own, f"does not give each of its {inputs} inputs a group")
+        own.pop("groups", None)  # decoding is much quicker without
     return Weight(
         shape=(outputs, inputs),
         parts=own,

@@ -122,6 +122,20 @@ def unsigned_fields(words: torch.Tensor, bits: int) -> torch.Tensor:
     return torch.stack((octets & 0b1111, octets >> 4), dim=-1).flatten(1)
 
 
+def reorders_inputs(name: str, own: Mapping[str, Part], inputs: int, groups: int) -> bool:
+    """Whether the part `groups`, which gives each input its group, says more than that they lie in equal runs."""
+    if "groups" not in own:
+        return False
+    indices = own["groups"].read()
+    if indices.shape != (inputs,):
+        raise malformed(name, own, f"does not give each of its {inputs} inputs a group")
+    if (indices == -1).all():  # a placeholder, in some releases of compressed-tensors
+        return False
+    if indices.min() < 0 or indices.max() >= groups:
+        raise malformed(name, own, f"puts inputs outside its {groups} groups")
+    return inputs % groups != 0 or not torch.equal(indices.long(), torch.arange(inputs) // (inputs // groups))
+
+
 def transpose_conv1d(folder: Path, weights: dict[str, Weight | Stack], names: Iterable[str]) -> None:
     """Quantizers store GPT-2's Conv1D layers as linear ones. Give these the model's own order, (inputs, outputs)."""
     if read_json(folder / "config.json").get("model_type") != "gpt2":
