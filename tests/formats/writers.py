@@ -216,7 +216,7 @@ def modelopt(source, out, recipe, mlp=None, kv_cache=None):
     model = load_model(source, "float32")
     # AWQ's search rounds to NVFP4, which ModelOpt can do only on a GPU. The export is all its own.
     on_the_cpu = mock.patch.object(
-        mtq.tensor_quant, "_dynamic_block_quantize_forward", lambda _, values, *rest: Grid("nvfp4").nearest(values)
+        mtq.tensor_quant, "_dynamic_block_quantize_forward", lambda values, *_: Grid("nvfp4").nearest(values)
     )
     with warnings.catch_warnings(), on_the_cpu:
         warnings.simplefilter("ignore")
