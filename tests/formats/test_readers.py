@@ -70,6 +70,7 @@ def test_a_matrix_is_read_as_the_library_that_wrote_it_reads_it(sample):
 
 
 COMPRESSED = [name for name, (family, *_) in VARIANTS.items() if name.startswith("compressed") and family == "llama"]
+COMPRESSED.remove("compressed_mixed")  # transformers 5.23 gives every layer the first group's layout
 ROUNDED_BY_TRANSFORMERS = ("compressed_nvfp4", "compressed_nvfp4a16")
 
 
