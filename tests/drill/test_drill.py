@@ -114,3 +114,19 @@ def test_what_a_miniature_is_given_shows_the_defect_and_is_no_defect_itself(sess
     assert run_trial(session, PLANTED[name], compare=False).outcome == "alarm"
     healthy = replace(PLANTED[name], defect=None, edit=None, alteration=None)
     assert run_trial(session, healthy, compare=False).outcome == "quiet"
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "name",
+    [
+        "stale_recurrent_state",
+        "block_scale_transposed",
+        pytest.param("mla_scale_lacks_yarn", marks=pytest.mark.slow),
+        pytest.param("block_scale_reciprocal", marks=pytest.mark.slow),
+        pytest.param("gate_scale_for_up", marks=pytest.mark.slow),
+    ],
+)
+def test_a_defect_of_a_newer_kind_of_model_or_checkpoint_is_caught(session, name):
+    result = run_trial(session, PLANTED[name], compare=False)
+    assert result.outcome == "alarm", result.detail

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from enginegate.artifacts.model_files import layer_of
+from enginegate.backends.torch.splits import require_shards, require_stages
 from enginegate.errors import Unsupported
 from enginegate.launch import this_rank
 from enginegate.modeling.loading import require_device
@@ -91,6 +92,18 @@ def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, An
         plan = _with_embedding(model, plan, settings)
         return split(model, mesh, {name: style for name, style in plan.items() if name in held or name in patterns})
 
+    distribute = mixin.DistributedMixin.maybe_distribute_model
+
+    def distribute_if_sound(model: Any, *arguments: Any, **options: Any) -> Any:
+        if settings.pp > 1:
+            require_stages(model)
+        try:
+            model = distribute(model, *arguments, **options)
+        except (ValueError, NotImplementedError) as error:  # it has no plan for the family, or none for these sizes
+            raise Unsupported(f"transformers cannot split this model as {settings.label()}: {error}") from None
+        require_shards(model, settings)
+        return model
+
     sizes = {"tp_size": settings.tp, "pp_size": settings.pp}
     if settings.ep > 1:
         sizes["ep_size"] = settings.ep
@@ -98,6 +111,7 @@ def splitting(settings: Settings, device: torch.device) -> Iterator[dict[str, An
     with (
         mock.patch.object(torch._C, "_get_accelerator", return_value=torch.device(device.type)),
         mock.patch.object(mixin, "apply_tensor_parallelism", split_own_stage),
+        mock.patch.object(mixin.DistributedMixin, "maybe_distribute_model", staticmethod(distribute_if_sound)),
     ):
         yield {"distributed_config": DistributedConfig(**sizes)}
 
