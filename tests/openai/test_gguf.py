@@ -93,10 +93,10 @@ def test_smollm2_passes_against_its_file_and_fails_with_half_its_rope_base(progr
     gguf_files.write(locate(Model(source=SMOLLM2)), "Q4_K_M", tmp_path)
     file = tmp_path / gguf_files.FILE
     with serving(file) as url:
-        done = check(file, url, "-k", "ragged_batch")
+        done = check(file, url, "-k", "long_prompts")
     assert done.returncode == 0, done.stdout + done.stderr
     with serving(file, "--rope-freq-base", "50000") as url:
-        done = check(file, url, "-k", "ragged_batch")
+        done = check(file, url, "-k", "long_prompts")
     assert done.returncode == 1, done.stdout + done.stderr
     assert "groups of tokens are over their limits" in done.stdout
 
