@@ -25,9 +25,9 @@ FACTS = ModelFacts(
 )
 
 
-def sent(probe, profile, facts=FACTS):
+def sent(probe, profile, facts=FACTS, **settings):
     """The batches that an engine gets which always writes the same, and the run."""
-    batches, run = [], Run(Settings(), profile=profile)
+    batches, run = [], Run(Settings(**settings), profile=profile)
 
     def generate(requests):
         batches.append(requests)
@@ -54,6 +54,13 @@ def test_no_prompt_ends_in_part_of_a_character_and_none_is_shorter_for_it(probe)
     assert any(prompt[-1] in fragments for prompt in before)
     assert not any(prompt[-1] in fragments for prompt in after)
     assert all(len(new) >= len(old) for old, new in zip(before, after, strict=True))
+
+
+def test_a_gguf_file_also_gets_long_prompts_that_end_as_they_began():
+    *usual, recalling = sent(probes.long_prompts(), Profile(max_prompt=160), quant="gguf")[0]
+    assert usual == sent(probes.long_prompts(), Profile(max_prompt=160))[0]
+    assert len(recalling) == 4
+    assert all(len(request.prompt) == 160 and request.prompt[-20:] == request.prompt[1:21] for request in recalling)
 
 
 def test_prompts_follow_a_large_cache_block():

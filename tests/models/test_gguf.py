@@ -168,7 +168,7 @@ def test_a_source_that_is_no_whole_model_is_bad_input(cli, tmp_path, name, conte
 
 def test_a_missing_package_names_the_extra(file, monkeypatch):
     monkeypatch.setattr(gguf_source, "_MAKERS_PACKAGES", ("not-installed",))
-    with pytest.raises(SetupError, match="the package not-installed.*`gguf` extra"):
+    with pytest.raises(SetupError, match=r"the package not-installed.*`gguf` extra"):
         locate(Model(source=str(file)))
 
 

@@ -116,6 +116,16 @@ def test_each_architecture_is_read_as_the_server_reads_it(name, serving, load, t
     np.testing.assert_allclose(scores.logprobs[0], ours[scores.ids[0]], atol=5e-3 if "gemma" in name else 1e-4)
 
 
+def test_a_recurrent_model_is_not_sent_what_would_kill_its_server(serving, load, tmp_path):
+    make_miniature(MODELS["qwen3_5"], tmp_path / "original")
+    gguf_files.write(tmp_path / "original", "F32", tmp_path)
+    with serving(tmp_path / gguf_files.FILE) as url:
+        engine = load(folder_for(tmp_path / gguf_files.FILE), url=url)
+        answers = [engine.generate([Request(tuple(range(300, 370)), 1)])[0] for _ in range(2)]
+        assert "recurrent layers" in engine.profile().lacks["reuse counts"]
+    assert [answer.error for answer in answers] == [None, None]
+
+
 def sentencepiece_keys():
     """A vocabulary like Llama 2's: special tokens, a token for each byte, and pieces with scores."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())

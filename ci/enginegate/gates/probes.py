@@ -17,6 +17,8 @@ FORCED = 100.0
 """A logit bias that leaves the engine no choice."""
 _LONGEST_SCORED_PROMPT = 2048
 """Of a longer prompt, only the continuation is scored."""
+_RECALLS = 4
+_RECALLING_LENGTH = 240
 _LONG_DECODE_CROSSES = 256
 """The position that one sequence of `long_decode` reaches halfway."""
 _VOCABULARY_PARTS = 120
@@ -83,8 +85,21 @@ def long_prompts() -> Probe:
         if reached < max_positions:
             context.unreached(f"positions from {reached} to {max_positions}")
         context.send(request(longest), request(5))
+        if context.settings.quant == "gguf":
+            # Its rounded activations hide small defects, and it has no weights-only twin that would show them.
+            context.send(*(_recalling(context, min(longest, _RECALLING_LENGTH), steps) for _ in range(_RECALLS)))
 
     return Probe("long prompts", script)
+
+
+def _recalling(context: ProbeContext, length: int, steps: int) -> Request:
+    """A request whose prompt ends as it began, so that a model goes on by copying from far back.
+
+    Ordinary text is predicted mostly from its last few tokens, so a wrong RoPE changes it far less.
+    """
+    prompt = context.prompt(length)
+    opening = prompt[len(context.facts.start) :][: length // 8]
+    return Request(context.cut(prompt[: length - len(opening)] + opening, length), steps)
 
 
 def _boundaries(context: ProbeContext) -> dict[str, int]:

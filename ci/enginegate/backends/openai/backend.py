@@ -47,7 +47,7 @@ class OpenaiBackend(Backend):
             try:
                 dialect = identify(client, server, job.name, vocabulary)
                 if process is None:
-                    dialect.spare()
+                    dialect.spare(job.shape)
                 require_model(dialect, job)
                 require_cache_known(dialect, job)
                 profile = survey(dialect, job, started_here=process is not None)

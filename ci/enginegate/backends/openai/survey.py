@@ -128,7 +128,7 @@ def survey(dialect: Dialect, job: Job, started_here: bool) -> Profile:
     if reused is None:
         lacks["reuse counts"] = "the server does not count cached tokens"
     elif reused < BLOCK_TOKENS and not started_here:  # a suite says whether its own server should reuse blocks
-        lacks["reuse counts"] = "the server reused no block of a prompt sent twice"
+        lacks.setdefault("reuse counts", "the server reused no block of a prompt sent twice")
     if not dialect.tokenizes:
         profile = replace(profile, overridden=(*profile.overridden, OWN_TOKENIZER_UNTESTED))
     dtype = dialect.cache_dtype()

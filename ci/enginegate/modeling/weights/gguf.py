@@ -124,7 +124,7 @@ def _pairs_to_halves(head_width: int, rows: torch.Tensor) -> torch.Tensor:
 
 
 def _linear_attention(name: str, config: dict[str, Any], values: torch.Tensor) -> torch.Tensor:
-    """The file has the first value head of each key head, then the second, and so on. transformers keeps them together."""
+    """The file has each key head's first value head, then its second, and so on. transformers keeps them together."""
     if name.endswith("norm.weight"):
         return values
     if name.endswith("A_log"):

@@ -10,6 +10,7 @@ from enginegate.backends.openai.client import Client
 from enginegate.backends.openai.turn import TokenStep, Turn, Vocabulary
 from enginegate.contract import TOP_LOGPROBS, Ability, Chat, Count, Gap, Profile, Request, Tokens
 from enginegate.errors import Unsupported
+from enginegate.plan.shape import Shape
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 """What reading an answer of another shape raises."""
@@ -108,7 +109,7 @@ class Dialect(ABC):
     def hidden_size(self) -> int | None:
         return None
 
-    def spare(self) -> None:
+    def spare(self, shape: Shape) -> None:
         """Avoid from here on whatever is known to kill this release. It is called for a server that is not ours."""
         return
 

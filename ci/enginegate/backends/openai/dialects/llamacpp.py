@@ -10,6 +10,7 @@ from enginegate.backends.openai.dialects.base import Dialect, messages, standard
 from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import Ability, Chat, Request, Tokens
 from enginegate.errors import Unsupported
+from enginegate.plan.shape import Shape
 
 _UNPARSED = ("Failed to parse input", "does not match the expected")
 """What the server says when its chat parser fails on an output."""
@@ -21,6 +22,7 @@ _SETTING_NAMES = {
     **{name: name for name in ("presence_penalty", "frequency_penalty")},
 }
 """llama-server's name for each setting of generation_config.json."""
+_REPEATED_PROMPT = "llama-server can die on a prompt that it has cached whole, if the model has recurrent layers"
 _NOT_NORMALIZED = "Known gap: llama.cpp does not bring a text into one Unicode form, as some tokenizers do first."
 
 
@@ -39,6 +41,10 @@ class LlamaCpp(Dialect):
         "prompt scores": "llama-server does not score prompts",
         "stop tokens": "llama-server takes only stop strings",
     }
+
+    def spare(self, shape: Shape) -> None:
+        if shape.recurrent:
+            self.withheld = {"reuse counts": _REPEATED_PROMPT}
 
     def generate(self, prompt: Tokens, request: Request) -> Turn:
         body = standard_settings(request) | {
@@ -120,6 +126,8 @@ class LlamaCpp(Dialect):
         return width or None
 
     def _complete(self, body: dict[str, Any]) -> Any:
+        if "reuse counts" in self.withheld:
+            body = body | {"cache_prompt": False}
         try:
             return self.client.post("/completion", body)
         except RequestRefused as error:

@@ -15,6 +15,7 @@ from enginegate.backends.openai.dialects.base import (
 from enginegate.backends.openai.turn import Turn
 from enginegate.backends.trtllm.line import known_gaps, survives_mixed_biases
 from enginegate.contract import Ability, Profile, Request, Tokens
+from enginegate.plan.shape import Shape
 
 _MIXED_BIASES = "this release of trtllm-serve may die when one step holds requests with and without a logit bias"
 
@@ -66,7 +67,7 @@ class Trtllm(Dialect):
         """Not for a request with stop tokens, which trtllm-serve's `ignore_eos` may drop too."""
         return request.ignore_eos and not request.stop_tokens
 
-    def spare(self) -> None:
+    def spare(self, shape: Shape) -> None:
         if not survives_mixed_biases(self._version):
             self.withheld = {"logit bias": f"{_MIXED_BIASES}, and any other client's request would do"}
 

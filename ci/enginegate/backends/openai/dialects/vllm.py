@@ -14,6 +14,7 @@ from enginegate.backends.openai.turn import TokenStep, Turn
 from enginegate.contract import BLOCK_TOKENS, Ability, Chat, Count, Gap, Profile, Request, Tokens
 from enginegate.errors import SetupError
 from enginegate.modeling import loading
+from enginegate.plan.shape import Shape
 
 _COUNTERS: Mapping[Count, str] = {
     "reused tokens": "vllm:prefix_cache_hits_total",
@@ -86,7 +87,7 @@ class Vllm(Dialect):
     def detokenize(self, tokens: Tokens) -> str:
         return str(self.client.post("/detokenize", {"model": self.model, "tokens": list(tokens)})["prompt"])
 
-    def spare(self) -> None:
+    def spare(self, shape: Shape) -> None:
         """Avoid every fault that the server does not rule out: a gateway can hide both its release and its metrics."""
         if not self._may_be_fragile:
             return
