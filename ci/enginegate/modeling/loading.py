@@ -36,9 +36,7 @@ _MULTIMODAL_MAPPINGS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_FOR_MULTI
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "model_max_length", "seq_length", "context_length")
 """transformers gives most families' context the first name, whatever config.json calls it."""
 _NOT_CAUSAL = ("cpmant", "prophetnet", "xlnet")
-"""transformers lists these as causal, but what they predict at a position depends on how the sequence goes on."""
-_CAUSAL_ONLY_IF_EAGER = ("doge",)
-"""With fused attention and no padding, transformers' code for these forgets the causal mask."""
+"""transformers lists these as causal, but they predict one thing step by step and another in one pass."""
 _DRAFT_HEADS = ("mtp", "nextn")
 """Parts of the names of layers that predict further tokens for speculation."""
 
@@ -88,8 +86,6 @@ def load_model(
     model_class = _model_class(folder, config)
     if model_class.config_class is type(config.get_text_config()):
         config = config.get_text_config()
-    if config.model_type in _CAUSAL_ONLY_IF_EAGER:
-        attention = "eager"
     try:
         model, loaded = model_class.from_pretrained(
             folder if weights is None else None,
