@@ -42,7 +42,7 @@ matrices:
   - models: [mini-mixtral, mini-phimoe]
     backends: *small
     axes: {tp: 2, ep: 2, dtype: [float32, float16]}
-  - models: [mini-qwen3, mini-gemma3, mini-qwen3-moe, mini-qwen3-next, mini-gpt-oss]
+  - models: [mini-qwen3, mini-gemma3, mini-qwen3-moe, mini-qwen3-next, mini-deepseek-v3, mini-gpt-oss]
     backends: torch
     axes: {tp: [1, 2], pp: [1, 2]}
     exclude:
@@ -51,6 +51,8 @@ matrices:
       # transformers has no plan for these.
       - {model: mini-gemma3, pp: 2}
       - {model: mini-gpt-oss, tp: 2}
+      # MLA keeps its down projections whole, and in so small a model they are more than the check of shards allows.
+      - {model: mini-deepseek-v3, tp: 2}
     tier: nightly
   - models: [mini-qwen3-moe, mini-gpt-oss]
     backends: torch
