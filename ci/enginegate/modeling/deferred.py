@@ -85,7 +85,7 @@ class Deferred(torch.Tensor):
         values, value_options = tree_map_only(Deferred, Deferred.value, (args, options))
         return func(*values, **value_options)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({tuple(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:

@@ -143,8 +143,7 @@ def _shipped_on_engine(line: Line, shape: Shape, settings: Settings) -> str | No
 def needs(runtime: LlmRuntime, settings: Settings) -> Needs:
     """The generations of GPU for which a runtime has the kernels that these settings need."""
     if settings.quant == "mxfp4":
-        # Blackwell's kernels round the activations too, which no checkpoint says, so the reference would not.
-        return Needs(min_sm=90, max_sm=99)
+        return Needs(min_sm=90)
     if settings.kv_cache == "nvfp4":
         return Needs(min_sm=100)
     if runtime == "pytorch":
