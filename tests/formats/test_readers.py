@@ -52,7 +52,7 @@ def test_the_values_are_as_near_the_original_as_their_grid_allows(written, varia
     for name, values, weight in quantized(folder):
         source = originals[name].float()
         assert (values.dtype, values.shape, weight.shape) == (torch.float32, source.shape, source.shape[-2:])
-        if variant == "modelopt_nvfp4_awq":  # it has moved factors between the matrices
+        if variant.endswith("awq"):  # these have moved factors between the matrices
             assert checkpoint.rescales == "rows and columns"
             continue
         if source.ndim == 3:

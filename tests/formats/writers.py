@@ -123,13 +123,29 @@ def words(codes, order=range(8)):
 
 
 def awq(source, out):
+    """With factors moved from each norm into the matrices after it, and from up_proj into down_proj, as AWQ does."""
+    tensors = load_file(source / "model.safetensors")
+    for layer in [name.removesuffix("mlp.up_proj.weight") for name in tensors if name.endswith("mlp.up_proj.weight")]:
+        for giver, takers in [
+            ("input_layernorm", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")),
+            ("post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj")),
+            ("mlp.up_proj", ("mlp.down_proj",)),
+        ]:
+            given = tensors[f"{layer}{giver}.weight"]
+            factors = torch.linspace(0.8, 2, len(given))
+            given.div_(factors if given.ndim == 1 else factors[:, None])
+            for taker in takers:
+                tensors[f"{layer}{taker}.weight"].mul_(factors)
+    rescaled = out.with_name(f"{out.name}_rescaled")
+    save(source, rescaled, None, tensors)
+
     def convert(_, matrix):
         codes, zeros, scales = integers(matrix, 128)
         order = (0, 2, 4, 6, 1, 3, 5, 7)
         return {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order), "scales": scales.T}
 
     options = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
-    rewrite(source, out, options, convert)
+    rewrite(rescaled, out, options, convert)
 
 
 def gptq(source, out):

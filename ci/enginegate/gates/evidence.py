@@ -21,6 +21,7 @@ LEAST_QUANTIZED = 0.9
 """At least this much of the layers' bytes must be in the quantized format."""
 LEAST_ADAPTER_EFFECT = 2 * FLOOR
 """Every distance includes `FLOOR`, so an adapter that changes nothing stays below this."""
+_SCALED_FP8 = {"emulated scaled fp8", "emulated scaled mxfp8"}
 
 
 def judge_ranks(
@@ -40,7 +41,7 @@ def judge_ranks(
     if settings.quant:
         yield _storage(ranks, settings, model_bytes, shipped=shape.quant is not None)
     # Of a shipped checkpoint's ways to scale FP8, the torch backend has kernels for only one, and reports the others.
-    only_scaled = shape.quant and all(set(rank.kernels) == {"emulated scaled fp8"} for rank in ranks)
+    only_scaled = shape.quant and all(rank.kernels and set(rank.kernels) <= _SCALED_FP8 for rank in ranks)
     if settings.quant == "fp8" and not weights_only and not only_scaled:
         yield _fp8_kernels(ranks)
     if settings.kv_cache and not weights_only:

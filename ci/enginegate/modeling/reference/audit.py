@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from enginegate.modeling.deferred import Deferred, Held, Stored
 from enginegate.modeling.export import LARGEST
 from enginegate.modeling.linears import Preparation, is_linear, quantized_source
 from enginegate.modeling.loading import text_layers
+from enginegate.modeling.reference.cancelling import uncancelled
 from enginegate.modeling.reference.model import ReferenceModel
 from enginegate.modeling.reference.noise import Draws
 from enginegate.modeling.reference.reading import in_turn
@@ -73,13 +75,17 @@ def audit_weights(scorer: Scorer, source: Path, device: torch.device) -> list[La
     rescales = open_checkpoint(scorer.export).rescales
     rescaled = () if rescales == "nothing" else _rescaled_layers(export, pairs)
     audits = []
+    factors = {}
     for pair, held in zip(pairs, in_turn([pair.parts() for pair in pairs], device), strict=True):
         freedom = rescales if pair.name.startswith(rescaled) else "nothing"
         if stored := quantized_source(pair.exported):
-            audits.append(_audit_matrix(pair, stored, held, freedom))
+            audit, factor = _audit_matrix(pair, stored, held, freedom)
+            audits.append(audit)
+            if factor is not None:
+                factors[audit.name] = factor
         elif freedom == "nothing" or (freedom == "columns" and not pair.is_norm):
             audits.append(_audit_tensor(pair.name, _values(pair.original, held), _values(pair.exported, held)))
-    return audits
+    return [*audits, *uncancelled(factors)]
 
 
 def _pairs(export: Any, source: Any) -> Iterator[_Pair]:
@@ -153,8 +159,11 @@ def _audit_tensor(name: str, source: torch.Tensor, exported: torch.Tensor) -> La
     return LayerAudit(name=name, scales_valid=True, error=float(errors.max()), nearest_error=_BFLOAT16_STEP, gain=gain)
 
 
-def _audit_matrix(pair: _Pair, stored: Stored, held: Held, freedom: str) -> LayerAudit:
-    """`freedom` says along which sides the quantizer may have multiplied this matrix by factors of its own."""
+def _audit_matrix(pair: _Pair, stored: Stored, held: Held, freedom: str) -> tuple[LayerAudit, float | None]:
+    """`freedom` says along which sides the quantizer may have multiplied this matrix by factors of its own.
+
+    If it has any, the second result is the typical one.
+    """
     assert isinstance(pair.exported, Deferred) and stored.weight.grid is not None
     exported = pair.exported.value(held)
     source = _values(pair.original, held)
@@ -164,28 +173,37 @@ def _audit_matrix(pair: _Pair, stored: Stored, held: Held, freedom: str) -> Laye
     preparation = Preparation.of(pair.exported, source.device)
     if preparation.smoothing is not None:
         source = source / preparation.smoothing.to(source)
-    elif freedom == "columns":
-        source = _fitted(source, exported, 0)
-    elif freedom == "rows and columns":
-        for _ in range(_FITTING_ROUNDS):
-            source = _fitted(_fitted(source, exported, 0), exported, 1)
+    factor = None
+    if freedom == "rows and columns":
+        source, factor = _fitted(source, exported, (0, 1) * _FITTING_ROUNDS)
+    elif freedom == "columns" and preparation.smoothing is None:
+        source, factor = _fitted(source, exported, (0,))
     nearest = stored.weight.grid.nearest(source)
     weights = [one.weight for one in pair.exported.sources()]
     scales = [held[weight.parts[name]] for weight in weights for name in weight.positive]
     scales += [scale for scale in (preparation.scale, preparation.smoothing) if scale is not None]
-    return LayerAudit(
+    audit = LayerAudit(
         name=stored.name.removesuffix(".weight"),
         scales_valid=bool(exported.isfinite().all()) and all(_is_positive(scale.float()) for scale in scales),
         error=float((exported - source).norm() / source.norm()),
         nearest_error=float((nearest - source).norm() / source.norm()),
         gain=float((exported * source).sum() / (nearest * source).sum()),
     )
+    return audit, factor
 
 
-def _fitted(source: torch.Tensor, exported: torch.Tensor, along: int) -> torch.Tensor:
-    """The source, with each column (summed along 0) or each row multiplied by the factor that the export shows."""
-    products = (exported * source).sum(dim=along, keepdim=True)
-    return source * products / source.square().sum(dim=along, keepdim=True).clamp_min(1e-30)
+def _fitted(source: torch.Tensor, exported: torch.Tensor, turns: Sequence[int]) -> tuple[torch.Tensor, float]:
+    """The source times the factors that the export shows, and the typical factor of one of its values.
+
+    Each turn fits a factor to each column (summed along 0) or to each row (along 1).
+    """
+    totals: dict[int, torch.Tensor] = {}
+    for along in turns:
+        products = (exported * source).sum(dim=along, keepdim=True)
+        factors = products / source.square().sum(dim=along, keepdim=True).clamp_min(1e-30)
+        source = source * factors
+        totals[along] = totals.get(along, 1) * factors
+    return source, math.prod(float(total.median()) for total in totals.values())
 
 
 def _is_positive(scale: torch.Tensor) -> bool:
