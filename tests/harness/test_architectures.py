@@ -50,7 +50,7 @@ MINIATURES = (
 def spoil(weights):
     outputs = [name for name in weights if re.search(r"layers\.2\..*(o_proj|out_proj)\.weight$", name)]
     (name,) = outputs
-    weights[name] *= 0.9
+    weights[name][::2] *= 0.9  # in Gemma 3, a norm would undo a change to every row
 
 
 def judge(context):

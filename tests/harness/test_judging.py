@@ -31,7 +31,7 @@ def halve_rope(edited, llama):
 def test_each_miniature_passes_and_a_small_defect_in_it_fails(open_case, edited, family):
     def weaken(weights):
         last_matrix = sorted(name for name, tensor in weights.items() if ".1." in name and tensor.ndim == 2)[-1]
-        weights[last_matrix] *= 0.98
+        weights[last_matrix][::2] *= 0.98  # in Gemma 3, a norm would undo a change to every row
 
     context = open_case(family)
     judge(context).require()
