@@ -25,7 +25,7 @@ WEIGHT_BITS = {
 """For `gguf` and `mixed`, whose layers differ, the most that a quantized weight takes."""
 ONLY_SHIPPED = ("fp8_wo", "nvfp4_wo", "mxfp4", "gguf", "mixed")
 """The values of `quant` that no build makes. A checkpoint must come in them."""
-_ROUNDING_ACTIVATIONS = ("fp8", "int8_sq", "w4a8_awq", "nvfp4", "mixed")
+_ROUNDING_ACTIVATIONS = ("fp8", "int8_sq", "w4a8_awq", "nvfp4", "mxfp4", "mixed")
 _OFF = {"none": None, "off": None, "false": None}
 DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # YAML reads `on` and `off` as booleans.
