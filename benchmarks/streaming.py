@@ -188,7 +188,9 @@ def eight_billion(scratch: Path, steps: list[str], rehearse: bool) -> bool:
     print_limits("streamed", streamed, model, apart(reading_speed, model))
     before, after = (one.stages["reference"] + one.stages["control"] for one in (resident, streamed))
     print(f"== reference and control: {before:.1f} s resident, {after:.1f} s streamed, {after / before:.2f} times")
-    return resident.exit_code == streamed.exit_code == 0
+    met = after <= 2 * before and streamed.host_gb < 12
+    print(f"== within 2 times, and under 12 GB of host memory: {met}")
+    return resident.exit_code == streamed.exit_code == 0 and bool(streamed.passes) and not resident.passes and met
 
 
 def seventy_billion(scratch: Path, steps: list[str], rehearse: bool) -> bool:
@@ -200,20 +202,22 @@ def seventy_billion(scratch: Path, steps: list[str], rehearse: bool) -> bool:
         flags = ["--backend=torch", "--dtype=bfloat16", "--tier=smoke", f"--record={recording}"]
         measure("record", scratch, "check", str(model), *flags)
     judge = ["judge", str(recording), *(["--reference-memory=0.001"] if rehearse else ["--reference-memory=14"])]
-    codes = []
+    results = []
     if "judge" in steps:
         speed = apart(reading_speed, model)  # which also fills the page cache
         measured = measure("judge", scratch, *judge)
         print_limits("judge", measured, model, speed)
-        codes.append(measured.exit_code)
+        results.append(measured)
     if "cold" in steps:
         drop_from_page_cache(model)
         speed = apart(reading_speed, model, 4 if rehearse else 12)
         drop_from_page_cache(model)
         measured = measure("cold", scratch, *judge)
         print_limits("cold", measured, model, speed)
-        codes.append(measured.exit_code)
-    return not any(codes)
+        results.append(measured)
+    met = [one.seconds < 180 and one.gpu_gb <= 16 and one.host_gb <= 16 for one in results]
+    print(f"== under 3 minutes, in 16 GB of the GPU and of the host: {met}")
+    return all(met) and not any(one.exit_code for one in results)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,11 @@ FP8 = replace(WHOLE, layer_bytes=1000, quantized_bytes=1000, kernels={"fp8": 9})
             [replace(WHOLE, layers=(0, 1), layer_bytes=1000), replace(WHOLE, layers=(2, 3), layer_bytes=3000)],
             [replace(WHOLE, layers=(0, 1)), replace(WHOLE, layers=(2, 3))],
         ),
+        (
+            {"tp": 2, "pp": 2},
+            [replace(WHOLE, layers=stage, layer_bytes=size) for stage in ((0, 1), (2, 3)) for size in (1000, 1000)],
+            [replace(WHOLE, layers=stage, layer_bytes=size) for stage in ((0, 1), (2, 3)) for size in (1800, 200)],
+        ),
         ({"tp": 2, "ep": 2}, [replace(HALF, experts=2)] * 2, [HALF, HALF]),
         ({"tp": 2, "embedding": "hidden"}, [replace(HALF, embedding_shape=(1024, 128))] * 2, [HALF, HALF]),
         ({"quant": "fp8"}, [FP8], [replace(WHOLE, kernels={"fp8": 9})]),

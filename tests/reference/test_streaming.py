@@ -18,7 +18,7 @@ from enginegate.harness.reference import ReferenceHandle
 from enginegate.modeling import synthetic
 from enginegate.modeling.deferred import Deferred
 from enginegate.modeling.loading import load_model
-from enginegate.modeling.reference import memory, streaming
+from enginegate.modeling.reference import audit, memory, streaming
 from enginegate.modeling.reference import reference_worker as worker
 from enginegate.modeling.weights.stored import Part, stored_parts
 
@@ -161,11 +161,42 @@ def test_no_more_than_a_layer_and_one_expert_are_ever_widened(open_case, monkeyp
 def test_sequences_that_do_not_fit_together_go_in_several_passes(llama, bytes_read, monkeypatch):
     questions = questions_for(Scorer(folder=llama))
     (resident,) = scores(RESIDENT, questions)
-    monkeypatch.setattr(memory.Models, "tokens_at_once", lambda *_: 10)
+    monkeypatch.setattr(memory.Models, "waiting_room", lambda *_: 10 * 24 * 256)  # for ten tokens
     (streamed,) = scores(CAPPED, questions)
     assert np.array_equal(streamed, resident)
     head = stored_parts(llama)["lm_head.weight"]
     assert bytes_read[head] == 2 * head.nbytes
+
+
+def test_a_control_gets_the_references_tokens_whatever_was_remembered(llama):
+    exact = Scorer(folder=llama)
+    control = replace(exact, dtype="bfloat16", control=True)
+    scored = Query((5, 6, 7), np.array([[1, 2]]))
+    worker.score(CAPPED, exact, [scored])
+    _, (ours, theirs) = worker.ask(CAPPED, [Question(scored, (exact, control)), *questions_for(exact, control)[:1]])
+    assert np.array_equal(ours.ids, theirs.ids)
+
+
+def test_the_cache_of_a_generating_sequence_counts_towards_its_pass(llama, bytes_read, monkeypatch):
+    monkeypatch.setattr(memory.Models, "waiting_room", lambda *_: 10 * 24 * 256)
+    worker.generate(CAPPED, Scorer(folder=llama), [Request((5, 6, 7, first), 1) for first in (8, 9)], ())
+    head = stored_parts(llama)["lm_head.weight"]
+    assert bytes_read[head] == 2 * head.nbytes
+
+
+def test_the_audit_of_a_large_tensor_goes_block_by_block(llama, edited, monkeypatch):
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][-100:] *= 2
+
+    def embedding_audit():
+        audits = audit.audit_weights(Scorer(folder=llama, export=copy), llama, torch.device("cpu"))
+        (found,) = [one for one in audits if one.error > 0]
+        return found.error, found.gain
+
+    copy = edited(llama, spoil)
+    whole = embedding_audit()
+    monkeypatch.setattr(audit, "_VALUES_AT_ONCE", 1000)
+    assert embedding_audit() == pytest.approx(whole) == pytest.approx((1, 1.1), abs=0.01)
 
 
 @pytest.mark.parametrize("family", ["llama", "nemotron_h"])

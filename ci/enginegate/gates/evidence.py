@@ -64,19 +64,20 @@ def _shards(ranks: Sequence[RankReport], settings: Settings, shape: Shape, model
     if settings.pp > 1 and not LEAST_SHARE <= total <= UNSPLIT_ALLOWANCE:
         problems.append(f"the ranks together hold {total:.0%} of the layers' weights")
     for rank in ranks:
-        problems += _wrong_shard(rank, settings, shape, model_bytes)
+        stage_bytes = sum(other.layer_bytes for other in ranks if other.layers == rank.layers)
+        problems += _wrong_shard(rank, settings, shape, stage_bytes if settings.pp > 1 else model_bytes)
     shares = [f"rank {rank.rank} {rank.layer_bytes / model_bytes:.0%} (in {len(rank.layers)} layers)" for rank in ranks]
     return Finding.of("shards", problems, f"share of the layers' weights: {', '.join(shares)}")
 
 
-def _wrong_shard(rank: RankReport, settings: Settings, shape: Shape, model_bytes: float) -> Iterator[str]:
-    share = rank.layer_bytes / model_bytes
+def _wrong_shard(rank: RankReport, settings: Settings, shape: Shape, stage_bytes: float) -> Iterator[str]:
+    share = rank.layer_bytes / max(stage_bytes, 1)
     fair_share = 1 / settings.tp
     most_layers = shape.layers // settings.pp + shape.layers % settings.pp
     if not 0 < len(rank.layers) <= most_layers:
         yield f"rank {rank.rank} holds {len(rank.layers)} of {shape.layers} layers"
-    elif settings.pp == 1 and not fair_share * LEAST_SHARE <= share <= fair_share * UNSPLIT_ALLOWANCE:
-        yield f"rank {rank.rank} holds {share:.0%} of the layers' weights; its share is {fair_share:.0%}"
+    elif not fair_share * LEAST_SHARE <= share <= fair_share * UNSPLIT_ALLOWANCE:
+        yield f"rank {rank.rank} holds {share:.0%} of its layers' weights; its share is {fair_share:.0%}"
     if shape.experts and rank.experts != shape.experts // settings.ep:
         yield f"rank {rank.rank} holds {rank.experts} of {shape.experts} experts at EP {settings.ep}"
     if rank.embedding_shape and settings.embedding != "auto":

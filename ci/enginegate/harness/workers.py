@@ -11,6 +11,7 @@ from enginegate.launch.worker import Worker
 from enginegate.plan.case import Case
 from enginegate.plan.placement import Placement
 
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _BUSY_CORES = 2
 """With no more cores than this, a worker that starts early only slows the one that is needed first."""
 
@@ -75,6 +76,9 @@ class Workers:
             TRUST_VARIABLE: "1" if self._case.model.trust_remote_code else "",
             "TRTLLM_NO_USAGE_STATS": "1",
         }
+        if role == "reference" and self._session.reference_memory_gb and _ALLOCATOR not in os.environ:
+            # Otherwise waiting sequences settle in the block that the embedding left, and the head needs another.
+            environment[_ALLOCATOR] = "expandable_segments:True"
         if self._session.cores and "OMP_NUM_THREADS" not in os.environ:
             environment["OMP_NUM_THREADS"] = str(max(1, self._session.cores // ranks))
         return self._session.pool.get(role, ranks, environment, [preload], wrapper, launcher)

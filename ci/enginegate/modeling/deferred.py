@@ -114,6 +114,13 @@ class Deferred(torch.Tensor):
         source: Stored | None = self.origin.arguments[0].sole_source()
         return source
 
+    def unconverted(self) -> "Deferred":
+        """This tensor before its conversion to the model's dtype, which may take half the memory."""
+        if isinstance(self.origin, Step) and self.origin.function is torch.Tensor.to:
+            before: Deferred = self.origin.arguments[0]
+            return Deferred(before.origin, before, self.device).unconverted()
+        return self
+
     def then(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Deferred":
         """This tensor after a function that keeps its shape and dtype."""
         return Deferred(Step(function, (self,), {}), self)

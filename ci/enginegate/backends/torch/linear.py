@@ -25,6 +25,8 @@ def use_quantized_linears(model: Any, device: torch.device, weights_only: bool, 
     require_no_other_rounding(model)
     held: dict[Part, torch.Tensor] = {}
     for name, linear in quantized_linears(model):
+        if name.endswith(".dt_proj"):
+            continue  # Mamba and Jamba multiply by its weight themselves
         held |= {part: part.read().to(device) for part in linear.weight.parts() if part not in held}
         model.set_submodule(name, QuantizedLinear(linear, held, device, weights_only, kernels))
     widen(model)

@@ -13,7 +13,7 @@ from torch import nn
 
 from enginegate.contract import LayerAudit, RangeAudit, Scorer, Tokens
 from enginegate.modeling.deferred import Deferred, Held, Stored
-from enginegate.modeling.export import LARGEST
+from enginegate.modeling.export import LARGEST, Grid
 from enginegate.modeling.linears import Preparation, is_linear, quantized_source
 from enginegate.modeling.loading import text_layers
 from enginegate.modeling.reference.cancelling import uncancelled
@@ -33,6 +33,8 @@ _LEAST_RESCALING = 0.01
 """A quantizer has moved factors into a layer's norm if one of its values has changed by this share."""
 _FITTING_ROUNDS = 4
 """How often the factors of rows and of columns are fitted in turn."""
+_VALUES_AT_ONCE = 2**24
+"""An embedding is compared in blocks of this size, since a few copies of it in float32 may not fit."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,16 @@ def _rescaled_layers(export: Any, pairs: Sequence[_Pair]) -> tuple[str, ...]:
 
 
 def _values(tensor: torch.Tensor, held: Held) -> torch.Tensor:
-    return tensor.value(held) if isinstance(tensor, Deferred) else tensor
+    """In the dtype in which they are stored."""
+    return tensor.unconverted().value(held) if isinstance(tensor, Deferred) else tensor
+
+
+def _blocks(source: torch.Tensor, exported: torch.Tensor, whole: bool = False) -> Iterator[tuple[Any, Any]]:
+    """The two tensors in float32, a few rows at a time."""
+    source, exported = torch.atleast_2d(source, exported)
+    rows = len(source) if whole else max(1, _VALUES_AT_ONCE // source[0].numel())
+    for ours, theirs in zip(source.split(rows), exported.split(rows), strict=True):
+        yield ours.float(), theirs.float()
 
 
 def audit_ranges(simulation: ReferenceModel, scorer: Scorer, sequences: Sequence[Tokens]) -> list[RangeAudit]:
@@ -152,11 +163,16 @@ def audit_ranges(simulation: ReferenceModel, scorer: Scorer, sequences: Sequence
 
 
 def _audit_tensor(name: str, source: torch.Tensor, exported: torch.Tensor) -> LayerAudit:
-    errors = (exported - source).abs() / (source.abs() + _NEAR_ZERO)
-    gain = 1.0
-    if source.any():
-        gain = float((exported * source).sum() / source.square().sum())
-    return LayerAudit(name=name, scales_valid=True, error=float(errors.max()), nearest_error=_BFLOAT16_STEP, gain=gain)
+    errors = []
+    product = 0.0
+    square = 0.0
+    for original, copy in _blocks(source, exported):
+        errors.append(((copy - original).abs() / (original.abs() + _NEAR_ZERO)).max())
+        product += float((copy * original).sum())
+        square += float(original.square().sum())
+    error = float(torch.stack(errors).max())
+    gain = product / square if square else 1.0
+    return LayerAudit(name=name, scales_valid=True, error=error, nearest_error=_BFLOAT16_STEP, gain=gain)
 
 
 def _audit_matrix(pair: _Pair, stored: Stored, held: Held, freedom: str) -> tuple[LayerAudit, float | None]:
@@ -172,24 +188,36 @@ def _audit_matrix(pair: _Pair, stored: Stored, held: Held, freedom: str) -> tupl
         source = source.T
     preparation = Preparation.of(pair.exported, source.device)
     if preparation.smoothing is not None:
-        source = source / preparation.smoothing.to(source)
+        source = source.float() / preparation.smoothing.float()
     factor = None
     if freedom == "rows and columns":
         source, factor = _fitted(source, exported, (0, 1) * _FITTING_ROUNDS)
     elif freedom == "columns" and preparation.smoothing is None:
         source, factor = _fitted(source, exported, (0,))
-    nearest = stored.weight.grid.nearest(source)
+    error, nearest_error, gain = _against_plain_rounding(source, exported, stored.weight.grid)
     weights = [one.weight for one in pair.exported.sources()]
     scales = [held[weight.parts[name]] for weight in weights for name in weight.positive]
     scales += [scale for scale in (preparation.scale, preparation.smoothing) if scale is not None]
     audit = LayerAudit(
         name=stored.name.removesuffix(".weight"),
-        scales_valid=bool(exported.isfinite().all()) and all(_is_positive(scale.float()) for scale in scales),
-        error=float((exported - source).norm() / source.norm()),
-        nearest_error=float((nearest - source).norm() / source.norm()),
-        gain=float((exported * source).sum() / (nearest * source).sum()),
+        scales_valid=bool(exported.sum().isfinite()) and all(_is_positive(scale.float()) for scale in scales),
+        error=error,
+        nearest_error=nearest_error,
+        gain=gain,
     )
     return audit, factor
+
+
+def _against_plain_rounding(source: torch.Tensor, exported: torch.Tensor, grid: Grid) -> tuple[float, float, float]:
+    """The export's relative error, that of plain rounding, and how much larger the export comes back than that."""
+    rows_share_scales = grid.rows != 1 or grid.number_format == "nvfp4"
+    by_block = []
+    for original, copy in _blocks(source, exported, whole=rows_share_scales):
+        nearest = grid.nearest(original)
+        squares = [values.square().sum() for values in (original, copy - original, nearest - original)]
+        by_block.append(torch.stack([*squares, (copy * original).sum(), (nearest * original).sum()]))
+    size, error, nearest_error, product, nearest_product = torch.stack(by_block).sum(dim=0)
+    return float((error / size).sqrt()), float((nearest_error / size).sqrt()), float(product / nearest_product)
 
 
 def _fitted(source: torch.Tensor, exported: torch.Tensor, turns: Sequence[int]) -> tuple[torch.Tensor, float]:
@@ -197,6 +225,7 @@ def _fitted(source: torch.Tensor, exported: torch.Tensor, turns: Sequence[int]) 
 
     Each turn fits a factor to each column (summed along 0) or to each row (along 1).
     """
+    source = source.float()
     totals: dict[int, torch.Tensor] = {}
     for along in turns:
         products = (exported * source).sum(dim=along, keepdim=True)

@@ -80,11 +80,9 @@ class Models:
                 self._loaded[key].load(adapter)
         return {scorer: models[key] for scorer, key in shared.items()}
 
-    def tokens_at_once(self, device: ReferenceDevice, model: ReferenceModel) -> int:
-        """How many tokens may wait together in one streamed pass, counted once for each scorer."""
-        width = model.model.get_input_embeddings().weight.shape[1]
-        room = max(_LEAST_WAITING_BYTES, self._room(device) * self._waiting_share)
-        return int(room / (_STATES_HELD * width * DTYPE_BYTES["float32"]))
+    def waiting_room(self, device: ReferenceDevice) -> float:
+        """The bytes that the sequences of one streamed pass may take."""
+        return max(_LEAST_WAITING_BYTES, self._room(device) * self._waiting_share)
 
     def within_memory(self, device: ReferenceDevice, work: Callable[[], T]) -> T:
         """Do the work. If the GPU runs out of memory, do it again streamed, and then with fewer sequences at once."""
@@ -133,6 +131,18 @@ class Models:
             del self._loaded[key]
         if keys:
             _collect()
+
+
+def waiting_bytes(model: ReferenceModel, tokens: int, cached: int) -> int:
+    """What a sequence of so many tokens holds while it waits, if it also keeps a cache of `cached` tokens."""
+    width: int = model.model.get_input_embeddings().weight.shape[1]
+    values = _STATES_HELD * width * tokens
+    if cached:
+        config = model.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", None) or 1
+        kv_width = width * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        values += 2 * kv_width * len(model.units.names) * cached
+    return values * DTYPE_BYTES["float32"]
 
 
 def weights_folder(scorer: Scorer) -> Path:

@@ -30,7 +30,7 @@ from enginegate.modeling.conversion.folders import compare_folders
 from enginegate.modeling.reference import audit
 from enginegate.modeling.reference import facts as model_facts
 from enginegate.modeling.reference.facts import tokenizer_of
-from enginegate.modeling.reference.memory import Models, weights_folder
+from enginegate.modeling.reference.memory import Models, waiting_bytes, weights_folder
 from enginegate.modeling.reference.model import ReferenceModel, answer_from
 from enginegate.modeling.reference.noise import Draws
 from enginegate.modeling.reference.streaming import Task, run_together
@@ -54,8 +54,11 @@ class _Job:
     tokens: Tokens
     adapter: Adapter | None
     work: Callable[[ReferenceModel], object]
+    leads: bool = False
+    """The other jobs of its group need its result."""
     follows: bool = False
-    """It needs the result of the first job of its group."""
+    cached: int = 0
+    """How many tokens it may come to hold in a KV cache."""
 
 
 def facts(folder: Path) -> ModelFacts:
@@ -109,6 +112,7 @@ def generate(device: ReferenceDevice, scorer: Scorer, requests: Sequence[Request
             tokens=prompt,
             adapter=request.adapter,
             work=lambda model: tuple(model.greedy(*arguments)),
+            cached=len(prompt) + request.max_tokens,
         )
 
     jobs = [job_of(request) for request in requests]
@@ -169,6 +173,7 @@ def _jobs_of(question: Question) -> Iterator[_Job]:
             tokens=query.tokens,
             adapter=query.adapter,
             work=functools.partial(answer, scorer, follows),
+            leads=place == 0 and query.likeliest > 0,
             follows=follows,
         )
 
@@ -226,7 +231,7 @@ def _do_on_one_checkpoint(device: ReferenceDevice, groups: Sequence[Sequence[_Jo
                 task.work()
             yield job, time.monotonic() - started
         return
-    for wave in _waves(groups, _models.tokens_at_once(device, model)):
+    for wave in _waves(groups, model, _models.waiting_room(device)):
         tasks = {job: _task_of(job, models[job.scorer]) for job in _in_order(wave)}
         started = time.monotonic()
         run_together(list(tasks.values()), model.device)
@@ -245,22 +250,22 @@ def _log_pass(wave: Sequence[_Job], seconds: float) -> None:
 
 
 def _in_order(jobs: Sequence[_Job]) -> list[_Job]:
-    """Those that follow come last, and those of one adapter together, since switching adapters takes time."""
-    return sorted(jobs, key=lambda job: (job.follows, str(job.adapter)))
+    """Those that lead come first, and so does their model. Those of one adapter go together, as switching is slow."""
+    return sorted(jobs, key=lambda job: (not job.leads, str(job.adapter)))
 
 
-def _waves(groups: Sequence[Sequence[_Job]], most_tokens: int) -> Iterator[list[_Job]]:
-    """As few passes over the checkpoint as the memory for waiting sequences allows."""
+def _waves(groups: Sequence[Sequence[_Job]], model: ReferenceModel, room: float) -> Iterator[list[_Job]]:
+    """As few passes over the checkpoint as the room for waiting sequences allows."""
     wave: list[_Job] = []
-    tokens = 0
+    taken = 0
     for group in groups:
-        more = sum(len(job.tokens) for job in group)
-        if wave and tokens + more > most_tokens:
+        more = sum(waiting_bytes(model, len(job.tokens), job.cached) for job in group)
+        if wave and taken + more > room:
             yield wave
             wave = []
-            tokens = 0
+            taken = 0
         wave += group
-        tokens += more
+        taken += more
     yield wave
 
 
