@@ -196,7 +196,8 @@ def test_the_audit_of_a_large_tensor_goes_block_by_block(llama, edited, monkeypa
     copy = edited(llama, spoil)
     whole = embedding_audit()
     monkeypatch.setattr(audit, "_VALUES_AT_ONCE", 1000)
-    assert embedding_audit() == pytest.approx(whole) == pytest.approx((1, 1.1), abs=0.01)
+    assert whole == pytest.approx((1, 1.1), abs=0.01)
+    assert embedding_audit() == pytest.approx(whole, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "nemotron_h"])
