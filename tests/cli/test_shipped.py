@@ -9,6 +9,7 @@ from enginegate.artifacts.miniatures import miniature_config
 from enginegate.backends import choose_backend
 from enginegate.errors import InputError
 from enginegate.harness.checks import CHECKS
+from enginegate.harness.context import CaseContext
 from enginegate.plan.shape import Shape
 from enginegate.run.options import CheckOptions
 from enginegate.run.qualify.case import explain, make_case, plan_of
@@ -50,13 +51,24 @@ def test_a_checkpoint_is_not_its_own_original(shipped):
     assert "conversion" not in checks_of(case)
 
 
+def test_with_no_original_another_checkpoint_as_the_engine_is_held_to_the_model(session, shipped, llama, edited):
+    engine = edited(shipped)
+    for reference, export in ((None, shipped), (str(llama), engine)):
+        case = case_of(shipped, engine=engine, reference=reference)
+        assert CaseContext(session, case).artifacts.export(case.settings) == export
+
+
 def test_flags_that_agree_or_belong_to_the_engine_are_accepted(shipped):
     settings = case_of(shipped, quant="int8_wo", kv_cache="fp8").settings
     assert (settings.quant, settings.kv_cache) == ("int8_wo", "fp8")
 
 
 def test_what_would_need_another_checkpoint_is_refused(cli, shipped, llama, edited):
+    cache_only = edited(llama)
+    declared = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (cache_only / "hf_quant_config.json").write_text(json.dumps(declared))
     for arguments, message in [
+        ([cache_only, "--engine", shipped], "quantizes only its KV cache"),
         ([shipped, "--quant", "fp8"], f"--quant fp8 contradicts {shipped}, which ships in int8_wo"),
         ([shipped, "--quant", "none"], "--quant none contradicts"),
         ([shipped, "--quant", "fp8", "--backend", "openai", "--url", SERVER["url"], "--reference", llama], "ships in"),
@@ -75,6 +87,9 @@ def test_a_served_foreign_checkpoint_may_still_be_described_by_the_nearest_recip
     assert case_of(gptq, "openai", quant="fp8", **described).settings.quant == "int8_wo"
     with pytest.raises(InputError, match=r"--quant int4_awq contradicts .* ships in int8_wo"):
         case_of(gptq, "openai", quant="int4_awq", **described)
+    for quant, reference in (("fp8_wo", llama), ("fp8", gptq), ("fp8", f"{gptq}/")):
+        with pytest.raises(InputError, match=f"--quant {quant} contradicts"):
+            case_of(gptq, "openai", quant=quant, reference=str(reference), **SERVER)
 
 
 def test_a_recording_of_a_server_needs_none_of_the_checkpoints_weights(shipped, edited):

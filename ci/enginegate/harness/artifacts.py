@@ -98,9 +98,14 @@ class Artifacts:
         return layer_weight_count(self.engine(settings))
 
     def export(self, settings: Settings) -> Path | None:
-        """The quantized checkpoint, in Hugging Face's layout, that the engine is or was built from."""
+        """The quantized checkpoint, in Hugging Face's layout, that the engine is or was built from.
+
+        With no original, that is the model itself. Nothing else would set the engine's own folder against it.
+        """
         if not settings.quantized:
             return None
+        if not self._case.has_original:
+            return self.source
         built = [Path(self._case.engine)] if self._case.engine else self.stages(settings)[1:]
         for folder in reversed(built):
             if is_quantized_checkpoint(folder):

@@ -97,13 +97,13 @@ def make_case(options: CheckOptions, backend: BackendSpec, recording: bool = Fal
         fixed = backend.settled(None, engine_options) | {"quant": shape.quant, "kv_cache": shape.kv_cache}
     else:
         fixed = backend.settled(engine, engine_options)
-    if _is_an_old_description(options, given.get("quant"), shape, backend):
+    if reference and _is_an_old_description(options, given.get("quant"), shape, backend):
         del given["quant"]
     if engine and is_quantized_checkpoint(engine) and fixed.get("kv_cache") is None:
         fixed.pop("kv_cache", None)  # the checkpoint leaves the cache to the engine
     _require_agreement(options, given, fixed, engine, shape)
     settings = parse(Settings, backend.defaults(folder) | given | fixed)
-    _require_shipped_formats(options, settings, shape, engine)
+    _require_shipped_formats(options, settings, shape, engine, reference)
     if not options.engine:
         settings = shape.adopted(settings)
         if reason := shape.impossible(settings):
@@ -212,7 +212,7 @@ def _is_an_old_description(options: CheckOptions, quant: str | None, shape: Shap
 
     That was once the only way to check a checkpoint that ModelOpt had not made. Its own format now takes over.
     """
-    if not (backend.uses_server and options.reference and quant and shape.quant) or shape.quant == "gguf":
+    if not (backend.uses_server and quant and shape.quant) or shape.quant == "gguf" or quant in ONLY_SHIPPED:
         return False
     if (config_file(Model(source=options.model)).parent / EXPORT_CONFIG).is_file():
         return False
@@ -238,12 +238,19 @@ def _require_agreement(
             )
 
 
-def _require_shipped_formats(options: CheckOptions, settings: Settings, shape: Shape, engine: Path | None) -> None:
+def _require_shipped_formats(
+    options: CheckOptions, settings: Settings, shape: Shape, engine: Path | None, reference: Model | None
+) -> None:
     """Refuse settings that would need a quantized model to be changed, or a format that no build makes."""
     if shape.quant and settings.quant != shape.quant:
         raise InputError(
             f"{options.model} ships in {shape.quant}, but {engine} has {settings.quant or 'no quantization'}. "
             "Give as MODEL the checkpoint that the engine was built from."
+        )
+    if shape.kv_cache and not shape.quant and settings.quant and options.engine and not reference:
+        raise InputError(
+            f"{options.model} quantizes only its KV cache, but {engine} has {settings.quant} weights. "
+            "Name the model that both were made from with --reference."
         )
     if settings.quant in ONLY_SHIPPED and engine is None:
         raise InputError(
