@@ -87,6 +87,39 @@ def test_a_file_that_cannot_be_trusted_is_refused(cli, rewritten, change, messag
     assert (done.returncode, message in done.stderr, done.stderr.count("\n")) == (2, True, 1), done.stderr
 
 
+def test_a_catalogue_trusts_only_the_code_in_its_own_folders(cli, rewritten, tmp_path, monkeypatch):
+    monkeypatch.setattr("enginegate.run.deferral.judging.JudgingRun.execute", lambda run: 0)
+    suites = Path(shutil.copytree(V1 / "suites", tmp_path / "trusting"))
+    entry = {"source": str(V1 / "model"), "trust_remote_code": True}
+    (suites / "models.yaml").write_text(json.dumps({"models": {"tiny": entry}}))
+
+    def trusting(manifest, members):
+        manifest["plan"]["cases"][0]["model"]["trust_remote_code"] = True
+
+    def with_no_carried_checkpoint(manifest, members):
+        trusting(manifest, members)
+        model, checkpoint, _ = (folder["path"].encode() for folder in manifest["folders"])
+        members.update({name: content.replace(checkpoint, model) for name, content in members.items()})
+
+    copy = shutil.copytree(V1 / "model", tmp_path / "copy")
+    for change, flags, code in [
+        (with_no_carried_checkpoint, [], 0),
+        (with_no_carried_checkpoint, ["--model", copy], 2),
+        (trusting, [], 2),
+        (trusting, ["--trust-remote-code"], 0),
+    ]:
+        done = cli("judge", rewritten(change), "--suites", suites, *flags)
+        assert (done.returncode, "add --trust-remote-code" in done.stderr) == (code, code == 2), done.stderr
+
+
+def test_the_entries_of_directories_are_passed_over(rewritten, tmp_path):
+    recording = Recording(rewritten(lambda _, members: members.update({"logs/": b"", "folders/0/": b""})))
+    recording.unpack_logs(tmp_path / "logs")
+    folder = recording.unpack_folder(recording.manifest.carried[0], tmp_path)
+    recording.close()
+    assert any((tmp_path / "logs").iterdir()) and any(folder.glob("*.safetensors"))
+
+
 def test_a_cut_or_a_changed_byte_is_refused_unless_it_changes_no_member(tmp_path):
     whole = SAMPLE.read_bytes()
     file = tmp_path / "damaged.zip"

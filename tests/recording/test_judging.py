@@ -50,6 +50,18 @@ def test_the_waivers_are_those_at_hand_when_judging(cli, suites):
     assert cli("judge", "waived.zip", "--suites", folder).returncode == 1
 
 
+def test_the_bundled_suites_do_not_stand_in_for_the_users(cli, suites, tmp_path, monkeypatch):
+    own = suites(ONE_CASE, PASSES + FAILS)
+    bundled = shutil.copytree(own, tmp_path / "package/suites")
+    monkeypatch.setattr("enginegate.plan.suite.__file__", str(tmp_path / "package/plan/suite.py"))
+    (bundled / "waives.txt").write_text("demo/test_demo.py::test_fails XFAIL (a known fault)\n")
+    cli("run", "--suites", own, "--record", "own.zip")
+    done = cli("judge", "own.zip")
+    assert (done.returncode, "suites are not here" in done.stdout) == (1, True), done.stdout
+    cli("run", "--record", "bundled.zip")
+    assert cli("judge", "bundled.zip").returncode == 0
+
+
 @pytest.mark.parametrize("last", ["", "def test_later(case): assert case"], ids=["last check", "more to come"])
 def test_a_run_that_was_cut_short_is_never_judged_green(cli, suites, tmp_path, last):
     folder = suites(ONE_CASE, f"{PASSES}def test_stops(case): raise KeyboardInterrupt\n{last}")

@@ -43,10 +43,16 @@ def suites_folder(given: Path | None) -> Path:
         if not given.is_dir():
             raise InputError(f"--suites {given}: no such folder. Name the folder that holds models.yaml.")
         return given
+    own = Path("suites")
+    return own if own.is_dir() else bundled_suites() or own
+
+
+def bundled_suites() -> Path | None:
+    """The folder of the suites that come with enginegate."""
     package = Path(__file__).parents[1]
     # The last is the checkout behind an editable install.
-    candidates = (Path("suites"), package / "suites", package.parents[1] / "suites")
-    return next((folder for folder in candidates if folder.is_dir()), candidates[0])
+    candidates = (package / "suites", package.parents[1] / "suites")
+    return next((folder for folder in candidates if folder.is_dir()), None)
 
 
 def read_catalogue(folder: Path) -> dict[str, Model]:

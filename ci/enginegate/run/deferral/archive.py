@@ -102,11 +102,12 @@ class Recording:
 
     def _unpack(self, prefix: str, folder: Path) -> None:
         try:
-            for name in map(PurePosixPath, self._archive.namelist()):
-                if name.is_relative_to(prefix):
+            for member in self._archive.infolist():
+                name = PurePosixPath(member.filename)
+                if name.is_relative_to(prefix) and not member.is_dir():
                     target = folder / name.relative_to(prefix)
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    with self._archive.open(str(name)) as source, target.open("wb") as out:
+                    with self._archive.open(member) as source, target.open("wb") as out:
                         shutil.copyfileobj(source, out)
         except OSError as error:
             raise SetupError(f"cannot unpack {self.file} into {folder} ({error.strerror}).") from None

@@ -120,6 +120,8 @@ class StoredPlan(_Stored):
     quantizing: list[str]
     checked: list[str]
     idle_tests: list[str]
+    bundled: bool = False
+    """In neither of those: whether the suites were the ones that come with enginegate."""
 
 
 class Manifest(_Stored):

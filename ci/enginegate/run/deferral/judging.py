@@ -21,14 +21,14 @@ from enginegate.plan.case import Case
 from enginegate.plan.machine import Gpu, Machine
 from enginegate.plan.placement import Placement
 from enginegate.plan.planner import Plan
-from enginegate.plan.schema import Model
-from enginegate.plan.suite import read_catalogue, suites_folder
+from enginegate.plan.suite import bundled_suites, read_catalogue, suites_folder
 from enginegate.report.journal import Journal
 from enginegate.report.results import Facts, Outcome, Result
 from enginegate.report.runs import start_run
 from enginegate.run.deferral.archive import LOGS, Recording
 from enginegate.run.deferral.finding import Finder
 from enginegate.run.deferral.format import Manifest, Role, StoredCheck, StoredVerdict
+from enginegate.run.deferral.trust import require_trusted_folders, require_trusted_models
 from enginegate.run.options import RunOptions
 from enginegate.run.recording import ResultSink
 from enginegate.run.reuse import Reuse
@@ -68,7 +68,8 @@ def judge(options: JudgeOptions) -> ExitCode:
         manifest = recording.manifest
         suites = _own_suites(manifest, options.suites)
         catalogue = read_catalogue(suites) if suites else {}
-        _require_trust(manifest.plan.cases, catalogue, options.trust_remote_code)
+        if not options.trust_remote_code:
+            require_trusted_models(manifest.plan.cases, catalogue)
         given: dict[Role, Sequence[str]] = {
             "model": options.model,
             "reference": options.reference,
@@ -76,6 +77,8 @@ def judge(options: JudgeOptions) -> ExitCode:
             "adapter": options.lora,
         }
         folders = Finder(recording, catalogue, Path(scratch), options.trust_remote_code).find_all(given)
+        if not options.trust_remote_code:
+            require_trusted_folders(recording, folders, catalogue)
         return JudgingRun(recording, folders, suites, options).execute()
 
 
@@ -86,18 +89,12 @@ def _own_suites(manifest: Manifest, given: Path | None) -> Path | None:
             raise InputError("--suites is for a recording of suites, and this is one of `enginegate check`.")
         return None
     folder = suites_folder(given)
+    if not given and folder == bundled_suites() and not manifest.plan.bundled:
+        return None  # `init` gives a user's suites the same names
     missing = [name for name in manifest.plan.suites if not (folder / name).is_dir()]
     if missing and given:
         raise InputError(f"--suites {given} lacks the recorded suite {missing[0]}.")
     return None if missing else folder
-
-
-def _require_trust(cases: Sequence[Case], catalogue: Mapping[str, Model], trusted: bool) -> None:
-    """A recording is data, and cannot allow code to run."""
-    for case in cases:
-        listed = catalogue.get(case.model_name)
-        if case.model.trust_remote_code and not (trusted or (listed and listed.trust_remote_code)):
-            raise InputError(f"{case.id} ran its model's own code. To let it run here, add --trust-remote-code.")
 
 
 class JudgingRun(PlanRun):

@@ -17,6 +17,7 @@ from enginegate.harness.pending import OpenQuestion, Pending, PendingVerdict, Ru
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model, Published
 from enginegate.plan.server import Server
+from enginegate.plan.suite import bundled_suites
 from enginegate.report.redact import redact
 from enginegate.report.results import RED, Result
 from enginegate.report.runs import RunRecord
@@ -179,6 +180,8 @@ def _stored_verdict(verdict: Verdict) -> StoredVerdict:
 
 def _stored_plan(fixtures: FixturePlugin) -> StoredPlan:
     plan = fixtures.plan
+    bundled = bundled_suites()
+    homes = {folder.parent.resolve() for folder in plan.suites.values()}
     return StoredPlan.model_construct(
         suites={name: str(folder) for name, folder in plan.suites.items()},
         cases=[_without_secrets(case) for case in plan.cases],
@@ -189,6 +192,7 @@ def _stored_plan(fixtures: FixturePlugin) -> StoredPlan:
         quantizing=sorted(plan.quantizing),
         checked=sorted(fixtures.checked),
         idle_tests=fixtures.idle_tests,
+        bundled=bundled is not None and bundled.resolve() in homes,
     )
 
 
