@@ -16,8 +16,10 @@ from enginegate.artifacts import bundled
 from enginegate.artifacts.miniatures import SPECIAL_TOKENS, VOCAB
 from enginegate.artifacts.model_files import layer_of
 from enginegate.errors import InputError, SetupError, unknown
+from enginegate.modeling.deferred import Deferred, deferred_model
 from enginegate.modeling.linears import EXPERT_ROLES, is_linear, matrix_of
-from enginegate.modeling.loading import blank_model, load_model, text_modules
+from enginegate.modeling.loading import blank_model, text_modules
+from enginegate.modeling.weights import open_checkpoint
 from enginegate.plan.settings import Dtype
 
 _CHAT_TEMPLATE = (
@@ -144,7 +146,7 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: i
     With no targets they cover every linear layer that peft can adapt alone. Unless `only_rank` is 0, they all have
     that rank.
     """
-    model = load_model(source, "bfloat16")
+    model = _unread_model(source)
     linears = {name: module for name, module in text_modules(model).items() if is_linear(module)}
     known = {_short_name(name) for name in linears}
     for target in targets:
@@ -168,6 +170,18 @@ def make_adapters(source: Path, targets: Sequence[str], count: int, only_rank: i
         _save_adapter(out / f"adapter{index}", config, _lora_matrices(adapted, kind, dtype, seed=index))
 
 
+def _unread_model(source: Path) -> Any:
+    """The model in a folder, of any format and size. Each matrix is read only when its `_values` are asked for."""
+    checkpoint = open_checkpoint(source)
+    if not checkpoint.weights:
+        raise InputError(f"{source} holds no weights, and a seeded adapter is made from them.")
+    return deferred_model(source, checkpoint, "bfloat16", "fused")
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.value() if isinstance(tensor, Deferred) else tensor
+
+
 def _left_out_by_default(model: Any) -> set[str]:
     """The short names that peft refuses, or takes to mean the routed experts as well."""
     names = {_short_name(name) for name, _ in model.named_parameters()}
@@ -187,7 +201,7 @@ def _lora_matrices(linears: Mapping[str, Any], kind: _AdapterKind, dtype: Dtype,
     random = torch.Generator().manual_seed(seed)
     tensors = {}
     for name, module in linears.items():
-        weight = matrix_of(module).float()
+        weight = _values(matrix_of(module)).float()
         outputs, inputs = weight.shape
         row_sizes = weight.square().mean(dim=1, keepdim=True).sqrt()
         up_sizes = ADAPTER_STRENGTH * row_sizes / kind.scale
@@ -200,7 +214,7 @@ def _lora_matrices(linears: Mapping[str, Any], kind: _AdapterKind, dtype: Dtype,
 
 def make_prompt_adapter(source: Path, out: Path) -> None:
     """Write a prompt-tuning adapter whose virtual tokens are each a blend of two real ones."""
-    embeddings = load_model(source, "bfloat16").get_input_embeddings().weight
+    embeddings = _values(_unread_model(source).get_input_embeddings().weight)
     pairs = torch.randint(len(embeddings), (2, VIRTUAL_TOKENS), generator=torch.Generator().manual_seed(0))
     blends = embeddings[pairs].float().sum(dim=0) * _BLEND
     config = {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": VIRTUAL_TOKENS}
