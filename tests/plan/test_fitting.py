@@ -73,8 +73,8 @@ def test_auto_chooses_a_layout_that_fits(plan, suites, published, name, machine,
     ("machine", "backend", "case", "reason"),
     [
         ("1xH100", "torch", "", "or later, for 671.0B weights in bfloat16"),
-        ("8xH100", "trtllm", ", tp: 8, runtime: pytorch", "needs 8 GPUs of 169.8 GB"),
-        ("1xH100", "torch", ", pp: 8", "on the CPU, 671.0B weights in bfloat16 need 1344 GB"),
+        ("8xH100", "trtllm", ", tp: 8, runtime: pytorch", "needs 8 GPUs of 182.5 GB"),
+        ("1xH100", "torch", ", pp: 8", "on the CPU, 671.0B weights in bfloat16 need 1445 GB"),
         ("8xB200", "trtllm", ", tp: 8, runtime: pytorch", None),
     ],
 )
@@ -83,6 +83,15 @@ def test_a_case_is_skipped_where_its_weights_cannot_fit(plan, suites, published,
     folder = suites(f"smoke: [{{model: big, dtype: bfloat16{case}}}]", models=models)
     (row,), _ = plan(folder, "--machine", machine, "--backend", backend)
     assert reason in row["skip"] if reason else row["skip"] is None
+
+
+def test_a_described_machine_takes_no_case_that_the_real_one_would_skip(plan, suites, published):
+    """DeepSeek's FP8 weights fit the 80 GiB that an H100 is named for, but not what its driver reports."""
+    models = f"models: {{big: {{source: {published(DEEPSEEK)}}}}}"
+    folder = suites("smoke: [{model: big, dtype: bfloat16, tp: 8, runtime: pytorch}]", models=models)
+    for machine, device in (("8xH100", None), ("8xH200", "cuda")):
+        (row,), _ = plan(folder, "--machine", machine, "--backend", "trtllm")
+        assert row["device"] == device
 
 
 def test_a_size_that_is_only_estimated_skips_nothing_that_fits(plan, suites):

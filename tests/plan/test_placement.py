@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from enginegate.plan.case import Case
@@ -35,6 +37,15 @@ def test_too_few_gpus_mean_the_cpu_unless_they_may_be_shared():
     assert (placement.device, placement.skip, placement.no_gpu) == ("cpu", None, "needs 2 GPUs; this machine has 1")
     assert len(place(case(tp=2), machine(1), runs_on_cpu=True, share_gpu=True).gpus) == 2
     assert place(case(tp=2), machine(1), runs_on_cpu=False).skip
+
+
+def test_a_real_machine_doubts_a_size_that_was_counted_from_the_config_alone():
+    config = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    counted = Shape.from_config(config)
+    known = LLAMA_70B.model_copy(update={"size": counted.size})
+    for shape, memory, skipped in ((counted, 85, False), (known, 85, True), (counted, 24, True)):
+        large = replace(case(dtype="bfloat16"), shape=shape)
+        assert bool(place(large, machine(1, memory=memory), runs_on_cpu=False).skip) == skipped
 
 
 def test_fp8_needs_sm_89():

@@ -67,7 +67,7 @@ def test_the_catalogue_has_the_published_shapes(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     listed = read_catalogue(SUITES)[name].shape
     shape = read_shape(tmp_path)
-    assert shape.model_dump(exclude={"size"}) == listed.model_dump(exclude={"size"})
+    assert shape.model_dump(exclude={"size", "rough_size"}) == listed.model_dump(exclude={"size", "rough_size"})
     assert shape.parameters == pytest.approx(listed.parameters, rel=0.001)
 
 

@@ -41,7 +41,9 @@ def read_shape(folder: Path) -> Shape:
     if headers := _local_headers(folder) or _hub_headers(folder):
         with contextlib.suppress(KeyError, TypeError, ValueError):  # whatever loads the weights reports a bad header
             return _counted(shape, headers)
-    return shape.model_copy(update={"size": _size_in_index(folder, shape) or shape.size})
+    if size := _size_in_index(folder, shape):
+        return shape.model_copy(update={"size": size, "rough_size": False})
+    return shape
 
 
 def _counted(shape: Shape, headers: Headers) -> Shape:
@@ -57,7 +59,8 @@ def _counted(shape: Shape, headers: Headers) -> Shape:
             size += math.prod(tensor["shape"])
         elif not _BESIDE_A_WEIGHT.search(name):
             size += math.prod(tensor["shape"]) * _values_per_element(tensor["dtype"], shape)
-    return shape.model_copy(update={"size": size, "stored_bytes": stored_bytes if shape.quant else 0})
+    counts = {"size": size, "rough_size": False, "stored_bytes": stored_bytes if shape.quant else 0}
+    return shape.model_copy(update=counts)
 
 
 def _is_draft(name: str, shape: Shape) -> bool:

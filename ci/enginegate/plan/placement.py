@@ -1,6 +1,6 @@
 """Where a case runs on a given machine, and estimates of the memory that it takes there.
 
-The estimates are in GB. They decide what may run at once, and never a verdict. Only `least_gb` has a case skipped.
+The estimates are in GB. They decide what may run at once, and never a verdict. Only `needed_gb` has a case skipped.
 """
 
 import functools
@@ -26,6 +26,10 @@ _TIGHT_SHARE_OF_MEMORY = 0.9
 _LEAST_SPARE_SHARE = 0.05
 _LEAST_SPARE_GB = 2.0
 """Beside its weights, a rank needs at least the smaller of these two for its context, buffers and activations."""
+_REPORTED_SHARE = 0.93
+"""A driver may report as little as this of the memory that a GPU is named for, as with an L4 or an L40S."""
+_ROUGH_SIZE_ERROR = 3
+"""A size that was counted from the config alone can be nearly this many times too high."""
 _DESCRIBED_HOST_GB = 256
 """The host memory that a described machine is taken to have."""
 _MOST_RESIDENT_GB = 64
@@ -88,7 +92,7 @@ def place(
             return Placement(no_gpu=reason, skip=reason)
         return Placement(no_gpu=reason, skip=_too_large_for_host(case, machine, reason) if holds_weights else None)
     gpus = _for_each_rank(needs.suitable(machine), settings.ranks)
-    each_gb = least_gb(case.shape, settings, len(set(gpus))) if holds_weights else 0
+    each_gb = needed_gb(case, machine, len(set(gpus))) if holds_weights else 0
     if all(gpu.memory_gb >= each_gb for gpu in gpus):
         return Placement(gpus)
     needs |= Needs(gpus=len(set(gpus)), gpu_memory_gb=round(each_gb, 1))
@@ -119,10 +123,10 @@ def _old_cuda(settings: Settings, needs: Needs, machine: Machine) -> str | None:
 
 def _too_large_for_host(case: Case, machine: Machine, no_gpu: str) -> str | None:
     host_gb = _DESCRIBED_HOST_GB if machine.described else _host_gb()
-    needed_gb = least_gb(case.shape, case.settings, 1)
-    if needed_gb <= host_gb:
+    case_needs_gb = needed_gb(case, machine, 1)
+    if case_needs_gb <= host_gb:
         return None
-    return f"{no_gpu}, and on the CPU, {_size(case)} need {needed_gb:.0f} GB of the host's {host_gb:.0f} GB"
+    return f"{no_gpu}, and on the CPU, {_size(case)} need {case_needs_gb:.0f} GB of the host's {host_gb:.0f} GB"
 
 
 @functools.cache
@@ -169,8 +173,21 @@ def weights_gb(shape: Shape, settings: Settings) -> float:
     return shape.parameters * bytes_per_weight / 1e9
 
 
-def least_gb(shape: Shape, settings: Settings, devices: int) -> float:
-    """With less than this on each of so many devices, the engine surely cannot run."""
+def needed_gb(case: Case, machine: Machine, devices: int) -> float:
+    """With less than this on each of so many devices, a case is skipped.
+
+    A real machine skips only what surely cannot run. A described one asks for more, so that no case is routed to a
+    machine that then skips it.
+    """
+    shape = case.shape
+    if machine.described:
+        return _least_gb(shape, case.settings, devices) / _REPORTED_SHARE
+    doubt = _ROUGH_SIZE_ERROR if shape.rough_size and not shape.stored_bytes else 1
+    return _least_gb(shape, case.settings, devices) / doubt
+
+
+def _least_gb(shape: Shape, settings: Settings, devices: int) -> float:
+    """A device's share of the weights, and the least that it needs beside them."""
     each_gb = weights_gb(shape, settings) / devices
     if not shape.stored_bytes and settings.quant in _VARIED_WIDTHS:
         each_gb /= 4  # their layers may have as few as two bits

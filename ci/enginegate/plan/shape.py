@@ -37,6 +37,8 @@ class Shape(Record):
     """Whether the model also has parts for images, sound or video, which no check uses."""
     size: Count = 0
     """The number of weights; 0 to estimate it from the other dimensions."""
+    rough_size: bool = False
+    """Whether `size` was counted from the config alone, which can be far out for an unusual family."""
     stored_bytes: Count = 0
     """What a quantized checkpoint's tensors take, scales included; 0 if unknown."""
 
@@ -58,6 +60,7 @@ class Shape(Record):
             recurrent=layers.recurrent,
             images=text.images,
             size=layers.weights(),
+            rough_size=True,
         )
 
     @property
