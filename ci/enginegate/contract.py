@@ -16,6 +16,8 @@ TOP_LOGPROBS = 20
 """How many likeliest tokens an engine reports at each position: the most that every server allows."""
 BLOCK_TOKENS = 32
 """The size of a KV cache block, as in TensorRT-LLM."""
+UNSPLIT_ALLOWANCE = 1.25
+"""A rank may hold this multiple of its share: routers, and in some families attention, stay whole on every rank."""
 
 TRUST_VARIABLE = "ENGINEGATE_TRUST_REMOTE_CODE"
 """Set in the workers of a model whose own code may run."""

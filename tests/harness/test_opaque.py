@@ -2,7 +2,6 @@
 
 import pytest
 
-from enginegate.artifacts.model_files import EXPORT_CONFIG
 from enginegate.errors import Unsupported
 from enginegate.gates import probes
 from enginegate.harness.engine import EngineHandle
@@ -12,12 +11,12 @@ pytestmark = pytest.mark.integration
 
 
 @pytest.fixture
-def opaque(open_case, edited):
-    """Judges a real export whose description is gone, as if it were of the `claimed` recipe."""
+def opaque(open_case, monkeypatch):
+    """Judges a real export that the controller takes for a compiled engine, as if it were of the `claimed` recipe."""
+    monkeypatch.setattr("enginegate.harness.artifacts.is_quantized_checkpoint", lambda _: False)
 
     def opaque(built, claimed=None):
-        folder = edited(EngineHandle(open_case("llama", **built)).folder)
-        (folder / EXPORT_CONFIG).unlink()
+        folder = EngineHandle(open_case("llama", **built)).folder
         context = open_case("llama", engine=str(folder), **claimed or built)
         run, reference = EngineHandle(context).run(probes.ragged_batch()), ReferenceHandle(context)
         return reference, run, reference.judge(run).findings[0]
@@ -32,7 +31,7 @@ def test_a_healthy_one_passes_and_says_what_could_not_be_told(opaque):
     assert [(finding.gate, finding.outcome) for finding in reference.judge_quality(run).findings] == [
         ("quality", "passed")
     ]
-    with pytest.raises(Unsupported, match="no ModelOpt export"):
+    with pytest.raises(Unsupported, match="no quantized checkpoint"):
         reference.judge_scales()
 
 

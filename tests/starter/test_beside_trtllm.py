@@ -53,5 +53,5 @@ def test_the_extra_has_the_libraries_and_the_limits_of_a_suites_environment():
     project = nox.project.load_toml(ROOT / "pyproject.toml")
     extra = project["project"]["optional-dependencies"]["trtllm"]
     group = nox.project.dependency_groups(project, "beside-trtllm")
-    assert {Requirement(one).name for one in extra} == {*group, "tensorrt-llm"}
+    assert {Requirement(one).name for one in extra} == {Requirement(one).name for one in (*group, "tensorrt-llm")}
     assert set(TRTLLM_LIMITS) <= set(extra)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from enginegate.contract import BLOCK_TOKENS, Floats, RankReport
+from enginegate.contract import BLOCK_TOKENS, UNSPLIT_ALLOWANCE, Floats, RankReport
 from enginegate.gates import wording
 from enginegate.gates.fidelity import nearer_to, overall
 from enginegate.gates.probing import Sample
@@ -13,8 +13,6 @@ from enginegate.gates.verdict import Finding
 from enginegate.plan.settings import DTYPE_BYTES, WEIGHT_BITS, Settings
 from enginegate.plan.shape import Shape
 
-UNSPLIT_ALLOWANCE = 1.25
-"""Routers, and in some families attention, stay whole on every rank."""
 LEAST_SHARE = 0.99
 """A rank must hold at least this much of its fair share of the weights."""
 LEAST_QUANTIZED = 0.9

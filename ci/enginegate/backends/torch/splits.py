@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from enginegate.contract import UNSPLIT_ALLOWANCE
 from enginegate.errors import Unsupported
-from enginegate.gates.evidence import UNSPLIT_ALLOWANCE
 from enginegate.modeling.loading import text_layers
 from enginegate.plan.settings import Settings
 
