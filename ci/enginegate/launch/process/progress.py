@@ -70,8 +70,8 @@ class Progress:
         self._logs = list(logs)
         self._last_progress = time.monotonic()
         self._last_sample = self._last_progress
-        self._traffic = 0
-        self._memory = 0
+        self._baseline: Usage | None = None
+        """What later samples are compared with. Most calls end before the first is due, and so cost no sample."""
 
     def moved(self) -> None:
         """Note a sign of progress that a rank has sent."""
@@ -82,18 +82,19 @@ class Progress:
         now = time.monotonic()
         if now - max(self._last_progress, self._last_sample) > SAMPLE_SECONDS:
             self._last_sample = now
-            traffic, memory = self._sample()
-            if traffic != self._traffic or abs(memory - self._memory) > _MEMORY_STEP:
-                self._traffic = traffic
-                self._memory = memory
+            sample = self._sample()
+            if self._baseline is None:
+                self._baseline = sample
+            elif sample.traffic != self._baseline.traffic or abs(sample.memory - self._baseline.memory) > _MEMORY_STEP:
+                self._baseline = sample
                 self._last_progress = now
         return now - self._last_progress
 
-    def _sample(self) -> tuple[int, int]:
-        """The traffic, with the sizes of the logs added, and the memory."""
+    def _sample(self) -> Usage:
+        """The usage, with the sizes of the logs added to its traffic."""
         usage = self._usage()
         traffic = usage.traffic
         for log in self._logs:
             with contextlib.suppress(OSError):
                 traffic += log.stat().st_size
-        return traffic, usage.memory
+        return usage._replace(traffic=traffic)
