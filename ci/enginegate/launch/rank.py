@@ -25,7 +25,17 @@ from enginegate.errors import (
 )
 from enginegate.launch import this_rank
 from enginegate.launch.blame import is_ours, modules_passed
-from enginegate.launch.messages import ORDERS, SCRATCH, SECRET, STACKS_SIGNAL, Hello, Moved, Raised, WorkerCall
+from enginegate.launch.messages import (
+    ORDERS,
+    SCRATCH,
+    SECRET,
+    STACKS_SIGNAL,
+    Hello,
+    Moved,
+    Raised,
+    WorkerCall,
+    rank_log,
+)
 from enginegate.launch.network import dial, listen_on, own_address
 from enginegate.launch.process.parent import wait_for_hangup
 from enginegate.launch.process.progress import report_movement
@@ -51,7 +61,7 @@ def main(address: str | tuple[str, int], log_prefix: str, expected: int, in_mpi:
     secret = os.environ.pop(SECRET, "")
     announce_segments(Path(os.environ[SCRATCH]))
     rank, size = _join_job(in_mpi, under_srun, expected)
-    _write_output_to(Path(f"{log_prefix}.rank{rank}.log"))
+    _write_output_to(rank_log(log_prefix, rank))
     node = f" on {os.environ['SLURMD_NODENAME']}" if under_srun else ""
     print(f"rank {rank} of {size}, process {os.getpid()}{node}", flush=True)
 

@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 
 from enginegate.errors import INSTALL_HINT, SetupError
-from enginegate.launch.messages import ORDERS, Hello, scratch_variables
+from enginegate.launch.messages import ORDERS, Hello, rank_log, scratch_variables
 from enginegate.launch.mpirun import Mpirun
-from enginegate.launch.process.postmortem import blamed_by_launcher, excerpt, kills_for_memory, request_stacks
+from enginegate.launch.process.postmortem import excerpt, first_to_die, kills_for_memory, request_stacks
 from enginegate.launch.process.progress import Usage, usage_of
 from enginegate.launch.process.tree import ProcessTree, await_gpu_release, private_folders
 
@@ -46,6 +46,7 @@ class RankGroup(ABC):
         """Processes that the driver lists although the group has ended."""
         self._expected = 1 if wrapper else ranks
         """How many ranks will report. A wrapper runs our program only once."""
+        self._log_prefix = log_prefix
         self._log = Path(f"{log_prefix}.mpirun.log")
         self._name = f"enginegate-{uuid.uuid4().hex[:12]}"
         python = Path(sys.executable).name if wrapper else str(Path(sys.executable))
@@ -184,8 +185,8 @@ class MpiRankGroup(RankGroup):
         return reached
 
     def first_to_die(self, noticed: int) -> int:
-        # After one death mpirun stops the rest. If we were not looking just then, it knows better who was first.
-        return blamed_by_launcher(self._log, self.pids, noticed)
+        rank_logs = {rank: rank_log(self._log_prefix, rank) for rank in self.pids}
+        return first_to_die(self._log, rank_logs, self.pids, noticed)
 
     def launched(self) -> list[int]:
         ranks = set()

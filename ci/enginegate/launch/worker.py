@@ -15,7 +15,7 @@ import psutil
 from typing_extensions import TypeVarTuple, Unpack
 
 from enginegate.errors import GateError, OutOfMemory, SetupError, says_out_of_memory
-from enginegate.launch.messages import Moved, Raised, WorkerCall
+from enginegate.launch.messages import Moved, Raised, WorkerCall, rank_log
 from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.network import bound_waits
 from enginegate.launch.process.postmortem import excerpt, stacks
@@ -120,7 +120,9 @@ class Worker:
         self._group: RankGroup = self._start()
 
     def log(self, rank: int | None = None) -> Path:
-        return Path(f"{self._log_prefix}.{'mpirun' if rank is None else f'rank{rank}'}.log")
+        if rank is None:
+            return Path(f"{self._log_prefix}.mpirun.log")
+        return rank_log(self._log_prefix, rank)
 
     @property
     def logs(self) -> list[Path]:

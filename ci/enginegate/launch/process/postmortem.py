@@ -21,11 +21,32 @@ _OWN_THREADS = ("in report_movement", "in _exit_with_controller")
 _LAUNCHER_LINES = 60
 """How far back in a launcher's log we look for the process that it blames."""
 _BLAMED_PID = r"process rank \d+ with PID (\d+)|PID (\d+) RUNNING AT"
+_MPICH_BLAMES_A_KILLED_RANK = r"RUNNING AT \S+\s+=\s+EXIT CODE: 9\b"
+_CRASH = "Fatal Python error"
+"""How faulthandler begins its report of a segfault, an abort or the like."""
+_CRASH_LINES = 2000
+"""How far back in a rank's log we look for that, since every thread's stack follows it."""
 
 
 def excerpt(log: Path) -> str:
     """The end of a log under a heading, for a message."""
     return f"--- end of {log} ---\n{tail(log)}"
+
+
+def first_to_die(log: Path, rank_logs: Mapping[int, Path], pids: Mapping[int, int], noticed: int) -> int:
+    """The rank that ended a job, by the launcher's `log`. `noticed` is the one whose socket we first found closed.
+
+    After one death the launcher stops the rest. If we were not looking just then, it knows better who was first.
+    But MPICH now and then names a rank that it has killed itself.
+    """
+    blamed = blamed_by_launcher(log, pids, noticed)
+    if not re.search(_MPICH_BLAMES_A_KILLED_RANK, tail(log, _LAUNCHER_LINES)):
+        return blamed
+    for rank, rank_log in sorted(rank_logs.items()):
+        if _CRASH in tail(rank_log, _CRASH_LINES):
+            return rank
+    # Sockets are read in rank order, so a rank below the one that we noticed was still alive then.
+    return max(blamed, noticed)
 
 
 def blamed_by_launcher(log: Path, pids: Mapping[int, int], default: int) -> int:

@@ -14,7 +14,7 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from enginegate.launch.messages import NODE_ORDERS, SECRET, Ended, ReaperReady, scratch_variables
+from enginegate.launch.messages import NODE_ORDERS, SECRET, Ended, ReaperReady, rank_log, scratch_variables
 from enginegate.launch.network import dial
 from enginegate.launch.process.postmortem import kills_for_memory, request_stacks
 from enginegate.launch.process.progress import SAMPLE_SECONDS, usage_of
@@ -97,7 +97,7 @@ def main(command: list[str], address: tuple[str, int], name: str, log_prefix: st
         controller.send(ReaperReady(rank))
     except (EOFError, OSError) as error:
         sys.exit(f"{node} cannot reach the controller at {address[0]} ({error}). ENGINEGATE_ADDRESS sets the address.")
-    task = NodeRank(controller, Path(f"{log_prefix}.rank{rank}.log"))
+    task = NodeRank(controller, rank_log(log_prefix, rank))
     scratch, _ = private_folders(f"{name}-{rank}")
     variables = scratch_variables(scratch) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])}
     try:
