@@ -20,6 +20,11 @@ STACKS_SIGNAL = signal.SIGUSR1
 _LAUNCHER_ADDRESS = "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"
 
 
+def launcher_log(log_prefix: Path) -> Path:
+    """Where the launcher writes its output."""
+    return Path(f"{log_prefix}.mpirun.log")
+
+
 def rank_log(log_prefix: Path | str, rank: int) -> Path:
     """Where a rank writes its output."""
     return Path(f"{log_prefix}.rank{rank}.log")

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from enginegate.errors import INSTALL_HINT, SetupError
-from enginegate.launch.messages import ORDERS, Hello, rank_log, scratch_variables
+from enginegate.launch.messages import ORDERS, Hello, launcher_log, rank_log, scratch_variables
 from enginegate.launch.mpirun import Mpirun
 from enginegate.launch.process.postmortem import excerpt, first_to_die, kills_for_memory, request_stacks
 from enginegate.launch.process.progress import Usage, usage_of
@@ -47,7 +47,7 @@ class RankGroup(ABC):
         self._expected = 1 if wrapper else ranks
         """How many ranks will report. A wrapper runs our program only once."""
         self._log_prefix = log_prefix
-        self._log = Path(f"{log_prefix}.mpirun.log")
+        self._log = launcher_log(log_prefix)
         self._name = f"enginegate-{uuid.uuid4().hex[:12]}"
         python = Path(sys.executable).name if wrapper else str(Path(sys.executable))
         self._program = [*wrapper, python, "-u", "-m", "enginegate.launch.rank"]

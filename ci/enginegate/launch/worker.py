@@ -15,7 +15,7 @@ import psutil
 from typing_extensions import TypeVarTuple, Unpack
 
 from enginegate.errors import GateError, OutOfMemory, SetupError, says_out_of_memory
-from enginegate.launch.messages import Moved, Raised, WorkerCall, rank_log
+from enginegate.launch.messages import Moved, Raised, WorkerCall, launcher_log, rank_log
 from enginegate.launch.mpirun import Mpirun, find_mpirun
 from enginegate.launch.network import bound_waits
 from enginegate.launch.process.postmortem import excerpt, stacks
@@ -121,7 +121,7 @@ class Worker:
 
     def log(self, rank: int | None = None) -> Path:
         if rank is None:
-            return Path(f"{self._log_prefix}.mpirun.log")
+            return launcher_log(self._log_prefix)
         return rank_log(self._log_prefix, rank)
 
     @property
@@ -295,7 +295,7 @@ class WorkerPool:
             self._launches += 1
             prefix = self._logs / f"{self._launches:03}-{role}"
             try:
-                Path(f"{prefix}.mpirun.log").touch(exist_ok=False)
+                launcher_log(prefix).touch(exist_ok=False)
             except FileExistsError:
                 continue
             except OSError as error:

@@ -25,7 +25,7 @@ _MPICH_BLAMES_A_KILLED_RANK = r"RUNNING AT \S+\s+=\s+EXIT CODE: 9\b"
 _CRASH = "Fatal Python error"
 """How faulthandler begins its report of a segfault, an abort or the like."""
 _CRASH_LINES = 2000
-"""How far back in a rank's log we look for that, since every thread's stack follows it."""
+"""How far back in a log we look for that, as every thread's stack follows it. `tail` also limits the bytes."""
 
 
 def excerpt(log: Path) -> str:
@@ -39,19 +39,19 @@ def first_to_die(log: Path, rank_logs: Mapping[int, Path], pids: Mapping[int, in
     After one death the launcher stops the rest. If we were not looking just then, it knows better who was first.
     But MPICH now and then names a rank that it has killed itself.
     """
-    blamed = blamed_by_launcher(log, pids, noticed)
-    if not re.search(_MPICH_BLAMES_A_KILLED_RANK, tail(log, _LAUNCHER_LINES)):
+    one_line = " ".join(tail(log, _LAUNCHER_LINES).split())
+    blamed = _blamed_by_launcher(one_line, pids, noticed)
+    if not re.search(_MPICH_BLAMES_A_KILLED_RANK, one_line):
         return blamed
     for rank, rank_log in sorted(rank_logs.items()):
         if _CRASH in tail(rank_log, _CRASH_LINES):
             return rank
-    # Sockets are read in rank order, so a rank below the one that we noticed was still alive then.
+    # Sockets are read in rank order, so a rank below the one that we noticed was still alive then, or had answered.
     return max(blamed, noticed)
 
 
-def blamed_by_launcher(log: Path, pids: Mapping[int, int], default: int) -> int:
+def _blamed_by_launcher(one_line: str, pids: Mapping[int, int], default: int) -> int:
     """The rank that Open MPI or MPICH names as the one that ended the job. `pids` are by rank."""
-    one_line = " ".join(tail(log, _LAUNCHER_LINES).split())
     if blamed := re.search(_BLAMED_PID, one_line):
         for rank, pid in pids.items():
             if str(pid) in blamed.groups():
