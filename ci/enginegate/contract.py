@@ -379,6 +379,8 @@ class Answer:
     normaliser: Floats
     """Adding it to a row of `logprobs` gives logits."""
     ids: NDArray[np.int64]
+    likeliest: Scores | None = None
+    """From a control, its own likeliest tokens, with no column for the token that came next."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,9 +23,11 @@ CASE_FALSE_ALARMS = 1e-4
 """How often a healthy engine may fail a case, over all of the case's tests."""
 ACCURACY_ALPHA = 1e-5
 """The level of a task's test, which has few examples and so gets more of the allowance. Two tasks fit."""
-TESTS_PER_CASE = 800
+DIRECTION_ALPHA = 1e-5
+"""The direction gate's part of the allowance, which it divides among all its tests."""
+TESTS_PER_CASE = 700
 """How many other statistical tests share the rest of the allowance."""
-ALPHA = (CASE_FALSE_ALARMS - 2 * ACCURACY_ALPHA) / TESTS_PER_CASE
+ALPHA = (CASE_FALSE_ALARMS - 2 * ACCURACY_ALPHA - DIRECTION_ALPHA) / TESTS_PER_CASE
 """The level of every other statistical test. It is fixed, so no verdict depends on what else ran."""
 Z = NormalDist().inv_cdf(1 - ALPHA)
 """The same level in standard errors: about 5.2."""

@@ -28,6 +28,8 @@ _LEAST_WAITING_SHARE = _WAITING_SHARE / 16
 _LEAST_WAITING_BYTES = 2**26
 _STATES_HELD = 6
 """How many hidden states in float32 a waiting sequence is taken to hold for each token."""
+_GRAPH_TO_WAITING = 8
+"""One layer's graph is taken to hold this many times as much. Most of it is in the MLP, or in the experts."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,12 @@ class Models:
     def waiting_room(self, device: ReferenceDevice) -> float:
         """The bytes that the sequences of one streamed pass may take."""
         return max(_LEAST_WAITING_BYTES, self._room(device) * self._waiting_share)
+
+    def has_room_for_a_graph(self, device: ReferenceDevice, model: ReferenceModel, tokens: int) -> bool:
+        """Whether all that a backward pass over so many tokens needs can be held at once."""
+        if model.streamed:
+            return False
+        return _GRAPH_TO_WAITING * len(model.units.names) * waiting_bytes(model, tokens, 0) < self.waiting_room(device)
 
     def within_memory(self, device: ReferenceDevice, work: Callable[[], T]) -> T:
         """Do the work. If the GPU runs out of memory, do it again streamed, and then with fewer sequences at once."""

@@ -9,7 +9,7 @@ import torch
 
 from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.model_files import adapter_config, layer_of
-from enginegate.contract import Adapter, Answer, Query, ReferenceDevice, Scorer, Tokens
+from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Query, ReferenceDevice, Scorer, Scores, Tokens
 from enginegate.modeling.adapters import activate_adapter, load_adapter
 from enginegate.modeling.deferred import widen
 from enginegate.modeling.export import KvScales
@@ -93,13 +93,24 @@ class ReferenceModel:
         self, tokens: Tokens, rows: int, adapter: Adapter | None, default_kv_scales: bool = False
     ) -> torch.Tensor:
         """The logits at the last `rows` positions, under the conditions that are on."""
-        options: dict[str, Any] = self._last(rows)
-        if self.kv_format:
-            scales = {} if default_kv_scales else self._kv_scales
-            options["past_key_values"] = RoundingCache(self.model.config, self.kv_format, scales, self.rounding)
         ids = torch.tensor([tokens], device=self.device)
+        return self.batch_logits(ids, adapter, default_kv_scales, **self._last(rows))[0, -rows:]
+
+    def batch_logits(
+        self, ids: torch.Tensor, adapter: Adapter | None, default_kv_scales: bool = False, **options: Any
+    ) -> torch.Tensor:
+        """The logits of a batch with no padding before its tokens, under the conditions that are on."""
+        if self.kv_format:
+            options["past_key_values"] = self.new_cache(default_kv_scales)
         logits: torch.Tensor = self._callable(adapter)(input_ids=ids, use_cache=False, **options).logits
-        return logits[0, -rows:]
+        return logits
+
+    def new_cache(self, default_kv_scales: bool = False) -> RoundingCache | None:
+        """What rounds one pass's keys and values, if the model has a quantized cache."""
+        if not self.kv_format:
+            return None
+        scales = {} if default_kv_scales else self._kv_scales
+        return RoundingCache(self.model.config, self.kv_format, scales, self.rounding)
 
     def greedy(self, prompt: Tokens, steps: int, ends: Tokens, adapter: Adapter | None) -> Iterator[Tokens]:
         """Yields the five likeliest tokens at each step. Only this uses a cache: tasks would take hours without."""
@@ -167,7 +178,7 @@ class ReferenceModel:
         self._lora_on = name
 
 
-def answer_from(logits: torch.Tensor, query: Query) -> Answer:
+def answer_from(logits: torch.Tensor, query: Query, with_likeliest: bool = False) -> Answer:
     """The log-probabilities that a query asks for, from the logits at its positions."""
     normaliser = torch.cat([rows.float().logsumexp(dim=-1) for rows in logits.split(_ROWS_AT_ONCE)]).double()
     ids = torch.from_numpy(query.ids).to(logits.device)
@@ -176,7 +187,11 @@ def answer_from(logits: torch.Tensor, query: Query) -> Answer:
     vocab = logits.shape[1]
     picked = logits.gather(1, ids.clamp(0, vocab - 1)).double().masked_fill(ids >= vocab, _IMPOSSIBLE_LOGIT)
     logprobs = picked - normaliser[:, None]
-    return Answer(logprobs.cpu().numpy(), normaliser.cpu().numpy(), ids.cpu().numpy())
+    likeliest = None
+    if with_likeliest:
+        best = logits.topk(min(TOP_LOGPROBS, vocab))
+        likeliest = Scores(best.indices.cpu().numpy(), (best.values.double() - normaliser[:, None]).cpu().numpy())
+    return Answer(logprobs.cpu().numpy(), normaliser.cpu().numpy(), ids.cpu().numpy(), likeliest)
 
 
 def _kv_scales(scorer: Scorer, device: torch.device) -> KvScales | None:

@@ -12,6 +12,7 @@ import torch
 from enginegate.contract import (
     Adapter,
     Answer,
+    Floats,
     Generated,
     LayerAudit,
     ModelFacts,
@@ -25,15 +26,19 @@ from enginegate.contract import (
     TextComparison,
     Tokens,
 )
+from enginegate.directions import Change, Kind, Observation, Slopes
 from enginegate.modeling import loading
 from enginegate.modeling.conversion.folders import compare_folders
+from enginegate.modeling.direction.batches import BATCH_TOKENS, Runner
+from enginegate.modeling.direction.slopes import slopes_of
+from enginegate.modeling.direction.trials import errors_under
 from enginegate.modeling.reference import audit
 from enginegate.modeling.reference import facts as model_facts
 from enginegate.modeling.reference.facts import tokenizer_of
 from enginegate.modeling.reference.memory import Models, waiting_bytes, weights_folder
 from enginegate.modeling.reference.model import ReferenceModel, answer_from
 from enginegate.modeling.reference.noise import Draws
-from enginegate.modeling.reference.streaming import Task, run_together
+from enginegate.modeling.reference.streaming import Task, run_tasks, run_together
 
 _ANSWERS_KEPT = 2000
 """Beyond those of the largest set of questions so far, which may all be asked again one by one."""
@@ -139,6 +144,42 @@ def audit_export(
     return _models.within_memory(device, work)
 
 
+def slopes(
+    device: ReferenceDevice, scorer: Scorer, observations: Sequence[Observation], fine: bool, left_out: Sequence[Kind]
+) -> Slopes:
+    """How the observed errors lean along each knob. `fine` adds the knobs that serve only to name a suspect."""
+
+    def work() -> Slopes:
+        model = _model_for(device, scorer, observations)
+        keep_graph = _models.has_room_for_a_graph(device, model, BATCH_TOKENS)
+        return slopes_of(Runner(model, scorer), observations, fine, left_out, keep_graph)
+
+    return _models.within_memory(device, work)
+
+
+def try_changes(
+    device: ReferenceDevice,
+    scorer: Scorer,
+    observations: Sequence[Observation],
+    changes: Sequence[Change | None],
+    hold_routes: bool,
+) -> list[Floats]:
+    """The errors that each change of the reference leaves in the observations."""
+
+    def work() -> list[Floats]:
+        runner = Runner(_model_for(device, scorer, observations), scorer)
+        tokens = sum(len(observation.tokens) for observation in observations)
+        at_once = max(1, int(_models.waiting_room(device) / waiting_bytes(runner.model, tokens, 0)))
+        waves = [changes[start : start + at_once] for start in range(0, len(changes), at_once)]
+        return [errors for wave in waves for errors in errors_under(runner, observations, wave, hold_routes)]
+
+    return _models.within_memory(device, work)
+
+
+def _model_for(device: ReferenceDevice, scorer: Scorer, observations: Sequence[Observation]) -> ReferenceModel:
+    return _models.get(device, [scorer], [observation.adapter for observation in observations])[scorer]
+
+
 def stray_keys(device: ReferenceDevice, scorer: Scorer, adapter: Adapter) -> list[str]:
     """The LoRA matrices that only the adapter's file has, or only its configuration."""
     return _models.within_memory(device, lambda: _models.get(device, [scorer], [adapter])[scorer].stray_keys(adapter))
@@ -163,7 +204,7 @@ def _jobs_of(question: Question) -> Iterator[_Job]:
         logits = model.last_logits(query.tokens, len(query.ids), query.adapter, scorer.default_kv_scales)
         if follows:
             return answer_from(logits, replace(query, ids=_answers[first_key].ids, likeliest=0))
-        return answer_from(logits, query)
+        return answer_from(logits, query, with_likeliest=scorer.control or scorer.round_to_nearest)
 
     for place, scorer in enumerate(question.scorers):
         follows = place > 0 and query.likeliest > 0
@@ -226,10 +267,8 @@ def _do_on_one_checkpoint(device: ReferenceDevice, groups: Sequence[Sequence[_Jo
     if not model.streamed:
         for job in _in_order(jobs):
             task = _task_of(job, models[job.scorer])
-            started = time.monotonic()
-            with torch.no_grad(), task.conditions():
-                task.work()
-            yield job, time.monotonic() - started
+            run_tasks([task], model.device, streamed=False)
+            yield job, task.seconds
         return
     for wave in _waves(groups, model, _models.waiting_room(device)):
         tasks = {job: _task_of(job, models[job.scorer]) for job in _in_order(wave)}

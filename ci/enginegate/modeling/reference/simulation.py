@@ -63,14 +63,19 @@ class Rounding:
     def __call__(self, name: str, values: torch.Tensor, grid: Grid, scale: torch.Tensor | None) -> torch.Tensor:
         if scale is None and not self.dynamic:
             return values
-        exact = values.float()
+        exact = values.detach().float()
         if self.before:
             exact = self.before(name, exact, scale, grid.number_format)
         if not self.enabled:
             return values
         if scale is None:
-            return grid.nearest(exact).to(values.dtype)
-        return rounded(exact, scale.to(values.device), grid.number_format).to(values.dtype)
+            result = grid.nearest(exact).to(values.dtype)
+        else:
+            result = rounded(exact, scale.to(values.device), grid.number_format).to(values.dtype)
+        if values.requires_grad:
+            # Rounding is flat almost everywhere. A gradient passes through it as if it were not there.
+            return result + (values - values.detach())
+        return result
 
 
 class RoundingCache(DynamicCache):  # type: ignore[misc]

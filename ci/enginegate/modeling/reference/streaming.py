@@ -51,6 +51,12 @@ class Units:
         for piece, held in zip(pieces, in_turn([_parts_of(piece) for piece in pieces], device), strict=True):
             widen(piece, held)
 
+    def each_widened(self, layers: Sequence[nn.Module], device: torch.device) -> Iterator[nn.Module]:
+        """Yields each layer while its weights are on the device. Separate experts are still read as they are used."""
+        for layer, held in zip(layers, in_turn([_parts_of(layer) for layer in layers], device), strict=True):
+            with _widened(layer, held):
+                yield layer
+
 
 @dataclass(kw_only=True, eq=False)
 class Task:
@@ -86,6 +92,19 @@ class _Running(greenlet.greenlet):  # type: ignore[misc]
     def wait(self) -> None:
         assert self.parent is not None
         self.parent.switch()
+
+
+@torch.no_grad()
+def run_tasks(tasks: Sequence[Task], device: torch.device, streamed: bool) -> None:
+    """Do all the tasks: together if their model is streamed, and otherwise one after another."""
+    if streamed:
+        run_together(tasks, device)
+        return
+    for task in tasks:
+        started = time.monotonic()
+        with task.conditions():
+            task.work()
+        task.seconds += time.monotonic() - started
 
 
 @torch.no_grad()

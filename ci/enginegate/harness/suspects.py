@@ -1,0 +1,123 @@
+"""Searches for the fault behind a check whose numbers have failed, and adds what it finds to the failure."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from enginegate.contract import Floats
+from enginegate.directions import Change, Knob, Observation
+from enginegate.errors import GateError
+from enginegate.gates import suspects
+from enginegate.gates.direction import plot_of
+from enginegate.gates.fidelity import MARGIN
+from enginegate.gates.suspects import Lead, Suspect, Tried
+from enginegate.gates.verdict import Finding
+from enginegate.harness.observing import Observer
+from enginegate.harness.remote import reference_worker
+
+PLAIN_TOKENS = 400
+"""How many tokens the search takes for a fault that stands out of the rounding."""
+_ROUNDS = (10, 6, 4)
+"""How many changes are tried in each round. Each round is one pass over a streamed model."""
+_PLAINLY_EXPLAINED = 0.9
+"""The search ends once a suspect explains this much."""
+_FRUITLESS_SEARCHES = 2
+"""After so many in one case, later checks only try the suspects that there are. The direction check always searches."""
+NONE_FOUND = "no single block or kind of fault explains the error, so none is named"
+
+
+class Search:
+    """One search, over some observations."""
+
+    def __init__(self, observer: Observer, observations: Sequence[Observation], stands_out: bool) -> None:
+        self._observer = observer
+        self._observations = observations
+        self._stands_out = stands_out
+        self._before: Floats | None = None
+        self._tried: list[Tried] = []
+        self.leads: list[Lead] = []
+
+    def confirm(self, changes: Sequence[Change]) -> list[Suspect]:
+        """Try these changes too, and return the suspects among all that have been tried."""
+        observer = self._observer
+        wanted = [None, *changes] if self._before is None else list(changes)
+        errors = observer.context.compute(
+            reference_worker.try_changes, observer.exact, self._observations, wanted, not self._stands_out
+        )
+        if self._before is None:
+            self._before = errors.pop(0)
+        self._tried += [suspects.fit(change, self._before, after) for change, after in zip(changes, errors, strict=True)]
+        return suspects.suspects_among(self._tried, self._before)
+
+    def run(self) -> list[Suspect]:
+        self.leads = suspects.leads_of(self._observer.slopes(self._observations, fine=True))
+        found: list[Suspect] = []
+        for number, count in enumerate(_ROUNDS):
+            if number == 0:
+                changes = suspects.first_round(self.leads, count)
+            else:
+                changes = suspects.next_round(self.leads, self._tried, count)
+            if not changes:
+                break
+            found = self.confirm(changes)
+            if found and found[0].explains >= _PLAINLY_EXPLAINED:
+                break
+        return found
+
+
+def with_suspects(
+    finding: Finding, observer: Observer, observations: Sequence[Observation], noise_ratio: float, always: bool = False
+) -> Finding:
+    """The failed finding, with its suspects. Whatever goes wrong in the search, the failure stands."""
+    check = observer.context.check
+    try:
+        found, note = _find(observer, observations, noise_ratio > MARGIN, always)
+    except GateError as error:
+        found, note = [], f"none could be looked for: {str(error).partition(chr(10))[0]}"
+    if not check.suspects:
+        check.suspects = [suspect.as_fact() for suspect in found]
+    sentences = [suspect.sentence for suspect in found] or [note]
+    labels = ["cause", *["or else"] * len(sentences)]
+    lines = [f"  {label}: {sentence}" for label, sentence in zip(labels, sentences, strict=False)]
+    return replace(finding, summary="\n".join([finding.summary, *lines]))
+
+
+def _find(
+    observer: Observer, observations: Sequence[Observation], stands_out: bool, always: bool
+) -> tuple[list[Suspect], str]:
+    """The suspects, and what to say if there are none. One fault mostly fails many checks, so it is tried first."""
+    context = observer.context
+    earlier = context.searches.setdefault(observer.exact, [])
+    search = Search(observer, observations, stands_out)
+    known = [one for one in earlier if one[0]]
+    if known and stands_out:
+        before, plot = known[-1]
+        found = search.confirm([suspect.change for suspect in before])
+        if found and found[0].explains >= min(_PLAINLY_EXPLAINED, before[0].explains) * _PLAINLY_EXPLAINED:
+            context.check.by_layer = context.check.by_layer or plot
+            return found, ""
+    if len(earlier) - len(known) >= _FRUITLESS_SEARCHES and not always:
+        return [], "none was found for this case's earlier checks, so none was looked for here"
+    found = search.run()
+    plot = plot_of(_best_scores(search.leads), "score")
+    earlier.append((found, plot))
+    context.check.by_layer = context.check.by_layer or plot
+    return found, NONE_FOUND
+
+
+def _best_scores(leads: Sequence[Lead]) -> list[tuple[Knob, float]]:
+    best: dict[Knob, float] = {}
+    for lead in leads:
+        best.setdefault(replace(lead.change.knob, kind="gain"), lead.score)
+    return list(best.items())
+
+
+def worst_first(observations: Sequence[Observation], log_ratios: Floats, tokens: float) -> list[Observation]:
+    """The sequences that are furthest off, until they have so many scored positions."""
+    chosen: list[Observation] = []
+    for place in np.argsort(-log_ratios):
+        if sum(len(observation.engine.ids) for observation in chosen) >= tokens:
+            break
+        chosen.append(observations[place])
+    return chosen
