@@ -90,6 +90,13 @@ def test_fidelity_moves_against_each_runs_own_control(compare, a, b, moved):
     assert ("fidelity error/control" in done.stdout) == moved
 
 
+def test_a_direction_gate_that_sees_less_is_listed(compare):
+    runs = [[check(findings=finding("direction", smallest_change=change, worst_share=0.3))] for change in (0.02, 0.06)]
+    done = compare(*runs)
+    (move,) = done.found["fidelity"]
+    assert (done.returncode, move["measure"], move["moved"]) == (0, "direction smallest_change", True)
+
+
 @pytest.mark.parametrize(
     ("a", "b", "measure", "figures"),
     [

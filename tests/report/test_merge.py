@@ -107,10 +107,11 @@ def test_a_fact_of_a_later_release_survives_merges(report, job):
     assert report("once").summary["cases"][0]["a_later_fact"] == {"values": [1, None]}
 
 
-def test_a_large_merge_keeps_only_the_first_plots_of_passed_checks(report, job, monkeypatch):
+@pytest.mark.parametrize("plot", ["divergence", "by_layer"])
+def test_a_large_merge_keeps_only_the_first_plots_of_passed_checks(report, job, monkeypatch, plot):
     monkeypatch.setattr(merge, "MAX_PLOTS", 2)
-    job("a", checks=3, facts={"divergence": {}})
-    assert ["divergence" in case for case in report("a").summary["cases"]] == [True, True, False]
+    job("a", checks=3, facts={plot: {}})
+    assert [plot in case for case in report("a").summary["cases"]] == [True, True, False]
 
 
 def test_the_run_record_describes_this_run_and_survives_merges(report, job, monkeypatch):

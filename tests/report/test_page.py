@@ -1,4 +1,5 @@
 import html
+import itertools
 import json
 import os
 import shutil
@@ -38,6 +39,14 @@ def plot(token="fox"):
     ]
     tokens = {"sequence": token, "position": 40, "phase": "decode", "before": ["the"], "after": [[token, 0.2, True]]}
     return {"version": 1, "prefill": [], "decode": bands, "tokens": [tokens | {"candidates": [[token, -1, -1.2]]}]}
+
+
+def by_layer(measure="limit", **blocks):
+    return {"version": 1, "measure": measure, "blocks": blocks}
+
+
+def suspect(layer, block="mlp", **fields):
+    return {"layer": layer, "block": block, "sentence": f"layer {layer}, {block}: too weak"} | fields
 
 
 def check(model, configuration, outcome="passed", message="", **facts):
@@ -149,10 +158,13 @@ def test_a_reader_gets_from_the_verdict_to_the_command(visit):
 
 def test_names_and_output_stay_text(visit):
     facts = dict.fromkeys(("repeat", "waiver", "device", "backend", "source"), MARKUP)
+    facts |= {"suspects": [suspect(0, MARKUP)], "differences": [MARKUP], "by_layer": by_layer(**{MARKUP: [1]})}
     result = check(MARKUP, MARKUP, "failed", MARKUP, divergence=plot(MARKUP), logs=["javascript:1"], **facts)
     off = Result(suite=MARKUP, name=MARKUP, outcome="skipped", message=MARKUP, facts={"switched_off": MARKUP})
     page = visit([result, off], [RunRecord(id="1", command=(MARKUP,), image=MARKUP, tier=MARKUP, left_out=(MARKUP,))])
     assert texts(page, "#causes .message, #causes .first, .grid tbody th") == [MARKUP] * 3
+    assert texts(page, "#causes .differences li, #causes .layers b") == [MARKUP] * 2
+    assert texts(page, "#causes .suspects li") == [f"layer 0, {MARKUP}: too weak"]
     assert (page.title(), page.locator("img").count()) == (f"failed without {MARKUP}: enginegate", 0)
     assert visit(java_script_enabled=False).locator("img").count() == 0
     page.click(".cell")
@@ -258,6 +270,76 @@ def test_a_failure_shows_every_problem_the_advice_and_its_terms(visit, monkeypat
     page.wait_for_selector("#causes dt")
     assert {"Nats", "Control"} <= set(texts(page, "#causes dt"))
     assert "Waiver" not in texts(page, "#causes dt")
+
+
+def test_a_failure_shows_its_suspects_differences_and_evidence_by_layer(visit):
+    def box(selector):
+        return page.locator(f"#causes .layers >> nth=1 >> {selector}").first.bounding_box()
+
+    facts = {
+        "suspects": [suspect(2, explains=0.94), suspect(None, "attention")],
+        "differences": ["rope_theta is 5000, not 10000"],
+        "by_layer": by_layer(attention=[0.1, None, 0.9, 0], mlp=[-0.2, 0.3, -6.5, 0.1]),
+    }
+    page = visit([check("llama", "fp8", "failed", "wrong", **facts), check("phi", "fp8")])
+    assert texts(page, "#causes h3") == ["llama: wrong. Suspect: layer 2, mlp: too weak"]
+    assert texts(page, "#causes .suspects li")[1:] == ["layer None, attention: too weak"]
+    assert texts(page, "#causes .suspects .badge") == ["explains 94%"]
+    assert texts(page, "#causes .differences li") == facts["differences"]
+    assert [row.get_attribute("aria-label") for row in page.locator("#causes .layers svg").all()] == [
+        "Attention: the largest is +0.9, in layer 2; 0 of 3 layers beyond the limit",
+        "MLP: the largest is \u22126.5, in layer 2; 1 of 4 layers beyond the limit",
+    ]
+    assert texts(page, "#causes .layers .unmeasured") == ["layer 1: not measured"]
+    bar, band, lower_limit = box(".beyond"), box(".suspected"), box(".limit >> nth=1")
+    assert band["x"] < bar["x"] < bar["x"] + bar["width"] < band["x"] + band["width"]
+    assert bar["y"] < lower_limit["y"] < bar["y"] + bar["height"]
+
+    page.click("#causes >> text=The same as a table")
+    assert page.inner_text("#causes .by-layer tbody tr >> nth=2") == "2\t+0.9\t\u22126.5 (beyond)"
+    page.click("#causes >> text=What the words here mean")
+    page.wait_for_selector("#causes dt >> text=Suspect")
+    page.fill("#filters input", "rope_theta")
+    assert texts(page, "#checks .link") == ["test[llama-fp8]"]
+
+
+def test_scores_have_no_limit_and_a_search_that_found_nothing_says_so(visit):
+    searched = check("llama", "fp8", "failed", "wrong", suspects=[], by_layer=by_layer("score", mlp=[0, 12.5]))
+    page = visit([searched, check("phi", "fp8", by_layer=by_layer(mlp=[0.2, -0.4]))])
+    assert "confirmed no suspect" in page.inner_text("#causes .suspects")
+    assert [page.locator(f"#causes .{name}").count() for name in ("bar", "limit", "beyond", "suspected")] == [
+        2,
+        0,
+        0,
+        0,
+    ]
+    page.click(".cell.passed")
+    assert [page.locator(f"#drawer {name}").count() for name in (".bar", "line.limit", ".suspects")] == [2, 2, 0]
+
+
+def test_evidence_that_cannot_be_read_costs_only_its_plot(visit):
+    unreadable = ["text", {"version": 1}, by_layer("other", mlp=[1]), by_layer(mlp="12"), by_layer(mlp=[{}])]
+    odd = [by_layer(mlp=[]), by_layer(mlp=[float("inf"), float("nan"), -1e300], attention=[0])]
+    plots = [*unreadable, {"version": 2}, *odd]
+    page = visit([check("a", "b", "failed", "wrong", by_layer=one, suspects=[suspect(99)]) for one in plots])
+    page.click(".cell")
+    page.evaluate("for (const one of document.querySelectorAll('#drawer .cause')) { one.open = true; one.ontoggle() }")
+    said = page.inner_text("#drawer")
+    assert (said.count("could not be read"), said.count("from a later release")) == (len(unreadable), 1)
+    counts = [page.locator(f"#drawer {name}").count() for name in (".suspects", "rect.beyond", ".suspected")]
+    assert counts == [len(plots), 2, 0]
+
+
+def test_94_layers_stay_readable_on_a_phone(visit):
+    facts = {"suspects": [suspect(93)], "by_layer": by_layer(mlp=[0.5] * 93 + [-400])}
+    page = visit([check("qwen", "fp8", "failed", "wrong", **facts)], viewport=PHONE)
+    labels = [label.bounding_box() for label in page.locator("#causes .layers text").all()]
+    assert all(0 < label["x"] < label["x"] + label["width"] < PHONE["width"] for label in labels)
+    for a, b in itertools.combinations(labels, 2):
+        assert any(
+            a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in (("x", "width"), ("y", "height"))
+        )
+    assert page.locator("#causes rect.beyond").bounding_box()["width"] >= 1.5
 
 
 def test_a_merged_header_says_of_each_run_only_what_is_true_of_it(visit):

@@ -8,16 +8,20 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from enginegate.plan.clipping import clipped
 from enginegate.report.results import RED, Result, headline, trigger
 from enginegate.report.text import first_and_more
 
 _NUMBER = r"0x[0-9a-f]+|(?<![\w.])\d[\d.,]*(e[-+]?\d+)?"
 """An address, or a number that is not part of a name such as fp16."""
-_SAME_DEFECT = {"choices": "fidelity", "end tokens": "stopping"}
+_SAME_DEFECT = {"choices": "fidelity", "direction": "fidelity", "end tokens": "stopping"}
 """Gates that see what another sees, in another way."""
 _FOLLOW_FROM_FIDELITY = ("quality", "adapter", "ROUGE-1", "exact match")
 """Gates that wrong numbers also fail."""
 _NAMES_SHOWN = 12
+_SUSPECTS_SHOWN = 5
+_MAX_SUSPECT = 200
+"""The characters of a suspect's sentence in a headline."""
 
 _ADVICE = {
     "fidelity": (
@@ -37,6 +41,10 @@ _ADVICE = {
     "quality": "Quantize again with better calibration text or a wider format, or raise the budget if it is too low.",
     "speed": "If the loss is intended, accept this run with `enginegate baseline accept`.",
 }
+_WITH_A_SUSPECT = (
+    "Start with the first suspect. Compare its weights and settings with the reference model's, and if they agree, "
+    "look at how the engine computes it."
+)
 _WITH_A_TRIGGER = "The trigger says when it goes wrong. Look at the part of the engine that handles that."
 _OTHERWISE = "Read the engine's log in the report's logs folder. It may say what it changed, dropped or could not do."
 
@@ -50,9 +58,14 @@ class Cause:
 
     @property
     def headline(self) -> str:
-        """One line that tells this cause from the others, and names the models."""
+        """One line that tells this cause from the others, and names the models and the first suspect."""
         models = list(dict.fromkeys(filter(None, (member.facts.get("model") for member in self.members))))
         line = headline(self.members[0])
+        suspects = list(self._suspects)
+        if suspects and suspects[0] not in line:
+            line = f"{line.removesuffix('.')}. Suspect: {clipped(suspects[0], _MAX_SUSPECT)}"
+        if len(suspects) > 1:
+            line += f" (other checks name {len(suspects) - 1:,} more)"
         if not models:
             return line
         return f"{first_and_more(models)}: {line}"
@@ -60,6 +73,28 @@ class Cause:
     @property
     def title(self) -> str:
         return first_and_more([member.name for member in self.members])
+
+    @property
+    def _suspects(self) -> dict[str, Result]:
+        """The sentence of each check's first suspect, with that check. A block that several name counts once."""
+        by_block: dict[Hashable, tuple[str, Result]] = {}
+        for member in self.members:
+            if suspects := member.facts.get("suspects"):
+                best = suspects[0]
+                by_block.setdefault((best.get("layer"), best.get("block")), (best["sentence"], member))
+        return dict(by_block.values())
+
+    def suspects_beyond(self, told: str) -> list[str]:
+        """A line for each check's first suspect, unless the text `told` already has its sentence."""
+        first = self.members[0]
+        lines = []
+        for sentence, member in self._suspects.items():
+            if sentence not in told:
+                label = "Suspect" if member is first else f"Suspect of {_short_name(first, member)}"
+                lines.append(f"{label}: {sentence}")
+        if len(lines) > _SUSPECTS_SHOWN:
+            lines[_SUSPECTS_SHOWN:] = [f"Other checks name {len(lines) - _SUSPECTS_SHOWN:,} more."]
+        return lines
 
     @property
     def epilogue(self) -> list[str]:
@@ -84,6 +119,8 @@ class Cause:
         gate = _failed_gate(first)
         if gate is None:
             return ""
+        if gate == "fidelity" and self._suspects:
+            return _WITH_A_SUSPECT
         if gate == "fidelity" and trigger(first):
             return _WITH_A_TRIGGER
         if gate in _FOLLOW_FROM_FIDELITY:
@@ -138,11 +175,16 @@ def _without_numbers(result: Result) -> str:
 
 
 def _beside(first: Result, other: Result) -> str:
-    """A check's name, without the case if that is the first's, and with its trigger if that is not."""
-    name = other.name
-    case = first.facts.get("case")
-    if case and other.facts.get("case") == case:
-        name = name.replace(f"[{case}]", "").replace(f"[{case}-", "[")
+    """A check's short name, with its trigger if that is not the first's."""
+    name = _short_name(first, other)
     if trigger(other) and trigger(other) != trigger(first):
         return f"{name} (trigger: {trigger(other)})"
     return name
+
+
+def _short_name(first: Result, other: Result) -> str:
+    """A check's name, without the case if that is the first's."""
+    case = first.facts.get("case")
+    if case and other.facts.get("case") == case:
+        return other.name.replace(f"[{case}]", "").replace(f"[{case}-", "[")
+    return other.name

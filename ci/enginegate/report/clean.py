@@ -82,7 +82,7 @@ def _clean_facts(facts: Facts, secrets: Secrets) -> Facts:
     if secrets.may_be_in(dumped):
         facts = secrets.hide(facts)
     if len(dumped) > MAX_FACTS:
-        facts = _without_the_largest(_with_fewer_details(facts))
+        facts = _without_the_largest(_with_fewer_differences(_with_fewer_details(facts)))
     return facts
 
 
@@ -94,12 +94,23 @@ def _with_fewer_details(facts: Facts) -> Facts:
     for finding in facts["findings"]:
         details = finding.get("details", ())
         if len(details) > _FEWER_DETAILS:
-            rest = f"and {len(details) - _FEWER_DETAILS:,} more, for which the report has no room"
-            finding = finding | {"details": [*details[:_FEWER_DETAILS], rest]}
+            finding = finding | {"details": _first_of(details)}
         findings.append(finding)
     shorter = facts.copy()
     shorter["findings"] = findings
     return shorter
+
+
+def _with_fewer_differences(facts: Facts) -> Facts:
+    """A large model may differ from its reference in thousands of tensors."""
+    if len(facts.get("differences", ())) <= _FEWER_DETAILS:
+        return facts
+    return facts | {"differences": _first_of(facts["differences"])}
+
+
+def _first_of(texts: Sequence[str]) -> list[str]:
+    rest = f"and {len(texts) - _FEWER_DETAILS:,} more, for which the report has no room"
+    return [*texts[:_FEWER_DETAILS], rest]
 
 
 def _without_the_largest(facts: Facts) -> Facts:
@@ -173,6 +184,17 @@ def _is_finding(value: Any) -> bool:
         return False
 
 
+def _is_list_of_suspects(value: Any) -> bool:
+    return isinstance(value, list) and all(map(_is_suspect, value))
+
+
+def _is_suspect(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    has_texts = isinstance(value.get("sentence"), str) and isinstance(value.get("block"), str | None)
+    return has_texts and isinstance(value.get("layer"), int | None)
+
+
 _FACT_CHECKS: dict[str, Callable[[Any], bool]] = {
     "emulated": _is_list_of_texts,
     "judged": _is_list_of_texts,
@@ -180,4 +202,6 @@ _FACT_CHECKS: dict[str, Callable[[Any], bool]] = {
     "retries": _is_list_of_texts,
     "started": _is_start_time,
     "findings": _is_list_of_findings,
+    "suspects": _is_list_of_suspects,
+    "differences": _is_list_of_texts,
 }

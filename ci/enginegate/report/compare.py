@@ -24,6 +24,8 @@ LEAST_RATIO = 0.1
 """An error this far below its control's is rounding, which moves by orders of magnitude in FP32."""
 LEAST_SECONDS = 1.0
 """A smaller difference in a case's whole time is start-up noise."""
+_LOWER_IS_BETTER = ("cost", "sensitivity", "smallest_change")
+"""The figures of any gate that are compared as they are."""
 _JUDGED = ("passed", "failed")
 _WHOLE_TIME = "seconds, with builds"
 
@@ -199,7 +201,7 @@ def _fidelity(result: Result) -> dict[str, float]:
     worst: dict[str, float] = {}
     for finding in result.facts.get("findings", ()):
         figures = finding["figures"]
-        measured = {name: figures[name] for name in ("cost", "sensitivity") if name in figures}
+        measured = {name: figures[name] for name in _LOWER_IS_BETTER if name in figures}
         if "error" in figures and figures.get("control"):
             measured["error/control"] = figures["error"] / figures["control"]
         for name, value in measured.items():

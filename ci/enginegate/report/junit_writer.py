@@ -53,7 +53,7 @@ _LEVELS = (
     _Level(red=_Detail(MAX_TEXT), other=_Detail(MAX_TEXT)),
     _Level(red=_Detail(MAX_TEXT), other=_Detail(0, (*_IDENTITY, "findings"))),
     _Level(red=_Detail(MAX_TEXT), other=_Detail(0, _IDENTITY)),
-    _Level(red=_Detail(2000, _IDENTITY), other=_Detail(0, _PLACE)),
+    _Level(red=_Detail(2000, (*_IDENTITY, "suspects")), other=_Detail(0, _PLACE)),
     _Level(red=_Detail(200, (*_PLACE, "repeat")), other=_Detail(0, ("run", "switched_off"))),
     _Level(red=_Detail(0, ("shard_missing",)), other=_Detail(0, ("switched_off",))),
 )

@@ -87,8 +87,9 @@ def _suite_table(results: Sequence[Result]) -> str:
 def _cause(cause: Cause) -> str:
     """The first result of one cause, with its message and what follows that as a code block."""
     first = cause.members[0]
-    parts = [printable(first.message or first.output, _MAX_MESSAGE)]
-    parts += [printable(line, _MAX_COMMAND) for line in cause.epilogue]
+    message = printable(first.message or first.output, _MAX_MESSAGE)
+    lines = [*cause.suspects_beyond(message), *cause.epilogue]
+    parts = [message, *(printable(line, _MAX_COMMAND) for line in lines)]
     code_block = [f"    {line}" for part in parts for line in part.splitlines()]
     return "\n".join([f"**{first.outcome}**: {inline(cause.title, _MAX_PHRASE)}", "", *code_block]).rstrip()
 

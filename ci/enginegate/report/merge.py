@@ -51,10 +51,11 @@ def gather(paths: Sequence[Path], out: Path, expect: int = 0) -> Report:
         only_recorded |= recorded
         waiting += [result for result in report.results if result.facts.get("run") in recorded]
         for result in _take_unseen([one for one in report.results if one.facts.get("run") not in recorded], seen):
-            if result.outcome == "passed" and "divergence" in result.facts:
+            if result.outcome == "passed" and ("divergence" in result.facts or "by_layer" in result.facts):
                 plots += 1
                 if plots > MAX_PLOTS:
-                    del result.facts["divergence"]
+                    result.facts.pop("divergence", None)
+                    result.facts.pop("by_layer", None)
             results.append(result)
         runs = {run.id: run for run in report.runs if not run.not_judged} | runs
     # A recording run's own report stands, and is red, until that of `judge` is here too.

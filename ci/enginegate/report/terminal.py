@@ -149,7 +149,7 @@ class Terminal:
             first = cause.members[0]
             self.say(f"\n{first.outcome}: {cause.title}", _STYLES[first.outcome])
             self.say(first.message or clipped_to_end(first.output, _OUTPUT_SHOWN))
-            for line in cause.epilogue:
+            for line in [*cause.suspects_beyond(first.message), *cause.epilogue]:
                 self.say(line)
         if len(causes) > _CAUSES_SHOWN:
             self.say(f"\n{len(causes) - _CAUSES_SHOWN} more causes are in the report.")

@@ -29,6 +29,7 @@ _SCRIPTS = (
     "view.js",
     "terms.js",
     "plot.js",
+    "layers.js",
     "detail.js",
     "filters.js",
     "lists.js",

@@ -28,6 +28,15 @@ function unreachedBy(check) {
   return [...new Set(stated.length ? stated : listed)];
 }
 
+/** An empty list says that there was a search. A check with no list had none. */
+function suspectList(suspects) {
+  if (!suspects) return null;
+  if (!suspects.length) return titled("Suspects", el("p.suspects", "The search confirmed no suspect. The defect may lie outside the blocks, or in many of them."));
+  const list = el("ol.bullets.suspects");
+  return titled("Suspects", list, paged(list, suspects, 20, ({ sentence, explains }) =>
+    el("li", sentence, Number.isFinite(explains) && el("span.badge", `explains ${Math.round(100 * explains)}%`))));
+}
+
 /** `link` is the link to the check, which leads its first line. */
 function detail(check, link) {
   const { facts } = check, advice = REPORT.causes[check.cause]?.advice;
@@ -45,16 +54,20 @@ function detail(check, link) {
   const problems = rowsOf(findings.filter((finding) => finding.outcome !== "passed"));
   const passes = rowsOf(findings.filter((finding) => finding.outcome === "passed"));
   const unreached = unreachedBy(check);
-  const terms = termsIn([check.message, advice, place, ...findings.map(({ gate, summary }) => `${gate} ${summary}`)].join(" "));
+  const headings = [facts.suspects && "suspects", facts.by_layer && "by layer"];
+  const terms = termsIn([check.message, advice, place, ...headings, ...findings.map(({ gate, summary }) => `${gate} ${summary}`)].join(" "));
   return el("div.stack.detail",
     el("div", link, el("p.quiet", place), sourceOf(check) && el("p.quiet", `Source of the model: ${sourceOf(check)}`)),
     check.message && el("pre.message", check.message),
     problems.length > 0 && titled("Problems", el("table.list", problems)),
+    suspectList(facts.suspects),
+    facts.differences?.length > 0 && titled("How the model differs from the reference", el("div.differences", bullets(facts.differences))),
     isRed(check.look) && terms,
     advice && titled("What to do next", el("p.advice", advice)),
     facts.repeat && titled("Run it again", copyable(facts.repeat)),
     facts.waiver && titled("Waiver", el("pre", facts.waiver)),
     unreached.length > 0 && titled("Not reached, and so not tested", bullets(unreached)),
+    byLayer(facts.by_layer, facts.suspects?.[0]),
     divergence(facts.divergence),
     passes.length > 0 && titled(isRed(check.look) ? "Other findings" : "Findings", el("table.list", passes)),
     !isRed(check.look) && terms,

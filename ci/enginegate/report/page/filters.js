@@ -17,6 +17,7 @@ function textsOf(check) {
   const findings = (facts.findings ?? []).flatMap(({ gate, summary, details = [] }) => [...details, summary].map((text) => `${gate}: ${text}`));
   return [
     check.message, ...check.untested.map((one) => `not tested, ${untestedLine(one)}`), ...findings,
+    ...(facts.suspects ?? []).map(({ sentence }) => `suspect: ${sentence}`), ...(facts.differences ?? []).map((text) => `differs: ${text}`),
     ...(facts.emulated ?? []).map((what) => `emulated: ${what}`), facts.waiver && `waived: ${facts.waiver}`,
     ...(facts.retries ?? []).map((error) => `retried: ${error}`), cause?.headline, check.output,
     facts.model, facts.configuration, sourceOf(check), commitOf(RUNS.get(facts.run)), check.key, wordFor(check.look),
