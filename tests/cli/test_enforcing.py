@@ -162,6 +162,42 @@ def test_each_task_must_be_judged(run):
     assert [check["message"][:33] for check in done.summary["cases"]] == ["", "the case has task 2 (exact_match)"]
 
 
+LEAVES_IT_TO_DIRECTION = """
+import pytest
+from enginegate.harness import claims
+
+def note(reference, name):
+    reference._context.check.judged.add(name)
+    reference._context.conclude([]).required = True
+
+def test_noisy(reference):
+    note(reference, claims.LEFT_TO_DIRECTION)
+"""
+DIRECTION = "def test_pooled(reference): note(reference, claims.DIRECTION)"
+
+
+@pytest.mark.parametrize(
+    ("more", "flags", "code"),
+    [
+        (DIRECTION, [], 0),
+        ("", [], 3),
+        (DIRECTION + "; pytest.skip('no scores')", [], 3),
+        (DIRECTION, ["-k", "noisy"], 3),
+    ],
+    ids=["judged", "absent", "skipped", "deselected"],
+)
+def test_what_is_left_to_the_direction_check_needs_that_check(run, more, flags, code):
+    done = run(ONE_CASE, LEAVES_IT_TO_DIRECTION + more, *flags)
+    assert (done.returncode, 'checks.standard("direction")' in done.stdout) == (code, code == 3), done.stdout
+
+
+@pytest.mark.parametrize(("more", "code"), [(DIRECTION, 0), ("", 3)], ids=["judged", "absent"])
+def test_a_recording_needs_that_check_too(run, cli, more, code):
+    run(ONE_CASE, LEAVES_IT_TO_DIRECTION + more, "--record", "run.zip")
+    done = cli("judge", "run.zip")
+    assert (done.returncode, 'checks.standard("direction")' in done.stdout) == (code, code == 3), done.stdout
+
+
 def test_a_setting_that_the_tests_may_judge_themselves_is_listed(run):
     done = run("smoke: [{model: tiny, beams: 2}]")
     assert done.returncode == 0

@@ -22,8 +22,6 @@ import numpy as np
 from enginegate.gates import wording
 from enginegate.gates.traces import FLOOR, Mask, Trace, name_trigger
 from enginegate.gates.verdict import Finding, Z
-from enginegate.plan.settings import Settings
-from enginegate.plan.shape import Shape
 
 MARGIN = 1.5
 """How much noisier than the control a correct engine's arithmetic may be."""
@@ -31,10 +29,6 @@ SEQUENCE_SPREAD = 0.12
 """How far a healthy sequence's log ratio strays however long it is, because its tokens share errors."""
 PAIRED_SPREAD = 0.03
 """The least spread between two distances of one engine on the same tokens."""
-ROUTED_SPREAD = 0.45
-"""Replaces `SEQUENCE_SPREAD` for a mixture of experts that rounds: a token routed otherwise colours all that follow."""
-ROUTED_ROUNDS = 4
-"""Such an engine gets each probe this many times, with new text, to win back some of what that spread costs."""
 NEAR_TIE = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 2e-2}
 """Two experts whose scores are within this share of the scores' spread may come out in either order."""
 TOKEN_SPREAD = 0.35
@@ -48,6 +42,7 @@ BLIND_WHEN_ROUNDING = 2.0
 POSITION_EDGES = (0, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 2**31)
 """Each range between two of these is a slice."""
 WRONG_NUMBERS = "the engine's token probabilities differ from the reference model's by more than rounding explains."
+LEFT_TO_DIRECTION = "Rounding changes this model's routes, so small defects are left to the direction check."
 OVERFLOW = "the model overflows at this precision, so there is no limit to hold the engine to. Try a wider dtype."
 
 Selection = tuple[Trace, Mask]
@@ -144,6 +139,12 @@ def slices(traces: Sequence[Trace], spread: float) -> list[Slice]:
     ]
 
 
+def pooled_slices(traces: Sequence[Trace], spread: float) -> list[Slice]:
+    """The slices that further sequences would join: all but those of one named sequence or token."""
+    of_one_sequence = tuple(f"{trace.name}, " for trace in traces)
+    return [part for part in slices(traces, spread)[:-1] if not part.name.startswith(of_one_sequence)]
+
+
 def measure(name: str, selections: Sequence[Selection], spread: float = SEQUENCE_SPREAD) -> Slice:
     """Work out one slice's ratio and limit.
 
@@ -176,12 +177,6 @@ def nearer_to(traces: Sequence[Trace]) -> Slice:
     spread = min(max(PAIRED_SPREAD, scatter), 2 * SEQUENCE_SPREAD)
     whole = overall(traces, spread)
     return replace(whole, limit=whole.limit / MARGIN)
-
-
-def sequence_spread(shape: Shape, settings: Settings, weights_only: bool) -> float:
-    """The spread between healthy sequences that applies to this model and these settings."""
-    rounds = settings.dtype != "float32" or (settings.rounds_activations and not weights_only)
-    return ROUTED_SPREAD if shape.experts and rounds else SEQUENCE_SPREAD
 
 
 def _measure_unit(members: Sequence[Selection], spread: float) -> tuple[float, float, float]:

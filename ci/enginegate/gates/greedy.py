@@ -83,6 +83,12 @@ class GreedyTest:
             f"{wording.error(trace.engine[row])}, where rounding explains {wording.error(self._noise[worst])}"
         ]
 
+    def leans_to_wrong(self) -> bool:
+        """Whether a slice that further sequences would join is likelier from a wrong engine than a healthy one."""
+        sequences = {step.trace.name for step in self._steps}
+        pooled = [members for name, members in self._slices().items() if name not in sequences]
+        return any(self._evidence(self._picks, np.array(members)) > 0 for members in pooled)
+
     def summary(self) -> str:
         same = len(self._picks) - np.count_nonzero(self._picks)
         rest = ", and the rest near ties" if same < len(self._picks) else ""

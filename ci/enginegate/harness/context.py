@@ -17,6 +17,7 @@ from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.in_flight import InFlight
 from enginegate.harness.pending import NotDeferrable, Pending, PendingVerdict
 from enginegate.harness.remote import reference_worker
+from enginegate.harness.rounds import Rounds
 from enginegate.harness.session import Session
 from enginegate.harness.stopwatch import Phase
 from enginegate.harness.workers import Workers
@@ -58,6 +59,8 @@ class CheckRecord:
     verdicts: list[Verdict] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     """What its probes got back, each of which must be judged."""
+    rounds: list[Rounds] = field(default_factory=list)
+    """For each of those runs, the means to send its probes again."""
     refused: list[Answers] = field(default_factory=list)
     judged: set[str] = field(default_factory=set)
     """Which of the case's claims it has judged. See `harness.claims`."""
@@ -117,6 +120,12 @@ class CaseContext:
         verdict = PendingVerdict(findings) if is_pending else Verdict(findings)
         self.check.verdicts.append(verdict)
         return verdict
+
+    def rounds_of(self, run: Run) -> Rounds | None:
+        """The means to send a run's probes again, if this check made the run and the engine is still there."""
+        if self.broken:
+            return None
+        return next((rounds for rounds in self.check.rounds if rounds.run is run), None)
 
     def check_facts(self, failed: bool) -> Facts:
         """What the report says of the check that has just run."""

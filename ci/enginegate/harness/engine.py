@@ -22,12 +22,13 @@ from enginegate.errors import (
     ServerBusy,
     Unsupported,
 )
-from enginegate.gates import evidence, fidelity
+from enginegate.gates import evidence, routing
 from enginegate.gates.probing import BUDGETS, Probe, ProbeContext, Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import Answers, CaseContext
 from enginegate.harness.in_flight import InFlight
 from enginegate.harness.remote import engine_worker
+from enginegate.harness.rounds import Rounds
 from enginegate.launch.blame import OurLimit
 from enginegate.launch.worker import TooSlow, Worker, WorkerLost
 from enginegate.plan.settings import Settings
@@ -72,17 +73,13 @@ class EngineHandle:
         run = Run(self.settings, self._weights_only, profile=self.profile())
         if limit := context.case.max_prompt:
             run.profile = replace(run.profile, max_prompt=min(limit, run.profile.max_prompt or limit))
-        for probe in probes:
-            run.probes.append(probe.name)
-            self._run_probe(probe, run)
-        if run.unreached and not run.samples:
-            raise Unsupported(f"the engine cannot serve this probe. Not reached: {'; '.join(run.unreached)}")
-        if not run.samples:
-            raise Inconclusive("the probes sent no request, so there is nothing to judge. Were they given any input?")
-        lengths = [len(sample.request.prompt) for sample in run.samples if isinstance(sample.request.prompt, tuple)]
-        context.check.longest_prompt = max([context.check.longest_prompt, *lengths])
-        run.ranks = self.ranks()
+        run.probes = [probe.name for probe in probes]
+        rounds = self._rounds(run, probes)
+        rounds.send()
+        if context.session.recording:
+            rounds.send_all()  # whether the verdict is open will be known only when the engine is gone
         context.check.runs.append(run)
+        context.check.rounds.append(rounds)
         return run
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
@@ -205,20 +202,27 @@ class EngineHandle:
     def _job(self) -> Job:
         return self.context.artifacts.job(self.settings, self._extras, self._weights_only)
 
-    def _run_probe(self, probe: Probe, run: Run) -> None:
+    def _rounds(self, run: Run, probes: Sequence[Probe]) -> Rounds:
         context = self.context
         case = context.case
-        probing = ProbeContext(
-            probe.name, run, context.facts, BUDGETS[case.tier], case.seed, self.generate, context.encode
-        )
-        # Where experts' routes make sequences differ widely, the gate needs more of them.
-        routed = fidelity.sequence_spread(case.shape, self.settings, self._weights_only) > fidelity.SEQUENCE_SPREAD
-        rounds = fidelity.ROUTED_ROUNDS if routed and probe.varies else 1
-        before = self._counts(run.profile)
-        for _ in range(rounds):
-            probe.script(probing)
-        after = self._counts(run.profile)
-        run.counts[probe.name] = {count: after[count] - before[count] for count in run.profile.counted}
+        most = routing.ROUNDS if routing.routes_may_flip(case.shape, self.settings, self._weights_only) else 1
+        rounds = Rounds(run, most, lambda: self._counts(run.profile), lambda: self._end_round(run))
+        for probe in probes:
+            probing = ProbeContext(
+                probe.name, run, context.facts, BUDGETS[case.tier], case.seed, self.generate, context.encode
+            )
+            rounds.probes.append((probe, probing))
+        return rounds
+
+    def _end_round(self, run: Run) -> None:
+        check = self.context.check
+        if run.unreached and not run.samples:
+            raise Unsupported(f"the engine cannot serve this probe. Not reached: {'; '.join(run.unreached)}")
+        if not run.samples:
+            raise Inconclusive("the probes sent no request, so there is nothing to judge. Were they given any input?")
+        lengths = [len(sample.request.prompt) for sample in run.samples if isinstance(sample.request.prompt, tuple)]
+        check.longest_prompt = max([check.longest_prompt, *lengths])
+        run.ranks = self.ranks()
 
     def _counts(self, profile: Profile) -> Mapping[Count, int]:
         return self.call(engine_worker.counts)[0] if profile.counted else {}

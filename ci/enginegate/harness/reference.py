@@ -8,7 +8,7 @@ import numpy as np
 from enginegate.artifacts.datasets import examples_of
 from enginegate.contract import TOP_LOGPROBS, Adapter, Answer, Completion, Generated, Query, Question, Request, Scorer
 from enginegate.errors import CheckFailed, Inconclusive, Unsupported
-from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, sampling
+from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, routing, sampling
 from enginegate.gates.accuracy import task_prompt
 from enginegate.gates.divergence import Compared, divergence
 from enginegate.gates.probing import Run, Sample, length_limits
@@ -52,6 +52,9 @@ class ReferenceHandle:
     def judge(self, run: Run) -> Verdict:
         """Did the engine do what was asked, and compute what its checkpoint says?"""
         run.judged = True
+        rounds = self._context.rounds_of(run)
+        while rounds and rounds.has_more and self._is_open(run, rounds.sent):
+            rounds.send()
         findings = list(self._findings(run))
         self._context.check.judged.update(_claims_judged(run, findings))
         return self._context.conclude(findings)
@@ -59,6 +62,8 @@ class ReferenceHandle:
     def judge_quality(self, run: Run) -> Verdict:
         """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
         run.judged = True
+        if rounds := self._context.rounds_of(run):
+            rounds.send_all()  # a cost is a figure to report, and not only a verdict
         form = outputs.judge_form(run.samples, run.full_scores)
         if form.outcome != "passed":
             return self._context.conclude([form])
@@ -151,6 +156,21 @@ class ReferenceHandle:
         if unreached := _not_reached(run, met_the_reference=bool(scored or unscored)):
             yield Finding.not_reached(unreached)
 
+    def _is_open(self, run: Run, rounds: int) -> bool:
+        """Whether more rounds of the run's probes could well change its verdict. It records nothing."""
+        if self._malformed(run) or self._leaves_the_vocabulary(run):
+            return False
+        self._work_out(self._questions(run))
+        scorers = Scorers(self._context, run)
+        scored = scored_outputs(run.samples)
+        unscored = unscored_outputs(run.samples)
+        traces, answers = self._traces(scored, scorers.exact, *scorers.controls)
+        adapters = list(self._adapter_effects(scorers, scored, traces, answers))
+        adapters += self._adapter_choices(scorers, unscored, {item.query.adapter for item in scored})
+        chosen = self._chosen(scorers, unscored)
+        limits = (scorers.spread, scorers.blind, scorers.blind_with_direction)
+        return routing.is_open(traces, chosen, adapters, *limits, rounds)
+
     def _leaves_the_vocabulary(self, run: Run) -> bool:
         fed = [item.query.tokens for item in scored_outputs(run.samples)]
         fed += [item.output.tokens for item in unscored_outputs(run.samples)]
@@ -164,7 +184,7 @@ class ReferenceHandle:
         everyone = (scorers.exact, *scorers.controls)
         scored = [item.query for item in scored_outputs(run.samples)]
         unscored = [item.query for item in unscored_outputs(run.samples)]
-        questions = [Question(query, everyone) for query in scored + unscored]
+        questions = [Question(query, everyone) for query in scored + unscored] + scorers.spread_questions()
         # An adapter's effect is measured against the base model, by scores if it has any and otherwise by tokens.
         questions += [Question(replace(query, adapter=None), (scorers.exact,)) for query in scored if query.adapter]
         with_scores = {None, *(query.adapter for query in scored)}
@@ -194,9 +214,12 @@ class ReferenceHandle:
     ) -> Finding:
         context = self._context
         earlier = context.passed.setdefault((run.settings, run.weights_only), [])
-        finding = fidelity.judge_fidelity(traces, scorers.blind, scorers.spread, earlier)
+        finding = fidelity.judge_fidelity(traces, scorers.blind_with_direction, scorers.spread, earlier)
         if finding.outcome == "passed":
             earlier += traces
+            if finding.figures["sensitivity"] > scorers.blind:
+                context.check.judged.add(claims.LEFT_TO_DIRECTION)
+                finding = replace(finding, summary=f"{finding.summary}. {fidelity.LEFT_TO_DIRECTION}")
         # A check may judge several runs. The report plots the first to fail, or else the last.
         if not (context.check.divergence and context.check.divergence["tokens"]):
             rows = zip(scored, traces, answers, strict=True)
@@ -231,10 +254,12 @@ class ReferenceHandle:
         self, scorers: Scorers, unscored: Sequence[Unscored], alone: bool = True, base: bool = False
     ) -> Finding:
         """Judge outputs that lack full scores by their tokens. With `base`, as if they had no adapter."""
+        return choices.judge_choices(self._chosen(scorers, unscored, base), scorers.blind, scorers.spread, alone)
+
+    def _chosen(self, scorers: Scorers, unscored: Sequence[Unscored], base: bool = False) -> list[choices.Chosen]:
         queries = [replace(item.query, adapter=None) if base else item.query for item in unscored]
         rows = zip(unscored, self._ask(queries, scorers.exact, *scorers.controls), strict=True)
-        chosen = [item.chosen(answer, controlled) for item, (answer, *controlled) in rows]
-        return choices.judge_choices(chosen, scorers.blind, scorers.spread, alone)
+        return [item.chosen(answer, controlled) for item, (answer, *controlled) in rows]
 
     def _adapter_choices(
         self, scorers: Scorers, unscored: Sequence[Unscored], judged: set[Adapter | None]

@@ -1,27 +1,33 @@
 """Chooses the models that a run is set against, asks them about its results, and measures the distances."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from enginegate.contract import BLOCK_TOKENS, TOP_LOGPROBS, Answer, Floats, Output, Query, Scores
-from enginegate.gates import fidelity
+from enginegate.contract import BLOCK_TOKENS, TOP_LOGPROBS, Answer, Floats, Output, Query, Question, Scores
+from enginegate.gates import fidelity, routing
 from enginegate.gates.choices import Chosen
 from enginegate.gates.probing import Run, Sample
 from enginegate.gates.quantization import QUALITY_SPREAD
 from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding
 from enginegate.harness.context import CaseContext
+from enginegate.harness.remote import reference_worker
 
 NO_EXPORT = "this engine comes with no quantized checkpoint to simulate"
 NO_ORIGINAL = "the checkpoint is already quantized, and no reference names the model that it was made from"
+_SPREAD_SEQUENCES = 32
+_SPREAD_TOKENS = 32
+"""The number and the length of the texts on which a mixture's spread is measured."""
 
 
 class Scorers:
     """The reference and the controls for one run, and how much noise the gates must allow for."""
 
     def __init__(self, context: CaseContext, run: Run) -> None:
+        self._context = context
         settings = run.settings
         shape = context.case.shape
         export = context.artifacts.export(settings)
@@ -38,12 +44,10 @@ class Scorers:
         if export and run.profile.fp8_attention:
             # The simulation rounds keys and values as the engine does, so the rounding of queries would stand out.
             self.control = replace(self.control, rounds_queries=True)
-        self.spread = fidelity.sequence_spread(shape, settings, run.weights_only)
         if self.opaque:
             self.control = replace(
                 self.control, round_to_nearest=True, quant=settings.quant, kv_cache=settings.kv_cache
             )
-            self.spread = fidelity.ROUTED_SPREAD if shape.experts else QUALITY_SPREAD
         routed = replace(self.exact, near_tie=fidelity.NEAR_TIE[settings.dtype])
         self.controls = [self.control, routed] if shape.experts else [self.control]
         self.nearest = replace(self.control, round_to_nearest=True, control=False)
@@ -53,6 +57,39 @@ class Scorers:
         rounds = settings.rounds_activations or settings.quant == "gguf"
         noisy = self.opaque or (rounds and not run.weights_only)
         self.blind = fidelity.BLIND_WHEN_ROUNDING if noisy else fidelity.BLIND
+        flips = routing.routes_may_flip(shape, settings, run.weights_only)
+        self._measures_spread = flips or bool(shape.experts and self.opaque)
+        self.blind_with_direction = self.blind
+        """The fidelity gate's limit, on condition that the case's direction check looks for the small defects."""
+        # That check judges the case's own engine, so it cannot speak for a variant.
+        if flips and settings == context.case.settings:
+            self.blind_with_direction = fidelity.BLIND_WHEN_ROUNDING
+
+    @functools.cached_property
+    def spread(self) -> float:
+        """How far a healthy sequence's log ratio strays. For a mixture of experts, the controls measure it."""
+        least = QUALITY_SPREAD if self.opaque else fidelity.SEQUENCE_SPREAD
+        if not self._measures_spread:
+            return least
+        distances = []
+        for exact, *controls in self._context.compute(reference_worker.ask, self.spread_questions()):
+            distances.append(np.max([distance(control.logprobs, exact.logprobs) for control in controls], axis=0))
+        return routing.measured_spread(distances, least)
+
+    def spread_questions(self) -> list[Question]:
+        """What `spread` asks. The texts are fixed, so the reference's worker answers once for a model and precision."""
+        if not self._measures_spread:
+            return []
+        facts = self._context.facts
+        text = [token for passage in facts.passages for token in passage]
+        length = min(_SPREAD_TOKENS, facts.max_positions)
+        questions = []
+        for number in range(_SPREAD_SEQUENCES):
+            start = number * (len(text) - length) // _SPREAD_SEQUENCES
+            tokens = (*facts.start, *text[start : start + length])[:length]
+            no_ids = np.zeros((len(tokens), 0), np.int64)
+            questions.append(Question(Query(tokens, no_ids, likeliest=TOP_LOGPROBS), (self.exact, *self.controls)))
+        return questions
 
     def qualified(self, finding: Finding) -> Finding:
         """The finding, with a note if the control could only guess at the engine's quantization."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 
 from enginegate.errors import GateError
-from enginegate.harness.claims import QUALITY_BUDGET, Claim, claims_of
+from enginegate.harness.claims import DIRECTION, LEFT_TO_DIRECTION, QUALITY_BUDGET, Claim, claims_of
 from enginegate.launch.process.ending import end_all
 from enginegate.plan.case import Case
 from enginegate.plan.planner import Plan
@@ -44,9 +44,7 @@ def untested(plan: Plan, results: Sequence[Result], checked: set[str] | None, ke
 
 def unjudged(plan: Plan, results: Sequence[Result]) -> tuple[list[Result], list[str]]:
     """An error for each thing that a case declares and no check judged, and a note for each that has an excuse."""
-    by_case: dict[str | None, list[Result]] = {}
-    for result in results:
-        by_case.setdefault(result.facts.get("case"), []).append(result)
+    by_case = _by_case(results)
     errors = []
     notes = []
     for case in plan.cases:
@@ -67,6 +65,32 @@ def unjudged(plan: Plan, results: Sequence[Result]) -> tuple[list[Result], list[
             )
             errors.append(problem(case.suite, case.id, message))
     return errors, notes
+
+
+def lacking_direction(plan: Plan, results: Sequence[Result]) -> Iterator[Result]:
+    """An error for each case whose passes left small defects to a direction check that did not judge it."""
+    by_case = _by_case(results)
+    for case in plan.cases:
+        own = by_case.get(case.id, [])
+        if verdict(own) != "passed":
+            continue  # it is no pass as it is
+        # A waived failure was judged. Any other skip reached no verdict, whatever it had noted by then.
+        decided = [result for result in own if result.outcome == "passed" or result.facts.get("waiver")]
+        judged = {name for result in decided for name in result.facts.get("judged", ())}
+        if LEFT_TO_DIRECTION in judged and DIRECTION not in judged:
+            message = (
+                "rounding changes this model's routes so much that its checks left small defects to the direction "
+                'check, which did not judge it. Add `test_direction = checks.standard("direction")` to the suite, '
+                "and let any -k match it. If that check is skipped, see why, or try a wider precision."
+            )
+            yield problem(case.suite, case.id, message)
+
+
+def _by_case(results: Sequence[Result]) -> dict[str | None, list[Result]]:
+    by_case: dict[str | None, list[Result]] = {}
+    for result in results:
+        by_case.setdefault(result.facts.get("case"), []).append(result)
+    return by_case
 
 
 def _is_for_other_cases(claim: Claim, case: Case, plan: Plan) -> bool:

@@ -208,6 +208,7 @@ class PlanRun:
                 errors, excused = reconcile.unjudged(plan, results)
                 results += errors
                 left_out += excused
+            results += list(reconcile.lacking_direction(plan, results))
             idle = self._narrowed and all(one.outcome == "skipped" and one.suite in plan.partial for one in results)
         results += reconcile.set_aside(plan)
         if self._recorder:
