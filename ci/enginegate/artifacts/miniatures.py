@@ -101,9 +101,35 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
 }
 
+_DEEP = _DECODER | _ROUTED | {"num_hidden_layers": 48, "hidden_size": 128, "intermediate_size": 256}
+_DEEP_QWEN3 = {"head_dim": 64, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+_DEEP_DEEPSEEK = {
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+}
+
+DEEP_CONFIGS: dict[str, dict[str, Any]] = {
+    "deep_qwen3_moe": {"model_type": "qwen3_moe"} | _DEEP | _DEEP_QWEN3,
+    "deep_deepseek_v3": {"model_type": "deepseek_v3"} | _DEEP | _LATENT_ATTENTION | _DEEP_DEEPSEEK,
+}
+"""Narrow models with as many layers and routing choices as real ones, in which rounding flips many routes.
+
+They are slow, and their experts are too narrow for INT4's groups, so they are not among the families of `CONFIGS`.
+"""
+
 
 def miniature_config(family: str) -> dict[str, Any]:
     """The content of a miniature's config.json."""
+    if family in DEEP_CONFIGS:
+        return dict(DEEP_CONFIGS[family])
     if family not in CONFIGS:
-        raise InputError(unknown("miniature", family, CONFIGS))
+        raise InputError(unknown("miniature", family, [*CONFIGS, *DEEP_CONFIGS]))
     return {"model_type": family, **CONFIGS[family]}

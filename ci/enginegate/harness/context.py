@@ -72,6 +72,7 @@ class CheckRecord:
     """What the engine was serving when this check lost it."""
     speed: list[dict[str, Any]] = field(default_factory=list)
     """Each measurement of the speed gate, as the report keeps it."""
+    suspects: list[dict[str, Any]] | None = None
 
     @property
     def findings(self) -> list[Finding]:

@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from enginegate.artifacts.miniatures import CONFIGS
+from enginegate.artifacts.miniatures import CONFIGS, DEEP_CONFIGS
 from enginegate.plan.schema import Model
 from enginegate.plan.settings import Settings
-from enginegate.tools.drill.trial import Trial
+from enginegate.tools.drill.trial import Place, Trial
 
 SMOLLM2 = "smollm2-135m"
+DEEP_QWEN3 = "mini-deep_qwen3_moe"
+DEEP_DEEPSEEK = "mini-deep_deepseek_v3"
 MODELS = {
     SMOLLM2: Model(
         source="HuggingFaceTB/SmolLM2-135M-Instruct", lora_targets=("q_proj", "k_proj", "v_proj", "down_proj")
     ),
     "pythia-14m": Model(source="EleutherAI/pythia-14m"),
     "pythia-70m": Model(source="EleutherAI/pythia-70m"),
-    **{f"mini-{family}": Model(miniature=family) for family in CONFIGS},
+    **{f"mini-{family}": Model(miniature=family) for family in (*CONFIGS, *DEEP_CONFIGS)},
     "mini-phi3": Model(miniature="phi3", lora_targets=("qkv_proj",)),
 }
 _STAND_INS = {SMOLLM2: "mini-llama", "pythia-70m": "mini-phi"}
@@ -35,6 +37,7 @@ _LORA = _BF16 | {"lora": 3}
 _CHUNKED = _BF16 | {"prefill_chunk": 64}
 _BLOCK_FP8 = _BF16 | {"quant": "fp8"}
 _WIDE_BEAMS = _FP16 | {"beams": 9}
+_DEEP_LAYER = 26
 
 
 def _defect(name: str, text: str, settings: dict[str, Any], model: str = SMOLLM2, **how: Any) -> Trial:
@@ -45,6 +48,13 @@ def _defect(name: str, text: str, settings: dict[str, Any], model: str = SMOLLM2
     else:
         how["edit"] = name
     return Trial(name=name, defect=text, model_name=model, model=MODELS[model], settings=Settings(**settings), **how)
+
+
+def _in_deep_experts(name: str, text: str, model: str, gain: float) -> Trial:
+    """One layer of a deep miniature, whose routed experts' output is multiplied by `gain`."""
+    place = Place(_DEEP_LAYER, "mlp")
+    trial = _defect("layers.routed_gain", text, _BF16, model, arguments=(place.layer, gain), place=place)
+    return replace(trial, name=name)
 
 
 DEFECTS = (
@@ -93,6 +103,9 @@ DEFECTS = (
     ),
     _defect("model.routed_scale_omitted", "A routed scale of 2.8 is left out", _BF16, "mini-mixtral"),
     _defect("model.raw_router_logits", "Experts are mixed by raw router logits", _BF16, "mini-mixtral"),
+    _in_deep_experts("experts_too_strong", "One of 48 layers' routed experts are 25% too strong", DEEP_QWEN3, 1.25),
+    _in_deep_experts("experts_too_strong", "One of 48 layers' routed experts are 25% too strong", DEEP_DEEPSEEK, 1.25),
+    _in_deep_experts("experts_zeroed", "One of 48 layers' experts are zeroed", DEEP_QWEN3, 0.0),
     _defect(
         "cache.stale_recurrent_state", "A request starts from the last one's Mamba state", _BF16, "mini-nemotron_h"
     ),

@@ -26,6 +26,15 @@ else:
     gguf_files = RemoteModule("enginegate.tools.drill.gguf_files")
 
 TrialOutcome = Literal["alarm", "quiet", "inconclusive", "broke", "not applicable"]
+Block = Literal["attention", "mlp"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """One block of one layer, counted from 0."""
+
+    layer: int
+    block: Block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +53,10 @@ class Trial:
     edited: Literal["model", "export", "adapter"] = "model"
     alteration: str | None = None
     """`module:function` that alters the loaded engine."""
+    arguments: tuple[object, ...] = ()
+    """What the alteration is given after the patches."""
+    place: Place | None = None
+    """Where the defect is, if it is in one block."""
     gguf: str | None = None
     """The type of GGUF file from which llama-server serves the model, in place of the session's backend."""
     vllm: bool = False
@@ -97,7 +110,7 @@ def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
             session.backend = choose_backend("openai")
         context = CaseContext(session, _case(session, trial))
         if trial.alteration:
-            session.backend = altered(backend, trial.alteration)
+            session.backend = altered(backend, trial.alteration, *trial.arguments)
         result = _check(context, result)
         if compare and not context.broken:
             result = replace(result, rivals=ask_rivals(context))
@@ -110,9 +123,10 @@ def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
     return replace(result, seconds=round(time.monotonic() - started, 1))
 
 
-def altered(backend: BackendSpec, alteration: str) -> BackendSpec:
+def altered(backend: BackendSpec, alteration: str, *arguments: object) -> BackendSpec:
     """The torch backend, with a `module:function` applied to each engine that it loads."""
-    return replace(backend, entry="enginegate.tools.drill.wrapper:AlteredBackend", arguments=(alteration,))
+    entry = "enginegate.tools.drill.wrapper:AlteredBackend"
+    return replace(backend, entry=entry, arguments=(alteration, *arguments))
 
 
 def _check(context: CaseContext, result: TrialResult) -> TrialResult:

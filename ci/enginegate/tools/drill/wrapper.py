@@ -46,15 +46,19 @@ class Patches(contextlib.ExitStack):
 
 
 class AlteredBackend(TorchBackend):
-    """Hands each engine that it loads to an alteration: a function of `Patches`, named as `module:function`."""
+    """Hands each engine that it loads to an alteration: a function of `Patches`, named as `module:function`.
 
-    def __init__(self, alteration: str) -> None:
+    The function gets `arguments` after the patches.
+    """
+
+    def __init__(self, alteration: str, *arguments: object) -> None:
         self._alter = pkgutil.resolve_name(alteration)
+        self._arguments = arguments
 
     def load(self, folder: Path, job: Job) -> TorchEngine:
         engine = super().load(folder, job)
         patches = Patches(engine, folder)
-        self._alter(patches)
+        self._alter(patches, *self._arguments)
 
         @patches.around(engine, "close")
         def _(close: Callable[[], None]) -> None:
