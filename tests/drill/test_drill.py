@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from enginegate.artifacts.miniatures import DEEP_CONFIGS
 from enginegate.plan.settings import Settings
 from enginegate.tools.drill import catalogue, table
 from enginegate.tools.drill.healthy import healthy_runs
@@ -91,8 +92,16 @@ def test_the_healthy_mix_is_seeded_and_varied():
     runs = list(healthy_runs(200, seed=3))
     assert runs[:50] == list(healthy_runs(50, seed=3)) != list(healthy_runs(50, seed=4))
     assert len({run.seed for run in runs}) == 200
-    assert Counter(run.model_name for run in runs)[catalogue.SMOLLM2] == 20
-    assert sum(run.arithmetic != "shared" for run in runs) == 50
+    assert Counter(run.model_name for run in runs)[catalogue.SMOLLM2] == 16
+    assert sum(run.arithmetic != "shared" for run in runs) == 40
+    families = {run.model.miniature for run in runs}
+    assert families >= {"qwen3_next", "nemotron_h", "lfm2", "qwen3_moe", "deepseek_v3", "gpt_oss", *DEEP_CONFIGS}
+
+
+def test_the_healthy_mix_has_a_twin_of_each_defect_in_smollm2_or_a_deep_miniature():
+    models = (catalogue.SMOLLM2, catalogue.DEEP_QWEN3, catalogue.DEEP_DEEPSEEK)
+    planted = {(run.model_name, run.feature, run.settings) for run in catalogue.DEFECTS if run.model_name in models}
+    assert planted <= {(run.model_name, run.feature, run.settings) for run in healthy_runs(200, seed=3)}
 
 
 def test_the_exit_code_and_the_bound():

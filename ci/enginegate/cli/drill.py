@@ -19,7 +19,9 @@ from enginegate.report.terminal import Terminal
 from enginegate.run.options import RunOptions
 from enginegate.run.runner import open_session
 from enginegate.tools.drill import catalogue, table
+from enginegate.tools.drill.gains import gain_runs, ladder_runs
 from enginegate.tools.drill.healthy import healthy_runs, runs_on_servers, served_runs
+from enginegate.tools.drill.layer_faults import layer_runs
 from enginegate.tools.drill.trial import Trial, TrialResult, run_trial
 
 _DEFECT_WORDS = {"alarm": "caught", "quiet": "MISSED"}
@@ -39,10 +41,11 @@ def main(arguments: Namespace) -> ExitCode:
 
 def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[TrialResult]:
     prepare_folder(arguments.out, ("drill.json", "drill.md"))
-    results = []
+    results: list[TrialResult] = []
+    table.save(results, arguments.out)  # so that a shard with no runs can be merged like the others
     backend = choose_backend(arguments.backend)
     options = options_from(RunOptions, arguments)
-    compare = not (arguments.quick or arguments.servers)
+    compare = _compares(arguments)
     with redacting_logs(arguments.out), open_session(options, backend, Machine.detect(), terminal) as session:
         for trial in trials:
             result = run_trial(session, trial, compare)
@@ -56,10 +59,26 @@ def _run(trials: list[Trial], arguments: Namespace, terminal: Terminal) -> list[
     return results
 
 
+def _compares(arguments: Namespace) -> bool:
+    """Whether the rivals are asked too. The ladder is there to compare with them, so it asks even with --quick."""
+    if arguments.no_rivals or arguments.servers:
+        return False
+    return bool(arguments.ladder or not arguments.quick)
+
+
+def _dense_model(arguments: Namespace) -> str:
+    """The model in which defects of one block are planted."""
+    return catalogue.STAND_INS[catalogue.SMOLLM2] if arguments.quick else catalogue.SMOLLM2
+
+
 def _on_servers(arguments: Namespace) -> list[Trial]:
-    if arguments.model or arguments.quick:
+    if arguments.layers is not None or arguments.ladder:
+        raise InputError("--layers and --ladder alter a loaded torch engine, so they do not take --servers.")
+    if arguments.gains is not None:
+        trials = list(gain_runs(_dense_model(arguments), arguments.gains, arguments.seed, vllm=True))
+    elif arguments.model or arguments.quick:
         raise InputError("--servers has its own models, so it takes neither MODEL nor --quick.")
-    if arguments.healthy is None:
+    elif arguments.healthy is None:
         trials = [replace(trial, seed=arguments.seed) for trial in catalogue.behind_vllm()]
     else:
         trials = list(runs_on_servers(arguments.healthy, arguments.seed))
@@ -73,8 +92,16 @@ def _trials(arguments: Namespace) -> list[Trial]:
     given = {name: value for name in ("dtype", "quant") if (value := getattr(arguments, name))}
     if (arguments.model and arguments.healthy is not None) or (given and not arguments.model):
         raise InputError("give either MODEL, with --dtype and --quant if you like, or --healthy N, or neither.")
+    if arguments.model and (arguments.gains is not None or arguments.layers is not None or arguments.ladder):
+        raise InputError("--gains, --layers and --ladder have their own models, so they take no MODEL.")
     if arguments.servers:
         trials = _on_servers(arguments)
+    elif arguments.gains is not None:
+        trials = list(gain_runs(_dense_model(arguments), arguments.gains, arguments.seed))
+    elif arguments.layers is not None:
+        trials = list(layer_runs(_dense_model(arguments), arguments.layers, arguments.seed))
+    elif arguments.ladder:
+        trials = list(ladder_runs(_dense_model(arguments), arguments.seed))
     elif arguments.healthy is not None:
         mix = [*healthy_runs(arguments.healthy, arguments.seed), *served_runs(arguments.healthy, arguments.seed)]
         trials = [trial for trial in mix if trial.model.miniature or not arguments.quick]
@@ -92,6 +119,6 @@ def _trials(arguments: Namespace) -> list[Trial]:
     except re.error as error:
         raise InputError(f"-k {arguments.keyword!r} is not a regular expression: {error}.") from None
     if not trials:
-        raise InputError("no run is selected. Check -k and --healthy.")
+        raise InputError("no run is selected. Check -k, and the N of --healthy, --gains or --layers.")
     index, count = arguments.shard or (1, 1)
     return sorted(trials[index - 1 :: count], key=lambda trial: trial.settings.ranks)

@@ -21,7 +21,7 @@ MODELS = {
     **{f"mini-{family}": Model(miniature=family) for family in (*CONFIGS, *DEEP_CONFIGS)},
     "mini-phi3": Model(miniature="phi3", lora_targets=("qkv_proj",)),
 }
-_STAND_INS = {SMOLLM2: "mini-llama", "pythia-70m": "mini-phi"}
+STAND_INS = {SMOLLM2: "mini-llama", "pythia-70m": "mini-phi"}
 """The miniature that replaces each model which would need a download."""
 _STAND_IN_FEATURES = {
     "kv_scale_stride": "with_uneven_keys",
@@ -162,7 +162,7 @@ DEFECTS = (
 def on_miniatures() -> Iterator[Trial]:
     """Every defect, in a model that needs no download."""
     for trial in DEFECTS:
-        stand_in = _STAND_INS.get(trial.model_name, trial.model_name)
+        stand_in = STAND_INS.get(trial.model_name, trial.model_name)
         feature = _STAND_IN_FEATURES.get(trial.name, trial.feature)
         yield replace(trial, model_name=stand_in, model=MODELS[stand_in], feature=feature)
 

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from enginegate.modeling import export
 
 Tensors = dict[str, torch.Tensor]
 Config = dict[str, Any]
-EDITS: dict[str, Callable[[Config, Tensors], None]] = {}
+EDITS: dict[str, Callable[..., None]] = {}
 """Each edit by its name. It changes the configuration and the tensors in place."""
 _SHARDS = 3
 _FP8_BLOCK = 128
@@ -27,6 +27,15 @@ _ATTENTION_OUT = r"(o_proj|out_proj|attn\.c_proj|(attention|self_attn)\.dense)\.
 
 def apply(source: Path, names: tuple[str, ...], out: Path) -> None:
     """Copy `source` into `out` with the named edits made."""
+    _copy_edited(source, dict.fromkeys(names, ()), out)
+
+
+def apply_one(source: Path, name: str, arguments: tuple[object, ...], out: Path) -> None:
+    """Copy `source` into `out` with one edit made, which takes these arguments after the tensors."""
+    _copy_edited(source, {name: arguments}, out)
+
+
+def _copy_edited(source: Path, edits: Mapping[str, tuple[object, ...]], out: Path) -> None:
     files = sorted(source.glob("*.safetensors"))
     if not files:
         raise InputError(f"{source}: the drill edits safetensors files, and there are none. Save the model again.")
@@ -37,11 +46,11 @@ def apply(source: Path, names: tuple[str, ...], out: Path) -> None:
             target = out / file.relative_to(source)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
-    for name in names:
-        EDITS[name](config, tensors)
+    for name, arguments in edits.items():
+        EDITS[name](config, tensors, *arguments)
     if config:
         (out / "config.json").write_text(json.dumps(config, indent=1))
-    if "resharded" in names:
+    if "resharded" in edits:
         _save_in_shards(tensors, out)
     elif config:
         _save(tensors, out / "model.safetensors")
@@ -63,7 +72,7 @@ def _save(tensors: Tensors, file: Path) -> None:
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
 
 
-def _edit(function: Callable[[Config, Tensors], None]) -> None:
+def _edit(function: Callable[..., None]) -> None:
     """Register an edit under its function's name."""
     EDITS[function.__name__] = function
 
@@ -268,6 +277,14 @@ def mlp_half_lost(config: Config, tensors: Tensors) -> None:
     for name in _matching(tensors, _MLP_OUT, middle_layer=True):
         channels = _inputs(config, tensors[name])
         channels[: len(channels) // 2] = 0
+
+
+@_edit
+def block_gain(config: Config, tensors: Tensors, layer: int, block: str, gain: float) -> None:
+    """One layer's attention or MLP, in a model with no biases, has its output multiplied by `gain`."""
+    for name in _matching(tensors, _ATTENTION_OUT if block == "attention" else _MLP_OUT):
+        if layer_of(name) == layer:
+            tensors[name] *= gain
 
 
 @_edit

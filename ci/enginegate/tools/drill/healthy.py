@@ -10,26 +10,33 @@ from typing import Any
 from enginegate.artifacts.sources import shape_of
 from enginegate.backends.torch.spec import TORCH
 from enginegate.plan.settings import Settings
-from enginegate.tools.drill.catalogue import DEFECTS, MODELS, SMOLLM2, behind_vllm
+from enginegate.tools.drill.catalogue import DEEP_DEEPSEEK, DEEP_QWEN3, DEFECTS, MODELS, SMOLLM2, behind_vllm
 from enginegate.tools.drill.trial import Trial
 
 _DENSE = ("mini-llama", "mini-phi", "mini-phi3", "mini-gpt2", "mini-gptj", "mini-glm")
-_ROUTED = ("mini-mixtral", "mini-phimoe")
+_MODELS_OF_KIND = {
+    "routed": ("mini-mixtral", "mini-phimoe"),
+    "newer_routed": ("mini-qwen3_moe", "mini-deepseek_v3", "mini-gpt_oss"),
+    "hybrid": ("mini-qwen3_next", "mini-nemotron_h", "mini-lfm2"),
+}
 _HALF = ("float16", "bfloat16")
 _KINDS = {
     "smollm2": 2,
     "onnx": 3,
     "compiled": 2,
     "routed": 3,
+    "newer_routed": 2,
+    "hybrid": 2,
+    "deep": 1,
     "split": 2,
     "quantized": 3,
     "adapters": 1,
     "changed": 1,
     "plain": 3,
 }
-"""Of every 20 runs, so many are of each kind."""
+"""Of every 25 runs, so many are of each kind."""
 _KIND_STRIDE = 7
-"""Steps through those 20. It shares no factor with 20, so it meets each once, and a short drill gets several kinds."""
+"""Steps through those 25. It shares no factor with 25, so it meets each once, and a short drill gets several kinds."""
 _LAYOUTS = {"mini-llama": ({"tp": 2}, {"pp": 2}), "mini-mixtral": ({"pp": 2}, {"tp": 2}, {"tp": 2, "ep": 2})}
 """The ways in which a split run may lay out these models."""
 _OTHER_LAYOUTS = ({"tp": 2},)
@@ -66,12 +73,16 @@ def healthy_runs(count: int, seed: int) -> Iterator[Trial]:
     # SmolLM2 runs as it does under each planted defect, so a catch there is not the setting's doing.
     planted = dict.fromkeys((trial.feature, trial.settings) for trial in DEFECTS if trial.model_name == SMOLLM2)
     twins = itertools.cycle(planted)
+    deep = itertools.cycle((DEEP_QWEN3, DEEP_DEEPSEEK))
     for number in range(count):
         kind = kinds[number * _KIND_STRIDE % len(kinds)]
         draw = random.Random(f"{seed} {number}")
         if kind == "smollm2":
             feature, settings = next(twins)
             trial = Trial(name="", model_name=SMOLLM2, model=MODELS[SMOLLM2], settings=settings, feature=feature)
+        elif kind == "deep":
+            name = next(deep)
+            trial = Trial(name="", model_name=name, model=MODELS[name], settings=Settings(dtype="bfloat16"))
         else:
             trial = _draw_supported(kind, draw)
         yield replace(trial, name=f"healthy{number}-{kind}", seed=draw.randrange(2**31))
@@ -133,7 +144,7 @@ def _draw_supported(kind: str, draw: random.Random) -> Trial:
 
 def _draw(kind: str, draw: random.Random) -> Trial:
     """A random model and settings, changed to suit the kind. A seed's runs depend on the order of these draws."""
-    name = draw.choice(_ROUTED if kind == "routed" else (*_DENSE, "pythia-14m"))
+    name = draw.choice(_MODELS_OF_KIND.get(kind, (*_DENSE, "pythia-14m")))
     settings: dict[str, Any] = {
         "dtype": draw.choice(("float32", *_HALF, *_HALF)),
         "attention": draw.choice(("fused", "fused", "eager")),

@@ -23,13 +23,13 @@ def vllm_command(model: str, *flags: str) -> tuple[str, ...]:
     return ("env", *_VLLM_ENVIRONMENT, "vllm", "serve", model, *where, "--enforce-eager", *flags)
 
 
-def vllm_server(settings: Settings) -> Server:
-    """vLLM, serving a case's model with these settings."""
+def vllm_server(settings: Settings, model: str = "{model}") -> Server:
+    """vLLM with these settings, serving a case's model or another folder under its name."""
     flags = ["--dtype", "{dtype}", "--served-model-name", "{name}", "--max-num-seqs", "{max_batch_size}"]
     if settings.prefill_chunk:
         flags += ["--enable-chunked-prefill", "--max-num-batched-tokens", "{prefill_chunk}"]
     flags.append("--enable-prefix-caching" if settings.block_reuse else "--no-enable-prefix-caching")
-    return Server(command=vllm_command("{model}", *flags))
+    return Server(command=vllm_command(model, *flags))
 
 
 def llama_server(file: Path, name: str, settings: Settings) -> Server:

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from enginegate.artifacts.model_files import read_json
 from enginegate.errors import ExitCode, InputError
+from enginegate.tools.drill import block_table, cells, ladder_table
+from enginegate.tools.drill.cells import heading, row
 from enginegate.tools.drill.rivals import RIVALS
-from enginegate.tools.drill.trial import TrialResult
+from enginegate.tools.drill.trial import Series, TrialResult
 
 SCHEMA = 1
 LEAST_CAUGHT = 0.95
@@ -41,23 +43,37 @@ def load(path: Path) -> list[TrialResult]:
 
 
 def exit_code(results: Sequence[TrialResult]) -> ExitCode:
-    """Failed on a false alarm or too few catches. Otherwise there is no verdict if a run broke or none ran."""
-    planted, healthy = _split(results)
-    judged = [run for run in planted if run.outcome != "broke"]
-    if _alarms(healthy) or _alarms(planted) < LEAST_CAUGHT * len(judged):
+    """Failed on a false alarm or a missed target. Otherwise there is no verdict if a run broke or none ran."""
+    ran = _applicable(results)
+    judged = [run for run in ran if run.outcome != "broke"]
+    if cells.alarms([run for run in judged if not run.defect]) or not _meets_targets(judged):
         return ExitCode.FAILED
-    nothing_ran = not planted and not healthy
-    if nothing_ran or any(result.outcome == "broke" for result in results):
+    if not ran or len(judged) < len(ran):
         return ExitCode.NO_VERDICT
     return ExitCode.PASSED
 
 
+def _meets_targets(judged: Sequence[TrialResult]) -> bool:
+    """The ladder and `--layers` draw some defects too small to catch, so they have no target for catches."""
+    for planted in (_planted(judged, ""), _planted(judged, "gains")):
+        if cells.alarms(planted) < LEAST_CAUGHT * len(planted):
+            return False
+    layers = _planted(judged, "layers")
+    return not layers or block_table.names_well(layers)
+
+
 def markdown(results: Sequence[TrialResult]) -> str:
-    planted, healthy = _split(results)
+    ran = _applicable(results)
     lines = []
-    if planted:
+    if planted := _planted(ran, ""):
         lines += _defect_lines(planted)
-    if healthy:
+    if gains := _planted(ran, "gains"):
+        lines += block_table.lines("Gain of one block", gains)
+    if layers := _planted(ran, "layers"):
+        lines += block_table.lines("Defect of one layer", layers)
+    if ladder := [run for run in ran if run.series == "ladder"]:
+        lines += ladder_table.lines(ladder)
+    if healthy := [run for run in ran if not run.defect and not run.series]:
         lines += _healthy_lines(healthy)
     return "\n".join(lines).strip() + "\n"
 
@@ -77,12 +93,10 @@ def upper_bound(alarms: int, runs: int) -> float:
 
 
 def _defect_lines(planted: Sequence[TrialResult]) -> list[str]:
-    lines = _heading("Defect", "Model", "Settings", "Caught by", *RIVALS)
+    lines = heading("Defect", "Model", "Settings", *cells.VERDICT_TITLES)
     for run in planted:
-        caught_by = f"{run.gate} ({run.check})" if run.outcome == "alarm" else f"**missed** ({run.outcome})"
-        rivals = [_rival_cell(run, name) for name in RIVALS]
-        lines.append(_row(str(run.defect), run.model, run.settings, caught_by, *rivals))
-    lines.append(_row("**Caught**", "", "", f"**{_alarms(planted)} of {len(planted)}**", *_rival_totals(planted)))
+        lines.append(row(str(run.defect), run.model, run.settings, *cells.verdict_cells(run)))
+    lines.append(row("**Caught**", "", "", *cells.verdict_totals(planted)))
     lines.append("")
     return lines
 
@@ -90,14 +104,20 @@ def _defect_lines(planted: Sequence[TrialResult]) -> list[str]:
 def _healthy_lines(healthy: Sequence[TrialResult]) -> list[str]:
     decided = [run for run in healthy if run.outcome in ("alarm", "quiet")]
     outcomes = Counter(run.outcome for run in healthy)
-    lines = _heading("Healthy runs", "Count", "False alarms", *RIVALS)
-    lines.append(_row("all with a verdict", str(len(decided)), str(_alarms(decided)), *_rival_totals(decided)))
+    alarms = cells.alarms(decided)
+    lines = heading("Healthy runs", "Count", "False alarms", *RIVALS)
+    lines.append(row("all with a verdict", str(len(decided)), str(alarms), *cells.rival_totals(decided)))
     lines.append("")
-    lines.append(
-        f"The false-alarm rate is below {upper_bound(_alarms(decided), len(decided)):.1%} (95% confidence). "
-        f"{outcomes['inconclusive']} more runs were inconclusive and {outcomes['broke']} broke. "
-        f"No slice reached more than {max(run.closest for run in healthy):.0%} of its limit.\n"
-    )
+    sentences = [
+        f"The false-alarm rate is below {upper_bound(alarms, len(decided)):.1%} (95% confidence).",
+        f"{outcomes['inconclusive']} more runs were inconclusive and {outcomes['broke']} broke.",
+        f"No slice reached more than {max(run.closest for run in healthy):.0%} of its limit.",
+    ]
+    if shares := [run.closest_direction for run in healthy if run.closest_direction is not None]:
+        sentences.append(
+            f"The direction gate judged {len(shares)} runs, and reached at most {max(shares):.0%} of a limit."
+        )
+    lines += [" ".join(sentences), ""]
     mixes = {
         "Models": Counter(run.model.split()[0] for run in decided),
         "Precisions": Counter(run.settings.split("-")[0] for run in decided),
@@ -118,35 +138,9 @@ def _features(run: TrialResult) -> Iterator[str]:
         yield part.rstrip(string.digits) if part.startswith(_COUNTED_WITHOUT_NUMBER) else part
 
 
-def _split(results: Sequence[TrialResult]) -> tuple[list[TrialResult], list[TrialResult]]:
-    """Of the runs that were applicable, those with a planted defect and the healthy ones."""
-    ran = [result for result in results if result.outcome != "not applicable"]
-    planted = [result for result in ran if result.defect]
-    healthy = [result for result in ran if not result.defect]
-    return planted, healthy
+def _applicable(results: Sequence[TrialResult]) -> list[TrialResult]:
+    return [result for result in results if result.outcome != "not applicable"]
 
 
-def _alarms(results: Sequence[TrialResult]) -> int:
-    return sum(result.outcome == "alarm" for result in results)
-
-
-def _rival_cell(run: TrialResult, rival: str) -> str:
-    if not run.rivals:
-        return ""
-    return "caught" if run.rivals[rival] else "missed"
-
-
-def _rival_totals(results: Sequence[TrialResult]) -> list[str]:
-    """For each other kind of check, how often it raised an alarm."""
-    asked = [result.rivals for result in results if result.rivals]
-    if not asked:
-        return [""] * len(RIVALS)
-    return [f"{sum(alarms[name] for alarms in asked)} of {len(asked)}" for name in RIVALS]
-
-
-def _heading(*titles: str) -> list[str]:
-    return [_row(*titles), _row(*("---" for _ in titles))]
-
-
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+def _planted(results: Sequence[TrialResult], series: Series) -> list[TrialResult]:
+    return [result for result in results if result.defect and result.series == series]

@@ -1,18 +1,22 @@
 """One run of the drill: an engine, possibly altered, put through the checks of `enginegate check`."""
 
+import contextlib
+import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from enginegate.artifacts.sources import shape_of
 from enginegate.backends import BackendSpec, choose_backend
-from enginegate.errors import GateError, NotApplicable
-from enginegate.gates.verdict import Finding
+from enginegate.errors import GateError, NotApplicable, SetupError
+from enginegate.gates.verdict import Verdict
 from enginegate.harness.checks import run_checks
 from enginegate.harness.context import CaseContext
 from enginegate.harness.session import Session
 from enginegate.launch.remote import RemoteModule
+from enginegate.launch.worker import WorkerLost
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Model, Tier
 from enginegate.plan.settings import Settings
@@ -26,7 +30,12 @@ else:
     gguf_files = RemoteModule("enginegate.tools.drill.gguf_files")
 
 TrialOutcome = Literal["alarm", "quiet", "inconclusive", "broke", "not applicable"]
-Block = Literal["attention", "mlp"]
+Series = Literal["", "gains", "layers", "ladder"]
+"""The flag that asked for a run, if that flag has a table of its own."""
+BLOCK_WORDS = {"attention": "attention", "mlp": "MLP"}
+"""The blocks of a layer, by their names in a check's suspects, and as the tables print them."""
+DIRECTION = "direction"
+"""The check whose own catches the drill counts."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Place:
     """One block of one layer, counted from 0."""
 
     layer: int
-    block: Block
+    block: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +59,17 @@ class Trial:
     feature: str | None = None
     """An edit that the reference gets too."""
     edit: str | None = None
-    edited: Literal["model", "export", "adapter"] = "model"
+    edited: Literal["model", "export", "adapter", "served"] = "model"
+    """With "served", only vLLM is given the edited files, and the case knows nothing but the original."""
     alteration: str | None = None
     """`module:function` that alters the loaded engine."""
     arguments: tuple[object, ...] = ()
-    """What the alteration is given after the patches."""
+    """What the alteration, or the edit of served files, is given besides the engine or the files."""
     place: Place | None = None
     """Where the defect is, if it is in one block."""
+    series: Series = ""
+    change: float = 0.0
+    """On the ladder, the share of the block's output that is lost."""
     gguf: str | None = None
     """The type of GGUF file from which llama-server serves the model, in place of the session's backend."""
     vllm: bool = False
@@ -87,9 +100,34 @@ class TrialResult:
     detail: str = ""
     closest: float = 0.0
     """The largest share of its limit that any fidelity slice reached."""
+    closest_direction: float | None = None
+    """The same for the direction gate, if it ran."""
+    only_direction: bool = False
+    """The direction check failed, and no other did."""
+    suspects: list[dict[str, Any]] = field(default_factory=list)
+    """Those of the first check that failed, best first."""
+    layer: int | None = None
+    block: str = ""
+    """With `layer`, where the defect was planted, if it is in one block."""
+    series: Series = ""
+    change: float = 0.0
     rivals: dict[str, bool] = field(default_factory=dict)
     """Whether each other kind of check raised an alarm."""
     seconds: float = 0.0
+
+    @property
+    def alarm_without_direction(self) -> bool:
+        return self.outcome == "alarm" and not self.only_direction
+
+    @property
+    def naming(self) -> Literal["right", "wrong", "none"] | None:
+        """Whether the first suspect is the defect's block. None unless a defect of one block was caught."""
+        if self.outcome != "alarm" or self.layer is None:
+            return None
+        if not self.suspects:
+            return "none"
+        first = self.suspects[0]
+        return "right" if (first["layer"], first["block"]) == (self.layer, self.block) else "wrong"
 
 
 def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
@@ -104,16 +142,21 @@ def run_trial(session: Session, trial: Trial, compare: bool) -> TrialResult:
         settings=trial.settings.label(),
         arithmetic=trial.arithmetic,
         outcome="quiet",
+        layer=trial.place.layer if trial.place else None,
+        block=trial.place.block if trial.place else "",
+        series=trial.series,
+        change=trial.change,
     )
     try:
         if trial.gguf or trial.vllm:
             session.backend = choose_backend("openai")
-        context = CaseContext(session, _case(session, trial))
-        if trial.alteration:
-            session.backend = altered(backend, trial.alteration, *trial.arguments)
-        result = _check(context, result)
-        if compare and not context.broken:
-            result = replace(result, rivals=ask_rivals(context))
+        with _serving(session, trial, _case(session, trial)) as case:
+            context = CaseContext(session, case)
+            if trial.alteration:
+                session.backend = altered(backend, trial.alteration, *trial.arguments)
+            result = _check(context, result)
+            if compare and not context.broken:
+                result = replace(result, rivals=ask_rivals(context))
     except NotApplicable as error:
         result = replace(result, outcome="not applicable", detail=str(error))
     except GateError as error:
@@ -130,25 +173,65 @@ def altered(backend: BackendSpec, alteration: str, *arguments: object) -> Backen
 
 
 def _check(context: CaseContext, result: TrialResult) -> TrialResult:
-    """Stop at the first alarm. An engine that crashes is no catch: these defects are silent in the wild."""
+    """Stop at the first alarm, but go on after the direction check's, to learn whether another check has one too."""
     for check, verdict in run_checks(context):
-        shares = [
-            f.figures["worst_ratio"] / f.figures["worst_limit"] for f in verdict.findings if "worst_ratio" in f.figures
-        ]
-        device = context.ranks[0].device if context.ranks else context.placement.device.upper()
-        result = replace(result, closest=round(max([result.closest, *shares]), 3), device=device)
-        if verdict.outcome != "passed":
-            finding: Finding = next(f for f in verdict.findings if f.outcome == verdict.outcome)
-            outcome: TrialOutcome = "alarm" if verdict.outcome == "failed" else "inconclusive"
-            if context.broken:
-                outcome = "broke"
-            detail = finding.summary
-            if context.check.in_flight:  # the drill writes no report that `repro` could replay
-                detail = detail.replace(context.check.in_flight.advice(context.case.id), "").rstrip()
-            result = replace(result, outcome=outcome, check=check, gate=finding.gate, detail=detail)
-            if outcome != "inconclusive":
+        result = _with_figures(context, result, verdict)
+        if result.only_direction:
+            if verdict.outcome == "failed":
+                return replace(result, only_direction=bool(context.broken))
+        elif verdict.outcome != "passed":
+            result = _with_finding(context, result, check, verdict)
+            if result.outcome != "inconclusive" and not result.only_direction:
                 break
     return result
+
+
+def _with_figures(context: CaseContext, result: TrialResult, verdict: Verdict) -> TrialResult:
+    """Note the device, and how near to their limits this check's gates came."""
+    device = context.ranks[0].device if context.ranks else context.placement.device.upper()
+    result = replace(result, device=device)
+    for finding in verdict.findings:
+        figures = finding.figures
+        if "worst_ratio" in figures:
+            share = round(figures["worst_ratio"] / figures["worst_limit"], 3)
+            result = replace(result, closest=max(result.closest, share))
+        if "worst_share" in figures:
+            share = round(figures["worst_share"], 3)
+            result = replace(result, closest_direction=max(result.closest_direction or 0.0, share))
+    return result
+
+
+def _with_finding(context: CaseContext, result: TrialResult, check: str, verdict: Verdict) -> TrialResult:
+    """Note why a check did not pass. An engine that crashes is no catch: these defects are silent in the wild."""
+    finding = next(finding for finding in verdict.findings if finding.outcome == verdict.outcome)
+    detail = finding.summary
+    if context.check.in_flight:  # the drill writes no report that `repro` could replay
+        detail = detail.replace(context.check.in_flight.advice(context.case.id), "").rstrip()
+    result = replace(result, check=check, gate=finding.gate, detail=detail)
+    if context.broken:
+        return replace(result, outcome="broke")
+    if verdict.outcome != "failed":
+        return replace(result, outcome="inconclusive")
+    return replace(result, outcome="alarm", only_direction=check == DIRECTION, suspects=context.check.suspects or [])
+
+
+@contextlib.contextmanager
+def _serving(session: Session, trial: Trial, case: Case) -> Iterator[Case]:
+    """If the trial's edit is for the server alone, the case with a server that starts from an edited copy.
+
+    The copy is as large as the model and no other run wants it, so it stays out of the store and is deleted.
+    """
+    if trial.edited != "served":
+        yield case
+        return
+    context = CaseContext(session, case)
+    with tempfile.TemporaryDirectory(prefix="enginegate-drill-") as folder:
+        request = (context.artifacts.source, str(trial.edit), trial.arguments, Path(folder))
+        try:
+            session.call(case, "build", context.workers.build(), checkpoints.apply_one, *request)
+        except WorkerLost as error:
+            raise SetupError(f"the model could not be edited: {error}") from None
+        yield replace(case, server=vllm_server(case.settings, folder))
 
 
 def _case(session: Session, trial: Trial) -> Case:
@@ -177,7 +260,7 @@ def _case(session: Session, trial: Trial) -> Case:
         return replace(case, server=llama_server(file, trial.gguf, case.settings))
     if trial.vllm:
         case = replace(case, server=vllm_server(case.settings))
-    if not trial.edit:
+    if not trial.edit or trial.edited == "served":
         return case
     if trial.edited == "export":
         return replace(
