@@ -84,6 +84,15 @@ class Artifacts:
             return self.source
         return self._folder(self._case.reference, weights=not self._session.recording)
 
+    def checkpoints_at_hand(self) -> tuple[Path, Path] | None:
+        """The checkpoint under test and the reference, if both have been found already. A compiled engine is none."""
+        if "source" not in vars(self) or (self._case.reference and "reference" not in vars(self)):
+            return None
+        engine = Path(self._case.engine or self.source)
+        if engine.resolve() == self.source.resolve() or any(engine.glob("model*.safetensors")):
+            return engine, self.reference
+        return None
+
     def job(self, settings: Settings, extras: frozenset[Ability] = frozenset(), weights_only: bool = False) -> Job:
         """What the backend is told, to build or load an engine with these settings."""
         job = job_of(self._case, self._placement.device, self.source, self._served(settings))

@@ -97,6 +97,13 @@ class RecordedArtifacts(Artifacts):
                 if question.layer_weights is not None:
                     self._layer_weights[question.run.settings] = question.layer_weights
 
+    def checkpoints_at_hand(self) -> tuple[Path, Path] | None:
+        """The model under test is here only if it was quantized. The case's own paths are another machine's."""
+        if self._case.engine or self._case.shape.quantized:
+            export = self._exports.get(self._case.settings)
+            return (export, self.reference) if export else None
+        return self.source, self.reference
+
     def export(self, settings: Settings) -> Path | None:
         return self._exports[settings]
 

@@ -27,6 +27,7 @@ from enginegate.contract import (
 )
 from enginegate.modeling import loading
 from enginegate.modeling.conversion.folders import compare_folders
+from enginegate.modeling.conversion.weights import compare_checkpoints
 from enginegate.modeling.reference import audit
 from enginegate.modeling.reference import facts as model_facts
 from enginegate.modeling.reference.facts import tokenizer_of
@@ -77,6 +78,11 @@ def decode(folder: Path, sequences: Sequence[Tokens]) -> list[str]:
 def compare_text(copy: Path, reference: Path) -> TextComparison:
     """Whether a copy reads and ends text as its reference does. It loads no weights."""
     return compare_folders(copy, reference)
+
+
+def compare_weights(copy: Path, reference: Path, seconds: float) -> list[str]:
+    """The config keys and tensors in which a copy differs from its reference, as far as `seconds` allow."""
+    return compare_checkpoints(copy, reference, seconds)
 
 
 def work_out(device: ReferenceDevice, questions: Sequence[Question]) -> float:
