@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pytest
 
 from enginegate.errors import InputError, unknown
-from enginegate.harness.checks import CHECKS, TRIGGER_CHECKS, Check
+from enginegate.harness.checks import CHECKS, DIRECTION_CHECK, TRIGGER_CHECKS, Check
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.plan.case import Case
@@ -39,11 +39,11 @@ def standard(
 def every(*, triggers_where: Callable[[Case], object] = lambda case: True) -> dict[str, Callable[..., None]]:
     """A test for each standard check, under its name, for `globals().update`. Each runs where it applies.
 
-    `triggers_where` narrows those that `triggers` would make.
+    `triggers_where` narrows those that `triggers` would make, and `direction`, which needs their tokens.
     """
     tests = {}
     for check in CHECKS:
-        where = triggers_where if check in TRIGGER_CHECKS else lambda case: True
+        where = triggers_where if check in (*TRIGGER_CHECKS, DIRECTION_CHECK) else lambda case: True
         # Nobody asked for this check by name, so it is no gap if it applies to no case.
         tests[f"test_{check.name}"] = standard(check.name, where=where, optional=True)
     return tests

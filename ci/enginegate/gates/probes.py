@@ -18,6 +18,7 @@ FORCED = 100.0
 _LONGEST_SCORED_PROMPT = 2048
 """Of a longer prompt, only the continuation is scored."""
 _RECALLS = 4
+_MORE_TEXTS = 32
 _RECALLING_LENGTH = 240
 _LONG_DECODE_CROSSES = 256
 """The position that one sequence of `long_decode` reaches halfway."""
@@ -320,6 +321,20 @@ def rare_tokens() -> Probe:
         context.again_greedily(16, *requests)
 
     return Probe("rare tokens", script)
+
+
+def more_text(number: int) -> Probe:
+    """Ordinary short requests, for a direction gate whose verdict is open. Each number has twice the last one's."""
+
+    def script(context: ProbeContext) -> None:
+        # Only positions with scores count, so an engine that scores no prompt generates the more.
+        length, steps = (8, 40) if context.lacks("prompt scores") else (32, 16)
+        requests = [context.request(length, steps, score_prompt=True) for _ in range(_MORE_TEXTS * 2 ** (number - 1))]
+        size = min(context.settings.max_batch_size, context.budget.batch)
+        for start in range(0, len(requests), size):
+            context.send(*requests[start : start + size])
+
+    return Probe(f"more text {number}", script, varies=False)
 
 
 def user_prompts(prompts: Sequence[Prompt]) -> Probe:

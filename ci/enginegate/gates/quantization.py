@@ -1,9 +1,11 @@
 """What a quantization recipe cost, and whether its exported scales are sound."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from enginegate.artifacts.model_files import layer_of
 from enginegate.contract import LayerAudit, RangeAudit
 from enginegate.gates import wording
 from enginegate.gates.fidelity import nearer_to, overall
@@ -28,6 +30,14 @@ FP8 floats, so it loses nothing to a wide range until ordinary values become sub
 UNRELATED_GAIN = 0.2
 UNRELATED_ERROR = 1.2
 """A tensor with less gain and more error than these has nothing in common with its source."""
+_SUSPECTS_SHOWN = 3
+_BLOCK_SIGNS = {
+    "norm": ("norm",),
+    "mixer": ("linear_attn", ".conv."),
+    "attention": ("attn", "attention"),
+    "mlp": ("mlp", "moe", "experts", "feed_forward"),
+}
+"""What a tensor's name holds, in each kind of block."""
 
 
 def judge_quality(traces: Sequence[Trace], budget: float | None) -> Finding:
@@ -81,6 +91,20 @@ def judge_scales(layers: Sequence[LayerAudit], ranges: Sequence[RangeAudit], fro
     problems = [problem for problem in (*map(_wrong_layer, layers), *map(_wrong_range, ranges)) if problem]
     summary = f"{len(layers)} tensors match their source, and {len(ranges)} scales fit their values"
     return Finding.of("scales", problems, summary)
+
+
+def suspects_in(layers: Sequence[LayerAudit], from_source: bool) -> list[dict[str, Any]]:
+    """The wrong tensors as a check's `suspects`, furthest off first. The files show them, so they need no trial."""
+    wrong = [layer for layer in layers if _wrong_layer(layer) and (from_source or not _unrelated(layer))]
+    wrong.sort(key=lambda layer: -layer.error)
+    return [
+        {"layer": layer_of(layer.name), "block": _block_of(layer.name), "sentence": _wrong_layer(layer)}
+        for layer in wrong[:_SUSPECTS_SHOWN]
+    ]
+
+
+def _block_of(tensor: str) -> str:
+    return next((block for block, signs in _BLOCK_SIGNS.items() if any(sign in tensor for sign in signs)), "weights")
 
 
 def _unrelated(layer: LayerAudit) -> bool:

@@ -197,7 +197,9 @@ def explained(one: Tried, others: Sequence[Tried], before: Floats) -> float:
         if other is not one:
             left = other.error - one.factor * one.moved
             factor = _best_factor(left, other.moved, one.floor, _FACTORS)
-            further = max(further, -math.expm1(_level(left - factor * other.moved, one.floor) - _level(left, one.floor)))
+            further = max(
+                further, -math.expm1(_level(left - factor * other.moved, one.floor) - _level(left, one.floor))
+            )
     return removed / (removed + max(too_large, further)) if removed > 0 else 0.0
 
 
@@ -216,7 +218,20 @@ class Suspect:
 
     def as_fact(self) -> dict[str, Any]:
         knob = self.change.knob
-        return {"layer": knob.layer, "block": knob.block, "sentence": self.sentence, "explains": round(self.explains, 2)}
+        return {
+            "layer": knob.layer,
+            "block": knob.block,
+            "sentence": self.sentence,
+            "explains": round(self.explains, 2),
+        }
+
+
+@dataclass(frozen=True)
+class Searched:
+    """What one search found, and the evidence by layer that it started from."""
+
+    suspects: list[Suspect]
+    plot: dict[str, Any] | None
 
 
 def suspects_among(tried: Sequence[Tried], before: Floats) -> list[Suspect]:

@@ -11,6 +11,7 @@ from enginegate.gates.probing import Probe
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.context import CaseContext
 from enginegate.harness.conversion import has_own_text, judge_conversion
+from enginegate.harness.direction import run_once
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.reference import ReferenceHandle
 from enginegate.plan.case import Case
@@ -28,7 +29,7 @@ class Check:
 
 
 def _probing(probe: Callable[[], Probe]) -> Judge:
-    return lambda engine, reference: reference.judge(engine.run(probe()))
+    return lambda engine, reference: reference.judge(run_once(engine, probe()))
 
 
 def _conversion(engine: EngineHandle, reference: ReferenceHandle) -> Verdict:
@@ -45,7 +46,11 @@ def _quality(engine: EngineHandle, reference: ReferenceHandle) -> Verdict:
 
 def _adapters(engine: EngineHandle, reference: ReferenceHandle) -> Verdict:
     adapters = engine.context.artifacts.adapters
-    return reference.judge(engine.run(probes.mixed_adapters(adapters), probes.evicted_adapters(adapters)))
+    return reference.judge(run_once(engine, probes.mixed_adapters(adapters), probes.evicted_adapters(adapters)))
+
+
+def _direction(engine: EngineHandle, reference: ReferenceHandle) -> Verdict:
+    return reference.judge_direction(engine)
 
 
 def _user_prompts(engine: EngineHandle, reference: ReferenceHandle) -> Verdict:
@@ -84,6 +89,8 @@ def _quantized_from_a_copy(case: Case) -> bool:
 
 TRIGGER_CHECKS = tuple(Check(probe.__name__, _probing(probe)) for probe in probes.TRIGGERS)
 """One for each probe that aims at a known kind of defect."""
+DIRECTION_CHECK = Check("direction", _direction)
+"""It judges the tokens of those probes together, and sends any that no check has sent."""
 
 CHECKS = (
     Check("conversion", _conversion, has_own_text),
@@ -93,6 +100,7 @@ CHECKS = (
     Check("adapters", _adapters, lambda case: case.has_adapters),
     Check("beams", _probing(probes.beams), lambda case: case.settings.beams > 1),
     *TRIGGER_CHECKS,
+    DIRECTION_CHECK,
     Check("user_prompts", _user_prompts, lambda case: case.prompts is not None),
     Check("task_accuracy", _task_accuracy, lambda case: bool(case.tasks)),
     Check("weights_only_twin", _weights_only_twin, lambda case: case.settings.rounds_activations),

@@ -11,6 +11,7 @@ from typing_extensions import TypeVarTuple, Unpack
 from enginegate.contract import Completion, ModelFacts, Prompt, RankReport, ReferenceDevice, Scorer, Tokens
 from enginegate.errors import CheckFailed, EngineOutOfMemory, GateError, GpuFull, NotRun, OutOfMemory, SetupError
 from enginegate.gates.probing import Run
+from enginegate.gates.suspects import Searched
 from enginegate.gates.traces import Trace
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness.artifacts import Artifacts
@@ -76,6 +77,10 @@ class CheckRecord:
     speed: list[dict[str, Any]] = field(default_factory=list)
     """Each measurement of the speed gate, as the report keeps it."""
     suspects: list[dict[str, Any]] | None = None
+    """What explains a failure of its numbers, best first. It is empty if nothing does."""
+    by_layer: dict[str, Any] | None = None
+    """For the report's plot of the evidence against each block."""
+    differences: list[str] = field(default_factory=list)
 
     @property
     def findings(self) -> list[Finding]:
@@ -100,6 +105,10 @@ class CaseContext:
         """The engine's latest report on itself."""
         self.passed: dict[object, list[Trace]] = {}
         """The traces on which each variant of the engine has passed so far."""
+        self.pooled: dict[tuple[str, ...], Run] = {}
+        """The runs of the standard checks so far, by their probes' names, for the direction check."""
+        self.searches: dict[Scorer, list[Searched]] = {}
+        """For each reference, what the searches for a suspect have found."""
         self.broken: GateError | None = None
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
         self.lost_engine = False
@@ -151,6 +160,12 @@ class CaseContext:
             facts["judged"] = sorted(check.judged)
         if check.divergence:
             facts["divergence"] = check.divergence
+        if check.suspects is not None:
+            facts["suspects"] = check.suspects
+        if check.by_layer:
+            facts["by_layer"] = check.by_layer
+        if check.differences:
+            facts["differences"] = check.differences
         if check.in_flight and failed:
             facts["in_flight"] = check.in_flight.saved()
         return facts

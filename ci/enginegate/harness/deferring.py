@@ -8,9 +8,10 @@ from typing import Literal
 
 from enginegate.contract import ModelFacts
 from enginegate.errors import Unsupported
-from enginegate.gates import outputs
+from enginegate.gates import outputs, routing
 from enginegate.gates.probing import Run
 from enginegate.gates.verdict import Finding, Verdict
+from enginegate.harness import direction
 from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, measures_ranks
@@ -41,6 +42,14 @@ class DeferringReference(ReferenceHandle):
     def judge_quality(self, run: Run) -> Verdict:
         return self._defer("quality", run)
 
+    def judge_direction(self, engine: EngineHandle) -> Verdict:
+        """Whether the verdict is open will be known only when the engine is gone, so more text is sent now."""
+        run = direction.pool(engine)
+        may_flip = routing.routes_may_flip(self._context.case.shape, run.settings, run.weights_only)
+        for probe in direction.MORE_TEXT if may_flip else direction.MORE_TEXT[:1]:
+            run.samples += direction.send(engine, probe)
+        return self._defer("direction", run)
+
     def judge_accuracy(self, engine: EngineHandle, *tasks: Task) -> Verdict:
         context = self._context
         findings = []
@@ -62,7 +71,7 @@ class DeferringReference(ReferenceHandle):
         source = context.artifacts.source if is_built_here else context.artifacts.reference
         return context.conclude([Pending(ScalesQuestion(export=export, source=source))])
 
-    def _defer(self, kind: Literal["execution", "quality"], run: Run) -> Verdict:
+    def _defer(self, kind: Literal["execution", "quality", "direction"], run: Run) -> Verdict:
         context = self._context
         run.judged = True
         form = outputs.judge_form(run.samples, run.full_scores)
@@ -141,6 +150,8 @@ class RecordedCase(CaseContext):
             verdict = reference.judge_scales()
         elif question.kind == "quality":
             verdict = reference.judge_quality(question.run)
+        elif question.kind == "direction":
+            verdict = reference.judge_pooled(question.run)
         else:
             verdict = reference.judge(question.run)
         self.check.verdicts.remove(verdict)  # the recorded verdict takes these findings over

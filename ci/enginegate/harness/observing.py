@@ -53,19 +53,18 @@ class Observer:
             observations.append(observation)
         return observations
 
-    def usable(self, samples: Sequence[Sample], longest: int = LONGEST) -> list[Scored]:
-        """The outputs from which a direction can be told."""
-        vocab = self.context.facts.vocab
+    def usable(self, samples: Sequence[Sample]) -> list[Scored]:
+        return [item for item in scored_outputs(samples) if self.can_use(item, LONGEST)]
 
-        def can_serve(item: Scored) -> bool:
-            query = item.query
-            if query.adapter and adapter_config(query.adapter.path).get("peft_type") == "PROMPT_TUNING":
-                return False  # its virtual tokens shift every position
-            in_vocabulary = max(query.tokens) < vocab and 0 <= query.ids[:, 1:].min(initial=0) <= query.ids.max() < vocab
-            is_whole = in_vocabulary and np.isfinite(item.logprobs).all()
-            return bool(is_whole and len(query.tokens) <= longest and query.ids.shape[1] > FEWEST_COLUMNS)
-
-        return [item for item in scored_outputs(samples) if can_serve(item)]
+    def can_use(self, item: Scored, longest: int) -> bool:
+        """Whether a direction can be told from this output."""
+        query = item.query
+        if len(query.tokens) > longest or query.ids.shape[1] <= FEWEST_COLUMNS:
+            return False
+        if query.adapter and adapter_config(query.adapter.path).get("peft_type") == "PROMPT_TUNING":
+            return False  # its virtual tokens shift every position
+        ids = np.concatenate([query.tokens, query.ids[:, 1:].ravel()])
+        return bool(ids.min() >= 0 and ids.max() < self.context.facts.vocab and np.isfinite(item.logprobs).all())
 
     def slopes(self, observations: Sequence[Observation], fine: bool) -> Slopes:
         """With no quantized cache there are no KV scales, and their directions would only repeat two others."""

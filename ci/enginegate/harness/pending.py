@@ -21,9 +21,9 @@ class NotDeferrable(Inconclusive):
 
 @dataclass(frozen=True, kw_only=True)
 class RunQuestion:
-    """`reference.judge(run)`, or `reference.judge_quality(run)`."""
+    """`reference.judge(run)`, `reference.judge_quality(run)`, or `reference.judge_direction` of a pooled run."""
 
-    kind: Literal["execution", "quality"]
+    kind: Literal["execution", "quality", "direction"]
     run: Run
     export: Path | None
     """The quantized checkpoint behind the run's engine."""

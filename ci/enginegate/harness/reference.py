@@ -1,6 +1,7 @@
 """The `reference` fixture: judges runs against the reference model and its control."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,12 +12,13 @@ from enginegate.errors import CheckFailed, Inconclusive, Unsupported
 from enginegate.gates import accuracy, choices, evidence, fidelity, outputs, quantization, routing, sampling
 from enginegate.gates.accuracy import task_prompt
 from enginegate.gates.divergence import Compared, divergence
-from enginegate.gates.probing import Run, Sample, length_limits
+from enginegate.gates.probing import Probe, Run, Sample, length_limits
 from enginegate.gates.traces import Trace, distance
 from enginegate.gates.verdict import Finding, Verdict, with_known_gaps
-from enginegate.harness import claims
+from enginegate.harness import claims, direction, suspects
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, rank_evidence
+from enginegate.harness.observing import Observer
 from enginegate.harness.remote import reference_worker
 from enginegate.harness.scoring import (
     NO_EXPORT,
@@ -57,7 +59,15 @@ class ReferenceHandle:
             rounds.send()
         findings = list(self._findings(run))
         self._context.check.judged.update(_claims_judged(run, findings))
-        return self._context.conclude(findings)
+        return self._conclude(findings)
+
+    def judge_direction(self, engine: EngineHandle) -> Verdict:
+        """Does the error in all the standard probes point at one block, or at one kind of fault?"""
+        return self.judge_pooled(direction.pool(engine), functools.partial(direction.send, engine))
+
+    def judge_pooled(self, run: Run, more: Callable[[Probe], Sequence[Sample]] = lambda probe: ()) -> Verdict:
+        """The second half of `judge_direction`, which needs the engine only for `more`."""
+        return self._conclude([direction.judge(self._context, run, more)])
 
     def judge_quality(self, run: Run) -> Verdict:
         """Did quantization cost no more than plain rounding would, and no more than the suite's budget?"""
@@ -75,7 +85,9 @@ class ReferenceHandle:
             raise Unsupported("the engine gives no log-probabilities, from which a recipe's cost is measured")
         self._work_out(self._quality_questions(run))
         traces, _ = self._traces(scored, self._context.original, scorers.nearest)
-        findings = [quantization.judge_quality(traces, self._context.case.quality_budget)]
+        quality = quantization.judge_quality(traces, self._context.case.quality_budget)
+        observer = Observer(self._context, self._context.original, scorers.nearest)
+        findings = [suspects.explain(quality, observer, scored, traces)]
         self._context.check.judged.add(claims.QUALITY_BUDGET)
         if run.settings.kv_cache and not scorers.opaque:
             calibrated, _ = self._traces(scored, scorers.exact, scorers.control)
@@ -83,7 +95,7 @@ class ReferenceHandle:
             rows = zip(calibrated, scored, default, strict=True)
             against_default = [replace(trace, control=item.distance(answer)) for trace, item, answer in rows]
             findings.append(quantization.judge_kv_scales(against_default))
-        return self._context.conclude(findings)
+        return self._conclude(findings)
 
     def judge_accuracy(self, engine: EngineHandle, *tasks: Task) -> Verdict:
         """Does the engine do these tasks (by default, the case's) as well as the reference, and reach their floors?"""
@@ -91,7 +103,7 @@ class ReferenceHandle:
         for task in tasks or self._context.case.tasks:
             answers, requests, completions = put_task(self._context, engine, task)
             findings.append(self.judge_task(task, answers, requests, [done.outputs[0].text for done in completions]))
-        return self._context.conclude(findings)
+        return self._conclude(findings)
 
     def judge_task(
         self, task: Task, answers: Sequence[str], requests: Sequence[Request], texts: Sequence[str]
@@ -117,7 +129,11 @@ class ReferenceHandle:
         source = context.artifacts.source if from_source else context.artifacts.reference
         sequences = [context.facts.start + passage[:64] for passage in context.facts.passages[::3]]
         layers, ranges = context.compute(reference_worker.audit_export, simulation, source, sequences)
-        return context.conclude([quantization.judge_scales(layers, ranges, from_source)])
+        context.check.suspects = context.check.suspects or quantization.suspects_in(layers, from_source) or None
+        return self._conclude([quantization.judge_scales(layers, ranges, from_source)])
+
+    def _conclude(self, findings: Sequence[Finding]) -> Verdict:
+        return self._context.conclude(suspects.with_differences(self._context, findings))
 
     def _findings(self, run: Run) -> Iterator[Finding]:
         """Put a run to each gate in turn. If the answers are malformed, there is nothing for the rest to judge."""
@@ -225,7 +241,8 @@ class ReferenceHandle:
             rows = zip(scored, traces, answers, strict=True)
             compared = [Compared(trace, item.query, item.logprobs, answer.logprobs) for item, trace, answer in rows]
             context.check.divergence = divergence(compared, scorers.spread, finding.outcome == "failed", context.decode)
-        return scorers.qualified(finding)
+        observer = Observer(context, scorers.exact, scorers.control)
+        return suspects.explain(scorers.qualified(finding), observer, scored, traces)
 
     def _sampling(
         self, run: Run, scorers: Scorers, scored: Sequence[Scored], answers: Sequence[Answer]

@@ -10,18 +10,27 @@ from enginegate.directions import Change, Knob, Observation
 from enginegate.errors import GateError
 from enginegate.gates import suspects
 from enginegate.gates.direction import plot_of
-from enginegate.gates.fidelity import MARGIN
-from enginegate.gates.suspects import Lead, Suspect, Tried
+from enginegate.gates.suspects import Lead, Searched, Suspect, Tried
+from enginegate.gates.traces import FLOOR, Trace
 from enginegate.gates.verdict import Finding
+from enginegate.harness.context import CaseContext
+from enginegate.harness.differences import differences
 from enginegate.harness.observing import Observer
 from enginegate.harness.remote import reference_worker
+from enginegate.harness.scoring import Scored
+from enginegate.report.text import first_and_more
 
-PLAIN_TOKENS = 400
+_ON_NUMBERS = ("fidelity", "direction", "choices", "quality", "scales", "KV scales", "accuracy", "adapter")
+"""The gates that a wrong tensor can fail."""
+_LONGEST = 1100
+_FEWEST_TOKENS = 320
 """How many tokens the search takes for a fault that stands out of the rounding."""
 _ROUNDS = (10, 6, 4)
 """How many changes are tried in each round. Each round is one pass over a streamed model."""
 _PLAINLY_EXPLAINED = 0.9
 """The search ends once a suspect explains this much."""
+_NEARLY = 0.85
+"""An earlier check's suspect stands if it explains this share of what it did there."""
 _FRUITLESS_SEARCHES = 2
 """After so many in one case, later checks only try the suspects that there are. The direction check always searches."""
 NONE_FOUND = "no single block or kind of fault explains the error, so none is named"
@@ -47,7 +56,9 @@ class Search:
         )
         if self._before is None:
             self._before = errors.pop(0)
-        self._tried += [suspects.fit(change, self._before, after) for change, after in zip(changes, errors, strict=True)]
+        self._tried += [
+            suspects.fit(change, self._before, after) for change, after in zip(changes, errors, strict=True)
+        ]
         return suspects.suspects_among(self._tried, self._before)
 
     def run(self) -> list[Suspect]:
@@ -67,14 +78,16 @@ class Search:
 
 
 def with_suspects(
-    finding: Finding, observer: Observer, observations: Sequence[Observation], noise_ratio: float, always: bool = False
+    finding: Finding, observer: Observer, observations: Sequence[Observation], stands_out: bool, always: bool = False
 ) -> Finding:
     """The failed finding, with its suspects. Whatever goes wrong in the search, the failure stands."""
     check = observer.context.check
     try:
-        found, note = _find(observer, observations, noise_ratio > MARGIN, always)
+        found, note = _find(observer, observations, stands_out, always)
     except GateError as error:
-        found, note = [], f"none could be looked for: {str(error).partition(chr(10))[0]}"
+        reason = str(error).partition("\n")[0]
+        found = []
+        note = f"none could be looked for, since {reason}"
     if not check.suspects:
         check.suspects = [suspect.as_fact() for suspect in found]
     sentences = [suspect.sentence for suspect in found] or [note]
@@ -90,18 +103,18 @@ def _find(
     context = observer.context
     earlier = context.searches.setdefault(observer.exact, [])
     search = Search(observer, observations, stands_out)
-    known = [one for one in earlier if one[0]]
+    known = [outcome for outcome in earlier if outcome.suspects]
     if known and stands_out:
-        before, plot = known[-1]
-        found = search.confirm([suspect.change for suspect in before])
-        if found and found[0].explains >= min(_PLAINLY_EXPLAINED, before[0].explains) * _PLAINLY_EXPLAINED:
-            context.check.by_layer = context.check.by_layer or plot
+        last = known[-1]
+        found = search.confirm([suspect.change for suspect in last.suspects])
+        if found and found[0].explains >= _NEARLY * last.suspects[0].explains:
+            context.check.by_layer = context.check.by_layer or last.plot
             return found, ""
     if len(earlier) - len(known) >= _FRUITLESS_SEARCHES and not always:
         return [], "none was found for this case's earlier checks, so none was looked for here"
     found = search.run()
     plot = plot_of(_best_scores(search.leads), "score")
-    earlier.append((found, plot))
+    earlier.append(Searched(found, plot))
     context.check.by_layer = context.check.by_layer or plot
     return found, NONE_FOUND
 
@@ -113,11 +126,43 @@ def _best_scores(leads: Sequence[Lead]) -> list[tuple[Knob, float]]:
     return list(best.items())
 
 
-def worst_first(observations: Sequence[Observation], log_ratios: Floats, tokens: float) -> list[Observation]:
-    """The sequences that are furthest off, until they have so many scored positions."""
+def first_by(observations: Sequence[Observation], order: Sequence[float], tokens: float = 0) -> list[Observation]:
+    """Those that are lowest in `order`, until they have so many tokens, and no fewer than a plain fault needs."""
     chosen: list[Observation] = []
-    for place in np.argsort(-log_ratios):
-        if sum(len(observation.engine.ids) for observation in chosen) >= tokens:
+    for place in np.argsort(order, kind="stable"):
+        if sum(len(observation.tokens) for observation in chosen) >= max(tokens, _FEWEST_TOKENS):
             break
         chosen.append(observations[place])
     return chosen
+
+
+def explain(finding: Finding, observer: Observer, scored: Sequence[Scored], traces: Sequence[Trace]) -> Finding:
+    """A finding on the size of an error, with its suspects if it has failed."""
+    if finding.outcome != "failed":
+        return finding
+    pairs = [(item, trace) for item, trace in zip(scored, traces, strict=True) if observer.can_use(item, _LONGEST)]
+    observations = observer.observe([item for item, _ in pairs]) if pairs else None
+    if not observations:
+        observer.context.check.suspects = observer.context.check.suspects or []
+        return finding
+    chosen = first_by(observations, [-_worst_phase(trace) for _, trace in pairs])
+    return with_suspects(finding, observer, chosen, stands_out=True)
+
+
+def _worst_phase(trace: Trace) -> float:
+    log_ratios = np.log((trace.engine + FLOOR) / (trace.control + FLOOR))
+    return max(float(log_ratios[mask].mean()) for mask in (trace.decoding, ~trace.decoding) if mask.any())
+
+
+def with_differences(context: CaseContext, findings: Sequence[Finding]) -> list[Finding]:
+    """The findings. If the numbers have failed, the first such failure also says where the checkpoints differ."""
+    findings = list(findings)
+    for place, finding in enumerate(findings):
+        if finding.outcome == "failed" and finding.gate in _ON_NUMBERS:
+            context.check.suspects = context.check.suspects or []
+            context.check.differences = differences(context)
+            if context.check.differences:
+                line = f"  files: {first_and_more(context.check.differences)}"
+                findings[place] = replace(finding, summary=f"{finding.summary}\n{line}")
+            break
+    return findings
