@@ -33,8 +33,8 @@ Part = int | str | tuple[int, int] | None
 Phase = Literal["both", "prefill", "decode"]
 PHASES: tuple[Phase, ...] = ("both", "prefill", "decode")
 
-NEURON_SLICES = 24
-"""An MLP is cut into this many parts, so that the shard of one rank in 2, 3, 4 or 8 is a run of them."""
+NEURON_SLICES = 48
+"""An MLP is cut into this many parts, so that the shard of one rank in 2, 3, 4, 8 or 16 is a run of them."""
 NO_WINDOW = 0
 """The part of the kind `window` in which a layer attends to all earlier tokens."""
 

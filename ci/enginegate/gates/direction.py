@@ -43,7 +43,7 @@ WANTED = 0.15
 BLIND = 0.5
 """If it could still be off by this much, the gate sees nothing."""
 _SUSPICIOUS = 3.5
-"""So many standard errors keep the verdict open, in an effect that is larger than a correct implementation's."""
+"""So many standard errors keep the verdict open."""
 _SHOWN = 3
 _PLOT_VERSION = 1
 
@@ -69,6 +69,11 @@ class Lean:
     @property
     def score(self) -> float:
         return abs(self.amount) / self.standard_error
+
+    @property
+    def is_suspicious(self) -> bool:
+        """Unlikely to be chance, and not known to be within what a correct implementation may have."""
+        return self.score > _SUSPICIOUS and abs(self.amount) + self.standard_error > self.allowance
 
     @property
     def is_one_block(self) -> bool:
@@ -141,7 +146,7 @@ def is_open(leans: Sequence[Lean]) -> bool:
     """Whether more sequences could change the verdict."""
     if any(abs(lean.share) > 1 for lean in leans):
         return False
-    if any(abs(lean.amount) > lean.allowance and lean.score > _SUSPICIOUS for lean in leans):
+    if any(lean.is_suspicious for lean in leans):
         return True
     limits = [lean.limit for lean in leans if lean.is_one_block]
     return not limits or statistics.median(limits) > WANTED

@@ -4,6 +4,7 @@ The slopes only give leads, since neighbouring blocks look alike and a large fau
 lead that has been applied to the reference, and has removed most of the error that rounding does not explain.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +32,11 @@ _MOST_TOGETHER = 4
 _FACTORS = np.concatenate([[0], np.geomspace(0.1, 6, 60)])
 _LEAST_FACTOR = 1e-3
 _SHOWN = 3
+_SIMPLER = 0.8
+"""A change of a whole block is preferred to one of its parts if it does this well, since parts can imitate it."""
+FLATTER = Change(Knob("temperature", None, "logits"), -0.5)
+"""Flatter logits are nearer to any engine that is far off. So this is always tried, and a suspect must beat it."""
+_TEMPERATURE_CONFIRMED = 0.95
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Tried:
     floor: Floats
     """For each position, a square below which a smaller error counts for little more."""
 
-    @property
+    @functools.cached_property
     def gain(self) -> float:
         """By how much the best fit lowers the mean logarithm of the squared error."""
         return _level(self.error, self.floor) - _level(self.left, self.floor)
@@ -119,14 +125,14 @@ def first_round(leads: Sequence[Lead], count: int) -> list[Change]:
     """The best lead of each of so many knobs."""
     best: dict[Knob, Change] = {}
     for lead in leads:
-        if lead.score >= _LEAST_SCORE:
+        if lead.score >= _LEAST_SCORE and lead.change.knob != FLATTER.knob:
             best.setdefault(lead.change.knob, lead.change)
     return list(best.values())[:count]
 
 
 def next_round(leads: Sequence[Lead], tried: Sequence[Tried], count: int) -> list[Change]:
     """The best changes so far at their fitted sizes, and other faults of the block that has done best."""
-    ranked = sorted(tried, key=lambda one: -one.gain)
+    ranked = sorted((one for one in tried if one.change != FLATTER), key=lambda one: -one.gain)
     best = ranked[0].fitted
     changes = [one.fitted for one in ranked[:_SHOWN] if not 0.9 < one.factor < 1.1 and one.gain > ranked[0].gain / 3]
     changes += _variations(best)
@@ -190,7 +196,8 @@ def explained(one: Tried, others: Sequence[Tried], before: Floats) -> float:
     What it leaves shows in two ways: the error is still larger than the control's, or another change lowers it further.
     """
     level = _level(one.left, one.floor)
-    removed = math.expm1(one.gain)
+    trivial = max((other.gain for other in others if other.change == FLATTER and other is not one), default=0)
+    removed = math.expm1(one.gain - trivial)
     too_large = max(0.0, -math.expm1(_level(_ROUNDING * before[:, 1], one.floor) - level))
     further = 0.0
     for other in others:
@@ -209,6 +216,10 @@ class Suspect:
 
     change: Change
     explains: float
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.explains >= (_TEMPERATURE_CONFIRMED if self.change.knob == FLATTER.knob else CONFIRMED)
 
     @property
     def sentence(self) -> str:
@@ -236,11 +247,24 @@ class Searched:
 
 def suspects_among(tried: Sequence[Tried], before: Floats) -> list[Suspect]:
     """The best change of each block, if it explains most of the error. Best first."""
-    best: dict[object, Tried] = {}
+    by_block: dict[object, list[Tried]] = {}
     for one in sorted(tried, key=lambda one: -one.gain):
         knob = one.change.knob
-        best.setdefault((knob.layer, knob.block, knob.kind if knob.layer is None else None), one)
-    found = [Suspect(one.fitted, explained(one, tried, before)) for one in list(best.values())[:_SHOWN]]
-    if not found or found[0].explains < CONFIRMED:
+        by_block.setdefault((knob.layer, knob.block, knob.kind if knob.layer is None else None), []).append(one)
+    best = [_simplest(own) for own in list(by_block.values())[:_SHOWN]]
+    found = [Suspect(one.fitted, explained(one, tried, before)) for one in best]
+    print_debug(best, found)
+    if not found or not found[0].is_confirmed:
         return []
-    return [suspect for suspect in found if suspect.explains >= CONFIRMED]
+    return [suspect for suspect in found if suspect.is_confirmed]
+
+
+def _simplest(ranked: Sequence[Tried]) -> Tried:
+    good_enough = [one for one in ranked if one.gain >= _SIMPLER * ranked[0].gain]
+    return next((one for one in good_enough if one.change.parts == (None,)), ranked[0])
+
+
+def print_debug(best, found):
+    import os
+    if os.environ.get("EGDEBUG"):
+        print("   TRY", "; ".join(f"{s.sentence[:-35]} G={t.gain:.3f} x={s.explains:.2f}" for s, t in zip(found, best)), flush=True)

@@ -50,6 +50,8 @@ class Search:
     def confirm(self, changes: Sequence[Change]) -> list[Suspect]:
         """Try these changes too, and return the suspects among all that have been tried."""
         observer = self._observer
+        if self._before is None:
+            changes = [suspects.FLATTER, *changes]
         wanted = [None, *changes] if self._before is None else list(changes)
         errors = observer.context.compute(
             reference_worker.try_changes, observer.exact, self._observations, wanted, not self._stands_out
@@ -72,7 +74,7 @@ class Search:
             if not changes:
                 break
             found = self.confirm(changes)
-            if found and found[0].explains >= _PLAINLY_EXPLAINED:
+            if found and found[0].explains >= _PLAINLY_EXPLAINED and number:
                 break
         return found
 

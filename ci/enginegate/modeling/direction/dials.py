@@ -97,9 +97,12 @@ class Changed(Dials):
         self._routes = routes
 
     def route(self, layer: int, chosen: torch.Tensor, weights: torch.Tensor) -> Route:
+        """A token keeps the weights that its router now gives, unless the router would send it to other experts."""
         if self._routes is None:
             return chosen, weights
-        return self._routes.setdefault(layer, (chosen, weights))
+        held_chosen, held_weights = self._routes.setdefault(layer, (chosen, weights))
+        stays = (chosen.sort().values == held_chosen.sort().values).all(dim=-1, keepdim=True)
+        return torch.where(stays, chosen, held_chosen), torch.where(stays, weights, held_weights)
 
     def is_on(self, knob: Knob) -> bool:
         return self._change is not None and knob == self._change.knob
