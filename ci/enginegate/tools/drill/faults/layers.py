@@ -25,7 +25,7 @@ def heads_lost(patches: Patches, layer: int, heads: Sequence[int]) -> None:
     attention = _attention(patches, layer)
 
     def without_them(joined: torch.Tensor) -> torch.Tensor:
-        apart = joined.unflatten(-1, (-1, attention.head_dim)).clone()
+        apart: torch.Tensor = joined.unflatten(-1, (-1, attention.head_dim)).clone()
         apart[..., list(heads), :] = 0
         return apart.flatten(-2)
 
@@ -124,7 +124,7 @@ def _swapping(width: int, first: int, second: int) -> Change:
     """Exchanges two heads of this width, in a tensor whose last dimension holds all the heads."""
 
     def swap(joined: torch.Tensor) -> torch.Tensor:
-        apart = joined.unflatten(-1, (-1, width)).clone()
+        apart: torch.Tensor = joined.unflatten(-1, (-1, width)).clone()
         apart[..., [first, second], :] = apart[..., [second, first], :]
         return apart.flatten(-2)
 
