@@ -22,7 +22,7 @@ def opens(traces=(), chosen=(), others=(), spread=0.45, with_direction=0.5, roun
 
 
 def test_the_spread_is_seldom_below_that_of_two_independent_arithmetics_and_never_far_above():
-    shares = np.array([measured_spread(sequences(0.3, seed), 0.12) for seed in range(200)]) / (0.3 * 2**0.5)
+    shares = np.array([measured_spread(sequences(0.15, seed), 0.12) for seed in range(200)]) / (0.15 * 2**0.5)
     assert np.mean(shares < 1) < 0.3
     assert shares.max() < 1.6
 
@@ -30,6 +30,10 @@ def test_the_spread_is_seldom_below_that_of_two_independent_arithmetics_and_neve
 def test_a_steady_or_overflowing_control_gets_the_least_spread():
     assert measured_spread(sequences(0.01), 0.12) == 0.12
     assert measured_spread([*sequences(0.5), np.full(32, np.inf)], 0.2) == 0.2
+
+
+def test_routes_that_the_control_changes_on_purpose_cannot_blind_the_gate():
+    assert measured_spread(sequences(1.0), 0.12) == 0.45
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,9 @@ from enginegate.plan.shape import Shape
 
 ROUNDS = 4
 """The most times that a probe is sent, each time with new text."""
+WIDEST_SPREAD = 0.45
+"""The most that a measurement may allow. In a shallow mixture the control scatters far more than this, because its
+second pass changes routes on purpose. That only lowers a ratio, so allowing for it would blind the gate for nothing."""
 _WITHIN_REACH = 2.0
 """Further rounds could well move a mean by this many standard errors."""
 
@@ -39,7 +42,8 @@ def measured_spread(distances: Sequence[Floats], least: float) -> float:
     # A few sequences may hold most of the variance, so its own error is measured too.
     variance = means.var(ddof=1) + squares.std(ddof=1) / math.sqrt(len(means))
     # The engine strays as the control does, and independently of it.
-    return max(least, math.sqrt(2 * variance))
+    spread = math.sqrt(2 * variance)
+    return min(max(least, spread), WIDEST_SPREAD)
 
 
 def is_open(
@@ -74,8 +78,8 @@ def _fidelity_is_open(traces: Sequence[Trace], spread: float, blind_limits: Sequ
     whole = fidelity.overall(traces, spread)
     final_limit, reach = _outlook(whole, share)
     sensitivity = whole.limit * whole.control
-    # Half of a ratio's variance is the control's.
-    best_sensitivity = final_limit * whole.control / reach ** math.sqrt(0.5)
+    # The control's own figure may move too, though by no more than the ratio.
+    best_sensitivity = final_limit * whole.control / reach
     if any(best_sensitivity <= blind < sensitivity for blind in blind_limits):
         return True
     for part in fidelity.pooled_slices(traces, spread):
