@@ -26,10 +26,11 @@ Kind = Literal[
     "activation",
     "neurons",
     "expert",
+    "expert swap",
 ]
 """A way in which a model can be wrong. The kinds from `head` on have parts, and serve only to name a suspect."""
 Part = int | str | tuple[int, int] | None
-"""A head, a pair of heads, a window's length, an activation's name, a slice of neurons or an expert."""
+"""A head, a pair of heads or of experts, a window's length, an activation's name, a slice of neurons or an expert."""
 Phase = Literal["both", "prefill", "decode"]
 PHASES: tuple[Phase, ...] = ("both", "prefill", "decode")
 

@@ -38,6 +38,7 @@ def test_fp8_kernels_run_or_are_labelled_emulated(engine):
 
 
 test_trigger = checks.triggers(where=lambda case: case.tier != "smoke")
+test_error_has_no_direction = checks.standard("direction", where=lambda case: case.tier != "smoke")
 test_task_accuracy = checks.standard("task_accuracy")
 test_own_prompts = checks.standard("user_prompts")
 test_weights_only_twin_matches_closely = checks.standard("weights_only_twin")

@@ -26,4 +26,5 @@ def test_weights_only_twin_matches_closely(engine, reference, adapters):
     reference.judge(engine.weights_only().run(probes.mixed_adapters(adapters))).require()
 
 
+test_error_has_no_direction = checks.standard("direction", where=lambda case: case.tier != "smoke")
 test_model_matches_reference_before_quantization = checks.standard("unquantized_source", optional=True)

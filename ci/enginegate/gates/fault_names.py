@@ -54,6 +54,8 @@ def _fault(kind: Kind, amount: float, parts: Sequence[Part]) -> str:
         slices = [part for part in parts if isinstance(part, int)]
         span = f"{min(slices) / NEURON_SLICES:.0%} to {(max(slices) + 1) / NEURON_SLICES:.0%}"
         return _output_of(f"the output of the neurons from {span} of its width", amount)
+    if isinstance(first, tuple) and kind == "expert swap":
+        return f"experts {first[0]} and {first[1]} have changed places"
     if isinstance(first, tuple):
         what = "queries" if kind == "query swap" else "outputs"
         return f"the {what} of heads {first[0]} and {first[1]} have changed places"

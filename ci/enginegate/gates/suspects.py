@@ -19,13 +19,18 @@ from enginegate.gates.traces import FLOOR
 
 CONFIRMED = 0.5
 """A suspect explains at least this share of the error."""
-_LEAST_SCORE = 3.5
+_PARTLY = 0.3
+_FAR_AHEAD = 3.0
+"""Or it explains the first share, and no other block comes within this factor of it. Its fault is then another one."""
+_LEAST_SCORE = 3.0
 """A direction with fewer standard errors is no lead."""
 _ONE_PHASE = 1.15
 """A lead is confined to one phase only if that raises its score by this factor."""
 _ROUNDING = 1.15
 """Up to this multiple of the control's error is taken for rounding, which no suspect need explain."""
-_ALL_OR_NOTHING: tuple[Kind, ...] = ("output swap", "query swap", "window", "activation")
+_ALL_OR_NOTHING: tuple[Kind, ...] = ("output swap", "query swap", "expert swap", "window", "activation")
+_SWAPS: dict[Kind, tuple[Kind, ...]] = {"head": ("output swap", "query swap"), "expert": ("expert swap",)}
+"""Two parts that have changed places both look lost."""
 _MAY_BE_LOST: tuple[Kind, ...] = ("head", "neurons", "expert")
 _MOST_TOGETHER = 4
 """Heads or experts."""
@@ -91,11 +96,13 @@ def leads_of(slopes: Slopes) -> list[Lead]:
         total = pull[row, chosen].sum()
         if not total:
             return Lead(Change(knob, 0, parts, phase), 0)
-        score = total / math.sqrt(variance[row, chosen].sum())
+        # The best of many sets of parts scores well by chance alone.
+        luck = 2 * math.log(_rivals(knob.kind, len(columns[knob]), len(chosen)))
+        score = math.sqrt(max(0, total**2 / variance[row, chosen].sum() - luck))
         if knob.kind in _ALL_OR_NOTHING:
-            return Lead(Change(knob, 1, parts, phase), max(0, score))
+            return Lead(Change(knob, 1, parts, phase), score if total > 0 else 0)
         amount = total / information[row, chosen].sum()
-        return Lead(_within_bounds(Change(knob, amount, parts, phase)), abs(score))
+        return Lead(_within_bounds(Change(knob, amount, parts, phase)), score)
 
     leads = []
     scores = np.divide(pull[0], np.sqrt(variance[0]), out=np.zeros_like(pull[0]), where=variance[0] > 0)
@@ -121,18 +128,26 @@ def _sets_of_parts(kind: Kind, columns: list[int], scores: Floats, parts: list[P
         yield from (in_order[:count] for count in range(1, min(len(in_order), _MOST_TOGETHER) + 1))
 
 
-def first_round(leads: Sequence[Lead], count: int) -> list[Change]:
-    """The best lead of each of so many knobs."""
+def _rivals(kind: Kind, parts: int, chosen: int) -> int:
+    """From how many sets a set of this size was picked."""
+    return math.comb(parts + 1, 2) if kind == "neurons" else math.comb(parts, chosen)
+
+
+def new_leads(leads: Sequence[Lead], tried: Sequence[Tried], count: int) -> list[Change]:
+    """The best lead of each of so many knobs that have not been tried."""
+    met = {FLATTER.knob, *(one.change.knob for one in tried)}
     best: dict[Knob, Change] = {}
     for lead in leads:
-        if lead.score >= _LEAST_SCORE and lead.change.knob != FLATTER.knob:
+        if lead.score >= _LEAST_SCORE and lead.change.knob not in met:
             best.setdefault(lead.change.knob, lead.change)
     return list(best.values())[:count]
 
 
-def next_round(leads: Sequence[Lead], tried: Sequence[Tried], count: int) -> list[Change]:
+def refinements(leads: Sequence[Lead], tried: Sequence[Tried], count: int) -> list[Change]:
     """The best changes so far at their fitted sizes, and other faults of the block that has done best."""
     ranked = sorted((one for one in tried if one.change != FLATTER), key=lambda one: -one.gain)
+    if not ranked:
+        return []
     best = ranked[0].fitted
     changes = [one.fitted for one in ranked[:_SHOWN] if not 0.9 < one.factor < 1.1 and one.gain > ranked[0].gain / 3]
     changes += _variations(best)
@@ -151,6 +166,13 @@ def _variations(change: Change) -> Iterator[Change]:
         yield replace(change, phase="both")
     if change.knob.kind in _MAY_BE_LOST and change.amount < -CONFIRMED:
         yield replace(change, amount=-1)
+    knob = change.knob
+    if knob.kind in _SWAPS and len(change.parts) >= 2:
+        pair = sorted(part for part in change.parts[:2] if isinstance(part, int))
+        for kind in _SWAPS[knob.kind]:
+            yield Change(replace(knob, kind=kind), 1, ((pair[0], pair[1]),), change.phase)
+    if isinstance(change.parts[0], tuple) and knob.block == "attention":
+        yield Change(replace(knob, kind="head"), -1, change.parts[0], change.phase)
     window = change.parts[0]
     if change.knob.kind == "window" and isinstance(window, int) and window != NO_WINDOW:
         for factor in (0.75, 1.25, 1.5):
@@ -225,6 +247,8 @@ class Suspect:
     def sentence(self) -> str:
         change = self.change
         fault = describe(change.knob, change.amount, change.parts, change.phase)
+        if self.explains < CONFIRMED:
+            return f"{fault}, which explains part of the error, and far more than any other block does"
         return f"{fault}, which explains most of the error"
 
     def as_fact(self) -> dict[str, Any]:
@@ -253,18 +277,13 @@ def suspects_among(tried: Sequence[Tried], before: Floats) -> list[Suspect]:
         by_block.setdefault((knob.layer, knob.block, knob.kind if knob.layer is None else None), []).append(one)
     best = [_simplest(own) for own in list(by_block.values())[:_SHOWN]]
     found = [Suspect(one.fitted, explained(one, tried, before)) for one in best]
-    print_debug(best, found)
-    if not found or not found[0].is_confirmed:
-        return []
-    return [suspect for suspect in found if suspect.is_confirmed]
+    if found and found[0].is_confirmed:
+        return [suspect for suspect in found if suspect.is_confirmed]
+    if len(found) > 1 and found[0].explains >= _PARTLY and found[0].change.knob.layer is not None:
+        return found[:1] if best[0].gain >= _FAR_AHEAD * best[1].gain else []
+    return []
 
 
 def _simplest(ranked: Sequence[Tried]) -> Tried:
     good_enough = [one for one in ranked if one.gain >= _SIMPLER * ranked[0].gain]
     return next((one for one in good_enough if one.change.parts == (None,)), ranked[0])
-
-
-def print_debug(best, found):
-    import os
-    if os.environ.get("EGDEBUG"):
-        print("   TRY", "; ".join(f"{s.sentence[:-35]} G={t.gain:.3f} x={s.explains:.2f}" for s, t in zip(found, best)), flush=True)

@@ -13,6 +13,7 @@ from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
 from enginegate.harness.observing import FEWEST_COLUMNS, Observer, unit_of
 from enginegate.harness.scoring import NO_EXPORT, Scorers
+from enginegate.launch.blame import OurLimit
 
 MORE_TEXT = [probes.more_text(number) for number in range(1, direction.LOOKS)]
 """One probe for each look after the first."""
@@ -74,7 +75,7 @@ def judge(context: CaseContext, run: Run, more: Callable[[Probe], Sequence[Sampl
                 return Finding(direction.GATE, "inconclusive", fidelity.OVERFLOW)
             observations += new
             units += map(unit_of, new)
-            found = observer.slopes(new, fine=False)
+            found = _slopes(observer, new)
             slopes = slopes.joined(found) if slopes else found
             leans = direction.leans_of(slopes, units)
         if probe is None or not direction.is_open(leans):
@@ -88,6 +89,17 @@ def judge(context: CaseContext, run: Run, more: Callable[[Probe], Sequence[Sampl
     if slopes is None or finding.outcome != "failed":
         return finding
     return _with_suspects(finding, observer, observations, slopes, leans)
+
+
+def _slopes(observer: Observer, observations: Sequence[Observation]) -> Slopes:
+    """A model whose code gives no gradients can still be judged by every other check."""
+    try:
+        slopes = observer.slopes(observations, fine=False)
+    except OurLimit as error:
+        raise Unsupported(f"{CANNOT_TELL} rounding, since it got no gradients of this model.\n{error}") from None
+    if all(one.knob.layer is None for one in slopes.directions):
+        raise Unsupported(f"{CANNOT_TELL} rounding, since it knows none of this model's blocks")
+    return slopes
 
 
 def _with_suspects(

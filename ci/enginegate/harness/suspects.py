@@ -25,9 +25,11 @@ _ON_NUMBERS = ("fidelity", "direction", "choices", "quality", "scales", "KV scal
 _LONGEST = 1100
 _FEWEST_TOKENS = 320
 """How many tokens the search takes for a fault that stands out of the rounding."""
-_ROUNDS = (10, 6, 4)
-"""How many changes are tried in each round. Each round is one pass over a streamed model."""
-_PLAINLY_EXPLAINED = 0.9
+_LEADS = 8
+_REFINEMENTS = 6
+_MORE_ROUNDS = 2
+"""How many changes of each sort a round tries, and how often. Each round is one pass over a streamed model."""
+_WHOLLY = 0.97
 """The search ends once a suspect explains this much."""
 _NEARLY = 0.85
 """An earlier check's suspect stands if it explains this share of what it did there."""
@@ -65,17 +67,14 @@ class Search:
 
     def run(self) -> list[Suspect]:
         self.leads = suspects.leads_of(self._observer.slopes(self._observations, fine=True))
-        found: list[Suspect] = []
-        for number, count in enumerate(_ROUNDS):
-            if number == 0:
-                changes = suspects.first_round(self.leads, count)
-            else:
-                changes = suspects.next_round(self.leads, self._tried, count)
-            if not changes:
+        found = self.confirm(suspects.new_leads(self.leads, [], _LEADS))
+        for _ in range(_MORE_ROUNDS):
+            changes = suspects.refinements(self.leads, self._tried, _REFINEMENTS)
+            if not (found and found[0].is_confirmed):
+                changes += suspects.new_leads(self.leads, self._tried, _LEADS)
+            if not changes or (found and found[0].explains >= _WHOLLY):
                 break
             found = self.confirm(changes)
-            if found and found[0].explains >= _PLAINLY_EXPLAINED and number:
-                break
         return found
 
 

@@ -102,6 +102,10 @@ class Knobs:
         gains = self.dials.gains(Knob("expert", block.layer, "mlp"), getattr(experts, "num_experts", 0))
         if gains is not None:
             weights = weights * (1 + gains.flatten(0, 1).gather(1, chosen)).to(weights.dtype)
+        if swap := self.dials.parts(Knob("expert swap", block.layer, "mlp"), [(0, 1)]):  # no slope, so only in trials
+            one, other = torch.tensor(swap.parts[0], device=chosen.device)
+            swapped = torch.where(chosen == one, other, torch.where(chosen == other, one, chosen))
+            chosen = torch.where(swap.amounts.flatten(0, 1) > 0, swapped, chosen)
         return (hidden, chosen, weights), {}
 
     def _activate(self, layer: int, module: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
