@@ -28,10 +28,10 @@ function unreachedBy(check) {
   return [...new Set(stated.length ? stated : listed)];
 }
 
-/** An empty list says that there was a search. A check with no list had none. */
+/** An empty list says that the check's numbers failed, and that nothing explains them. */
 function suspectList(suspects) {
   if (!suspects) return null;
-  if (!suspects.length) return titled("Suspects", el("p.suspects", "The search confirmed no suspect. The defect may lie outside the blocks, or in many of them."));
+  if (!suspects.length) return titled("Suspects", el("p.suspects", "This check confirmed no suspect. There may be several faults, one of a kind that is not tried, or no scores to search by."));
   const list = el("ol.bullets.suspects");
   return titled("Suspects", list, paged(list, suspects, 20, ({ sentence, explains }) =>
     el("li", sentence, Number.isFinite(explains) && el("span.badge", `explains ${Math.round(100 * explains)}%`))));
