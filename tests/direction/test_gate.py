@@ -52,10 +52,18 @@ def test_a_gain_far_below_the_noise_fails_and_is_placed():
     assert "layer 3, MLP: its output is 0.95 of the reference's" in finding.summary
 
 
-def test_the_change_that_a_pass_states_is_where_failing_begins():
-    stated = judge().figures["smallest_change"]
-    assert judge(prefill=0.7 * stated, decode=0.7 * stated).outcome == "passed"
-    assert judge(prefill=1.5 * stated, decode=1.5 * stated).outcome == "failed"
+@pytest.mark.parametrize("bias", [0, -0.1, -0.3])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_change_that_a_pass_states_is_where_failing_begins(bias, seed):
+    def with_change(change):
+        return leans(prefill=bias + change, decode=bias + change, control=bias, seed=seed)
+
+    def fail(change):
+        return [direction.judge_direction(with_change(turn), 60).outcome == "failed" for turn in (change, -change)]
+
+    (stated,) = (lean.would_fail for lean in with_change(0) if lean.is_one_block and lean.knob == KNOBS[FAULTY])
+    assert all(fail(1.1 * stated))
+    assert not all(fail(0.9 * stated))
 
 
 def test_a_fault_of_decoding_is_not_cancelled_by_the_prefill():
@@ -74,6 +82,7 @@ def test_significance_alone_is_no_failure():
 def test_size_alone_is_no_failure_but_keeps_the_verdict_open():
     unsure = leans(prefill=0.045, decode=0.045, noise=0.25, seed=2)
     assert direction.judge_direction(unsure, 60).outcome == "passed"
+    assert "unlikely to be chance: layer 3, MLP" in direction.judge_direction(unsure, 60).summary
     assert direction.is_open(unsure)
     assert not direction.is_open(leans(noise=0.25))
 

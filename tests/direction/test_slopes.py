@@ -66,8 +66,9 @@ def test_so_they_do_in_every_family_with_an_adapter(tmp_path, family):
     assert Direction(Knob("adapter scale", None, "adapter")) in slopes.directions
 
 
-def test_a_streamed_model_is_read_once_on_the_way_there_and_once_on_the_way_back(llama, monkeypatch):
-    exact = Scorer(folder=llama)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_streamed_model_is_read_once_on_the_way_there_and_once_on_the_way_back(open_case, monkeypatch, family):
+    exact = Scorer(folder=open_case(family).artifacts.source)
     observations = observe(exact)
     worker.release()
     worker.slopes(CAPPED, exact, observations, False, ())

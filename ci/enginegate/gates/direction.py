@@ -60,6 +60,8 @@ class Lean:
     allowance: float
     """The most that a correct implementation may have."""
     limit: float
+    would_fail: float
+    """The least further turn, up or down, that would have taken this engine past the limit."""
 
     @property
     def share(self) -> float:
@@ -109,7 +111,13 @@ def _leans_in(slopes: Slopes, membership: Floats, phase: Phase, alpha: float) ->
 
     engine = by_unit(slopes.engine)
     control = by_unit(slopes.control)
-    factor = _control_factor(slopes, engine.sum(axis=0), control.sum(axis=0))
+    engines_lean = engine.sum(axis=0)
+    controls_lean = control.sum(axis=0)
+    least, most = _control_factors(slopes)
+    nearest = np.divide(engines_lean, controls_lean, out=np.ones_like(engines_lean), where=controls_lean != 0)
+    factor = nearest.clip(least, most)
+    # A fault must first make up for the engine's lean, and for all that the control could excuse.
+    head_starts = np.maximum(abs(engines_lean - least * controls_lean), abs(engines_lean - most * controls_lean))
     terms = engine - factor * control
     amounts = terms.sum(axis=0)
     between_sequences = np.square(terms - shares[:, None] * amounts).sum(axis=0) * sequences / (sequences - 1)
@@ -120,26 +128,30 @@ def _leans_in(slopes: Slopes, membership: Floats, phase: Phase, alpha: float) ->
 
     leans = []
     knobs = [direction.knob for direction, is_seen in zip(slopes.directions, seen, strict=True) if is_seen]
-    for knob, amount, error, noise in zip(knobs, amounts, errors, token_noise, strict=True):
+    for knob, amount, error, noise, head_start in zip(knobs, amounts, errors, token_noise, head_starts, strict=True):
         allowance = max(_WIDER.get(knob.kind, CORRECT_WITHIN), SHARED_NOISE * noise)
         limit = allowance + chance * error
         if error > 0:
-            leans.append(
-                Lean(knob=knob, phase=phase, amount=amount, standard_error=error, allowance=allowance, limit=limit)
+            lean = Lean(
+                knob=knob,
+                phase=phase,
+                amount=amount,
+                standard_error=error,
+                allowance=allowance,
+                limit=limit,
+                would_fail=limit + head_start,
             )
+            leans.append(lean)
     return leans
 
 
-def _control_factor(slopes: Slopes, engine: Floats, control: Floats) -> Floats:
-    """For each direction, the multiple of the control's lean that is nearest to the engine's and that rounding allows.
+def _control_factors(slopes: Slopes) -> tuple[float, float]:
+    """The least and the greatest multiple of the control's lean that rounding may give the engine.
 
     A bias from rounding grows with the square of the noise, so a quieter engine may have less, and a noisier one more.
     """
     growth = min(slopes.noise_ratio, MARGIN) ** 2
-    least = min(1.0, growth) / _CONTROL_DOUBT
-    most = max(1.0, growth) * _CONTROL_DOUBT
-    factor: Floats = np.divide(engine, control, out=np.ones_like(engine), where=control != 0).clip(least, most)
-    return factor
+    return min(1.0, growth) / _CONTROL_DOUBT, max(1.0, growth) * _CONTROL_DOUBT
 
 
 def is_open(leans: Sequence[Lean]) -> bool:
@@ -148,8 +160,8 @@ def is_open(leans: Sequence[Lean]) -> bool:
         return False
     if any(lean.is_suspicious for lean in leans):
         return True
-    limits = [lean.limit for lean in leans if lean.is_one_block]
-    return not limits or statistics.median(limits) > WANTED
+    changes = [lean.would_fail for lean in leans if lean.is_one_block]
+    return not changes or statistics.median(changes) > WANTED
 
 
 def judge_direction(leans: Sequence[Lean], sequences: int) -> Finding:
@@ -157,11 +169,11 @@ def judge_direction(leans: Sequence[Lean], sequences: int) -> Finding:
     blocks = [lean for lean in leans if lean.is_one_block]
     if not blocks:
         return Finding(GATE, "inconclusive", f"{sequences} sequences with scores are too few to tell a direction from.")
-    typical = statistics.median(lean.limit for lean in blocks)
-    dullest = max(blocks, key=lambda lean: lean.limit)
+    typical = statistics.median(lean.would_fail for lean in blocks)
+    dullest = max(blocks, key=lambda lean: lean.would_fail)
     figures = {
         "smallest_change": float(typical),
-        "smallest_change_worst": float(dullest.limit),
+        "smallest_change_worst": float(dullest.would_fail),
         "worst_share": float(max(abs(lean.share) for lean in leans)),
         "sequences": sequences,
     }
@@ -169,17 +181,22 @@ def judge_direction(leans: Sequence[Lean], sequences: int) -> Finding:
         return Finding(GATE, "failed", _failure(over, len(leans), sequences), figures)
     if typical > BLIND:
         message = (
-            f"rounding hides this model's blocks: one could be off by {_percent(typical)} and pass (the most allowed "
-            f"is {_percent(BLIND)}). Try a wider precision."
+            f"a typical block could be off by {_percent(typical)} and pass (the most allowed is {_percent(BLIND)}). "
+            "Try a wider precision."
         )
         return Finding(GATE, "inconclusive", message, figures)
     phases = [phase for phase in PHASES[1:] if any(lean.phase == phase for lean in leans)]
     summary = (
         f"over {sequences} sequences, the error points at no block and at no kind of fault. A change of "
-        f"{_percent(typical)} in a typical block's output would have failed, and of {_percent(dullest.limit)} in any "
-        f"({place_of(dullest.knob)} is the hardest to see). Also tested: {kinds_tested(lean.knob for lean in leans)}; "
+        f"{_percent(typical)} in a typical block's output would have failed, and of {_percent(dullest.would_fail)} in "
+        f"any of the {len(blocks)} blocks ({place_of(dullest.knob)} is the hardest to see). "
+        f"Also tested: {kinds_tested(lean.knob for lean in leans)}; "
         f"apart: {' and '.join(phases) or 'neither prefill nor decode'}"
     )
+    if unsettled := [lean for lean in leans if lean.is_suspicious]:
+        lean = max(unsettled, key=lambda lean: abs(lean.share))
+        fault = describe(lean.knob, lean.amount, phase=lean.phase)
+        summary += f". Within its limit, but unlikely to be chance: {fault}"
     return Finding(GATE, "passed", summary, figures)
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from enginegate.contract import ModelFacts
 from enginegate.errors import Unsupported
-from enginegate.gates import outputs, routing
+from enginegate.gates import outputs
 from enginegate.gates.probing import Run
 from enginegate.gates.verdict import Finding, Verdict
 from enginegate.harness import direction
@@ -45,8 +45,7 @@ class DeferringReference(ReferenceHandle):
     def judge_direction(self, engine: EngineHandle) -> Verdict:
         """Whether the verdict is open will be known only when the engine is gone, so more text is sent now."""
         run = direction.pool(engine)
-        may_flip = routing.routes_may_flip(self._context.case.shape, run.settings, run.weights_only)
-        for probe in direction.MORE_TEXT if may_flip else direction.MORE_TEXT[:1]:
+        for probe in direction.MORE_TEXT:
             run.samples += direction.send(engine, probe)
         return self._defer("direction", run)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
+
 from enginegate.directions import Observation, Slopes
 from enginegate.errors import Unsupported
 from enginegate.gates import direction, fidelity, outputs, probes
@@ -41,8 +43,11 @@ def pool(engine: EngineHandle) -> Run:
         groups.append([probes.mixed_adapters(adapters), probes.evicted_adapters(adapters)])
     for group in groups:
         run = context.pooled.get(tuple(probe.name for probe in group))
-        samples = run.samples if run else send(engine, *group)
-        pooled.samples += _whole(samples[:_MOST_OF_ONE_PROBE], pooled)
+        # The check that sent a probe has reported its malformed answers.
+        samples = _whole(run.samples, pooled) if run else send(engine, *group)
+        pooled.samples += samples[:_MOST_OF_ONE_PROBE]
+        if _malformed(pooled.samples, pooled):
+            break
         if not _has_scores(pooled.samples):
             raise Unsupported(f"{CANNOT_TELL} rounding, since the engine gives too few log-probabilities")
     return pooled
@@ -55,7 +60,7 @@ def send(engine: EngineHandle, *chosen: Probe) -> list[Sample]:
     except Unsupported:
         return []
     run.judged = True
-    return _whole(run.samples, run)
+    return run.samples
 
 
 def judge(context: CaseContext, run: Run, more: Callable[[Probe], Sequence[Sample]]) -> Finding:
@@ -69,6 +74,8 @@ def judge(context: CaseContext, run: Run, more: Callable[[Probe], Sequence[Sampl
     slopes: Slopes | None = None
     leans: list[Lean] = []
     for probe in (*MORE_TEXT, None):
+        if malformed := _malformed(samples, run):
+            return malformed
         if scored := observer.usable(samples):
             new = observer.observe(scored)
             if new is None:
@@ -83,6 +90,9 @@ def judge(context: CaseContext, run: Run, more: Callable[[Probe], Sequence[Sampl
         samples = [sample for sample in run.samples if sample.probe == probe.name] or more(probe)
 
     finding = direction.judge_direction(leans, len(set(units)))
+    if finding.outcome == "inconclusive":
+        # The other checks' passes stand. If they left something to this one, `lacking_direction` withholds the verdict.
+        raise Unsupported(f"{CANNOT_TELL} rounding, since {finding.summary}")
     context.check.judged.add(claims.DIRECTION)
     blocks = [(lean.knob, lean.share) for lean in leans if lean.is_one_block]
     context.check.by_layer = direction.plot_of(blocks, "limit")
@@ -97,6 +107,8 @@ def _slopes(observer: Observer, observations: Sequence[Observation]) -> Slopes:
         slopes = observer.slopes(observations, fine=False)
     except OurLimit as error:
         raise Unsupported(f"{CANNOT_TELL} rounding, since it got no gradients of this model.\n{error}") from None
+    if not (np.isfinite(slopes.engine).all() and np.isfinite(slopes.information).all()):
+        raise Unsupported(f"{CANNOT_TELL} rounding, since this model's gradients are not all finite")
     if all(one.knob.layer is None for one in slopes.directions):
         raise Unsupported(f"{CANNOT_TELL} rounding, since it knows none of this model's blocks")
     return slopes
@@ -123,8 +135,12 @@ def _require_a_checkpoint(context: CaseContext, run: Run) -> None:
 
 
 def _whole(samples: Sequence[Sample], run: Run) -> list[Sample]:
-    """Malformed answers are the other checks' to report."""
-    return [sample for sample in samples if outputs.judge_form([sample], run.full_scores).outcome == "passed"]
+    return [sample for sample in samples if not _malformed([sample], run)]
+
+
+def _malformed(samples: Sequence[Sample], run: Run) -> Finding | None:
+    form = outputs.judge_form(samples, run.full_scores)
+    return form if samples and form.outcome != "passed" else None
 
 
 def _has_scores(samples: Sequence[Sample]) -> bool:

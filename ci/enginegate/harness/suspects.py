@@ -20,7 +20,8 @@ from enginegate.harness.remote import reference_worker
 from enginegate.harness.scoring import Scored
 from enginegate.report.text import first_and_more
 
-_ON_NUMBERS = ("fidelity", "direction", "choices", "quality", "scales", "KV scales", "accuracy", "adapter")
+_OF_TASKS = ("ROUGE-1", "exact match")
+_ON_NUMBERS = ("fidelity", "direction", "choices", "quality", "scales", "KV scales", "adapter", *_OF_TASKS)
 """The gates that a wrong tensor can fail."""
 _LONGEST = 1100
 _FEWEST_TOKENS = 320

@@ -4,6 +4,7 @@ transformers loads such a model as it loads any other, so its own code renames, 
 `Deferred` tensor merely notes those steps. Its `value` repeats them later, on what has been read by then.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from enginegate.plan.settings import Attention, Dtype
 
 Held = Mapping[Part, torch.Tensor]
 """Parts that have been read, on the device."""
+_at_hand: dict[Part, torch.Tensor] = {}
+"""See `at_hand`. It is not a context variable, because a GPU's backward pass runs in a thread of its own."""
 
 _aten: Any = torch.ops.aten
 _COPIES = (_aten.alias.default, _aten.detach.default)
@@ -94,7 +97,7 @@ class Deferred(torch.Tensor):
 
     def value(self, held: Held | None = None) -> torch.Tensor:
         """The values, on this tensor's device. Parts that are not `held` are read now."""
-        return self._value(held or {}, self.device)
+        return self._value(held or _at_hand, self.device)
 
     def sources(self) -> list[Stored]:
         """The checkpoint's tensors that this one is made of."""
@@ -138,6 +141,16 @@ class Deferred(torch.Tensor):
         result = origin.function(*tree_map_only(torch.Tensor, real, origin.arguments), **origin.options)
         tensor: torch.Tensor = result if origin.output is None else result[origin.output]
         return tensor
+
+
+@contextlib.contextmanager
+def at_hand(held: Held) -> Iterator[None]:
+    """While this lasts, any deferred tensor that is used takes these parts, and does not read them again."""
+    _at_hand.update(held)
+    try:
+        yield
+    finally:
+        _at_hand.clear()
 
 
 def _deferred_in(things: Any) -> Iterator[Deferred]:

@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from transformers import Cache
 
+from enginegate.contract import Floats
 from enginegate.directions import PHASES, Direction, Kind, Knob, Observation, Part, Slopes
 from enginegate.modeling.direction.batches import Batch, Runner, batches_of
 from enginegate.modeling.direction.dials import AtZero
@@ -25,6 +26,8 @@ from enginegate.modeling.reference.streaming import run_tasks
 
 _LEAST_ERROR = 1e-4
 """In nats. It keeps a position at which both errors are almost 0 from taking all the weight."""
+_CANCELLING: tuple[Kind, ...] = ("rotary speed", "rotary base")
+"""What these do to a query is nearly undone by what they do to its keys, since only the distance counts."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,17 @@ class _Backward:
 
 
 def slopes_of(
-    runner: Runner, observations: Sequence[Observation], fine: bool, left_out: Collection[Kind], keep_graph: bool
+    runner: Runner,
+    observations: Sequence[Observation],
+    fine: bool,
+    left_out: Collection[Kind],
+    keep_graph: bool,
+    room: float,
 ) -> Slopes:
-    """With `keep_graph`, a batch's whole graph is held at once. Without, each layer is computed a second time."""
+    """With `keep_graph`, a batch's whole graph is held at once. Without, each layer is computed a second time.
+
+    `room` is how many bytes a streamed layer's experts may then take.
+    """
     batches = batches_of(observations, runner.model)
     passes = [_Backward(batch, AtZero(batch.decoding, fine, left_out)) for batch in batches]
     tasks = [runner.task(one.batch, one.dials, functools.partial(one.start, runner)) for one in passes]
@@ -105,7 +116,7 @@ def slopes_of(
             layers = text_layers(runner.model.model)
             with _recording_calls(runner, list(layers.values()), passes):
                 run_tasks(tasks, runner.model.device, runner.model.streamed)
-            for layer in runner.model.units.each_widened(list(reversed(layers.values())), runner.model.device):
+            for layer in runner.model.units.each_widened(list(reversed(layers.values())), runner.model.device, room):
                 for one in passes:
                     _back_through(layer, runner, one)
     return _summed(passes, len(observations))
@@ -166,6 +177,7 @@ def _summed(passes: Sequence[_Backward], sequences: int) -> Slopes:
         where = np.ix_(range(3), one.batch.places, range(len(PHASES)), own)
         sums[where] = (phases @ gradients).numpy()
         squares[where] = (phases @ gradients.square()).numpy()
+    _allow_for_cancelling(directions, sums, squares)
     return Slopes(
         directions=directions,
         engine=sums[0],
@@ -176,6 +188,23 @@ def _summed(passes: Sequence[_Backward], sequences: int) -> Slopes:
         scored=scored,
         log_ratios=log_ratios,
     )
+
+
+def _allow_for_cancelling(directions: Sequence[Direction], sums: Floats, squares: Floats) -> None:
+    """Shrink, in place, the squares of knobs whose positions cancel. They can be 200 times the square of the sum.
+
+    The pass of random numbers shows by how much. That is a noisy measure, so the knobs of single layers share one.
+    """
+    groups: dict[tuple[Kind, bool], list[int]] = {}
+    for column, direction in enumerate(directions):
+        knob = direction.knob
+        if knob.kind in _CANCELLING:
+            groups.setdefault((knob.kind, knob.layer is None), []).append(column)
+    for columns in groups.values():
+        together = np.square(sums[2][..., columns]).sum(axis=(0, 2))
+        apart = squares[2][..., columns].sum(axis=(0, 2))
+        share_left = np.divide(together, apart, out=np.ones_like(apart), where=apart > 0)
+        squares[..., columns] *= share_left[:, None]
 
 
 @contextlib.contextmanager

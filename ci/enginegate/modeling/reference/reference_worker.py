@@ -157,8 +157,18 @@ def slopes(
 
     def work() -> Slopes:
         model = _model_for(device, scorer, observations)
-        keep_graph = _models.has_room_for_a_graph(device, model, BATCH_TOKENS)
-        return slopes_of(Runner(model, scorer), observations, fine, left_out, keep_graph)
+        runner = Runner(model, scorer)
+        room = _models.waiting_room(device)
+        if _models.has_room_for_a_graph(device, model, BATCH_TOKENS):
+            try:
+                return slopes_of(runner, observations, fine, left_out, keep_graph=True, room=room)
+            except torch.OutOfMemoryError:
+                pass  # a mixer's graph can be far larger than was expected, which is no reason to stream the model
+        mean = sum(len(observation.tokens) for observation in observations) // len(observations)
+        at_once = max(1, int(room / waiting_bytes(model, mean, 0)))
+        waves = [observations[start : start + at_once] for start in range(0, len(observations), at_once)]
+        found = [slopes_of(runner, wave, fine, left_out, keep_graph=False, room=room) for wave in waves]
+        return functools.reduce(Slopes.joined, found)
 
     return _models.within_memory(device, work)
 

@@ -17,7 +17,7 @@ import greenlet
 import torch
 from torch import nn
 
-from enginegate.modeling.deferred import Deferred, Held, widen
+from enginegate.modeling.deferred import Deferred, Held, at_hand, widen
 from enginegate.modeling.reference.reading import Reading, in_turn
 from enginegate.modeling.routed import Routing, SeparateExperts
 from enginegate.modeling.weights.stored import Part
@@ -51,10 +51,13 @@ class Units:
         for piece, held in zip(pieces, in_turn([_parts_of(piece) for piece in pieces], device), strict=True):
             widen(piece, held)
 
-    def each_widened(self, layers: Sequence[nn.Module], device: torch.device) -> Iterator[nn.Module]:
-        """Yields each layer while its weights are on the device. Separate experts are still read as they are used."""
+    def each_widened(self, layers: Sequence[nn.Module], device: torch.device, room: float) -> Iterator[nn.Module]:
+        """Yields each layer while its weights are on the device.
+
+        As many of its experts as fit in `room` bytes wait there as they are stored. Any others are read at each use.
+        """
         for layer, held in zip(layers, in_turn([_parts_of(layer) for layer in layers], device), strict=True):
-            with _widened(layer, held):
+            with _widened(layer, held), at_hand(Reading(_expert_parts(layer, room), device).result()):
                 yield layer
 
 
@@ -249,6 +252,16 @@ def _deferred_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, De
 
 def _parts_of(module: nn.Module) -> list[Part]:
     return [part for _, _, parameter in _deferred_parameters(module) for part in parameter.parts()]
+
+
+def _expert_parts(layer: nn.Module, room: float) -> Iterator[Part]:
+    """The stored tensors of a layer's separate experts, until they fill the room."""
+    parts = (part for experts in _experts_in(layer) for expert in experts.each for part in _parts_of(expert))
+    for part in dict.fromkeys(parts):
+        room -= part.nbytes
+        if room < 0:
+            return
+        yield part
 
 
 @contextlib.contextmanager
