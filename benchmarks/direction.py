@@ -30,6 +30,8 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 64, "num_attention_heads": 16, "num_key_value_heads": 4},
     "deepseek_v3": {"q_lora_rank": 256, "kv_lora_rank": 256, "num_attention_heads": 8, "num_key_value_heads": 8},
 }
+DEEPSEEK_EXPERTS = 0.7
+"""Its router's weights sum to 2.5. This size puts the control 0.7 to 0.8 nats off, and at 1 it is 1.6 nats off."""
 FAULTY_LAYER = 26
 TOO_STRONG = 1.25
 
@@ -66,7 +68,8 @@ def cost(scratch: Path, rehearse: bool) -> bool:
             f"{1 + added / without:.2f} times",
             flush=True,
         )
-        met &= code == 0 and 0 < added <= without
+        judged = [result["outcome"] for result in results if is_direction(result)] == ["passed"]
+        met &= code == 0 and judged and added <= without
     return met
 
 
@@ -84,6 +87,8 @@ def write_mixture(config: dict, healthy: Path, faulty: Path) -> None:
             if weight.ndim > 1:
                 gain = 2.5 if "lm_head" in name else 1
                 weight.normal_(std=1 if "embed" in name else gain / weight.shape[-1] ** 0.5)
+            if name.endswith("experts.down_proj") and config["model_type"] == "deepseek_v3":
+                weight *= DEEPSEEK_EXPERTS
         shutil.copytree(healthy, faulty)
         model.save_pretrained(healthy)
         model.model.layers[FAULTY_LAYER].mlp.experts.down_proj *= TOO_STRONG

@@ -65,7 +65,7 @@ def test_the_change_that_a_healthy_engines_pass_states_does_fail(open_case, with
     assert (finding.outcome, context.check.suspects) == ("passed", None)
     assert "any of the 8 blocks" in finding.summary and claims.DIRECTION in context.check.judged
     stated = finding.figures["smallest_change_worst"]
-    assert judged(EngineHandle(with_gain(1 + 1.2 * stated, **HALF))).outcome == "failed"
+    assert judged(EngineHandle(with_gain(1 + stated, **HALF))).outcome == "failed"
 
 
 def test_the_fitted_size_of_a_rotary_fault_is_its_own(open_case, edited, llama, monkeypatch):

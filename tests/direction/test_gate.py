@@ -62,8 +62,8 @@ def test_the_change_that_a_pass_states_is_where_failing_begins(bias, seed):
         return [direction.judge_direction(with_change(turn), 60).outcome == "failed" for turn in (change, -change)]
 
     (stated,) = (lean.would_fail for lean in with_change(0) if lean.is_one_block and lean.knob == KNOBS[FAULTY])
-    assert all(fail(1.1 * stated))
-    assert not all(fail(0.9 * stated))
+    assert all(fail(stated))
+    assert not all(fail(0.75 * stated))
 
 
 def test_a_fault_of_decoding_is_not_cancelled_by_the_prefill():

@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from enginegate.artifacts.miniatures import CONFIGS, miniature_config
 from enginegate.contract import Adapter, Query, ReferenceDevice, Scorer
 from enginegate.directions import Change, Direction, Knob, Observation
 from enginegate.modeling import synthetic
+from enginegate.modeling.direction.blocks import blocks_of
 from enginegate.modeling.reference import reference_worker as worker
 from enginegate.modeling.weights.stored import Part
 
@@ -104,6 +107,31 @@ def test_each_slope_is_what_a_small_turn_of_its_knob_does(open_case, family):
     for (kind, column), after in zip(best.items(), afters, strict=True):
         measured = weights @ (before[:, 0] * (before - after)[:, 0]).sum(axis=1) / steps[kind]
         assert measured == pytest.approx(slopes.engine[:, 2, column].sum(), abs=0.05 * sizes[column] ** 0.5), kind
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_block_is_found_once_and_nothing_else_is(family):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**miniature_config(family)))
+    blocks = Counter(block.layer for block in blocks_of(model))
+    assert blocks == dict.fromkeys(range(4), 1 if family == "nemotron_h" else 2)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3"])
+def test_a_turned_gain_is_the_model_with_that_gain(open_case, edited, family):
+    def stronger(weights):
+        for name, weight in weights.items():
+            if ".1.mlp.experts." in name and "down_proj" in name:
+                weight *= 1.25
+            elif name.endswith("language_model.model.layers.1.post_feedforward_layernorm.weight"):
+                weight.copy_(1.25 * (1 + weight) - 1)
+
+    exact = Scorer(folder=open_case(family).artifacts.source)
+    observations = observe(exact, engine=Scorer(folder=edited(exact.folder, stronger), control=True))
+    change = Change(Knob("gain", 1, "mlp"), 0.25)
+    before, after = worker.try_changes(RESIDENT, exact, observations, [None, change], False)
+    assert abs(before[:, 0]).max() > 0.1
+    assert abs(after[:, 0]).max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,9 @@ _CONTROL_DOUBT = 1.25
 """A correct engine's bias may be this factor more or less than the control's."""
 FEWEST_SEQUENCES = 12
 """A phase with fewer, counted by their weights, is not tested."""
-WANTED = 0.15
+_WIDENING = 1.25
+"""A fault adds to the scatter, and so widens its own limit. What a pass claims to have seen allows this much for it."""
+WANTED = 0.2
 """More sequences are sent while the typical block could be off by more than this and pass."""
 BLIND = 0.5
 """If it could still be off by this much, the gate sees nothing."""
@@ -139,7 +141,7 @@ def _leans_in(slopes: Slopes, membership: Floats, phase: Phase, alpha: float) ->
                 standard_error=error,
                 allowance=allowance,
                 limit=limit,
-                would_fail=limit + head_start,
+                would_fail=_WIDENING * (limit + head_start),
             )
             leans.append(lean)
     return leans

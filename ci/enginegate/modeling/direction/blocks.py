@@ -16,6 +16,8 @@ _WORDS = {
     "mlp": ("MLP", "Mlp", "Moe", "MoE", "FeedForward", "FFN"),
 }
 """What the name of a block's class holds, in each family that transformers has."""
+_NOT_BLOCKS = ("Norm", "Residual")
+"""Every class bears its family's name, so a Qwen3MoeRMSNorm would pass for experts."""
 _NORMS_AFTER = (
     {"attention": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"},
     {"attention": "post_self_attn_layernorm", "mlp": "post_mlp_layernorm"},
@@ -74,6 +76,8 @@ def epsilon_of(norm: nn.Module) -> float:
 
 def _word_for(module: nn.Module) -> str | None:
     name = type(module).__name__
+    if name.endswith(_NOT_BLOCKS):
+        return None
     return next((word for word, signs in _WORDS.items() if any(sign in name for sign in signs)), None)
 
 
