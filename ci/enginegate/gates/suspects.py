@@ -36,6 +36,7 @@ _MOST_TOGETHER = 4
 """Heads or experts."""
 _FACTORS = np.concatenate([[0], np.geomspace(0.1, 6, 60)])
 _LEAST_FACTOR = 1e-3
+_REWEIGHTINGS = 8
 _SHOWN = 3
 _SIMPLER = 0.8
 """A change of a whole block is preferred to one of its parts if it does this well, since parts can imitate it."""
@@ -190,13 +191,25 @@ def fit(change: Change, before: Floats, after: Floats) -> Tried:
     """`before` and `after` are the errors as [position, the engine's or the control's, column]."""
     moved = np.nan_to_num(before - after, posinf=0, neginf=0)
     floor = np.square(before[:, 1]).mean(axis=1) + FLOOR**2
-    weights = 1 / (np.square(before).mean(axis=(1, 2)) + FLOOR**2)
-    size = weights @ np.square(moved[:, 1]).sum(axis=1)
-    bias = weights @ (before[:, 1] * moved[:, 1]).sum(axis=1) / size if size else 0
-    error = before[:, 0] - bias * moved[:, 0]
+    error = before[:, 0] - _controls_factor(before, moved[:, 1]) * moved[:, 0]
     factors = _FACTORS[_FACTORS <= 1.1] if change.knob.kind in _ALL_OR_NOTHING else _FACTORS
     factor = _best_factor(error, moved[:, 0], floor, factors)
     return Tried(change=change, error=error, moved=moved[:, 0], factor=factor, floor=floor)
+
+
+def _controls_factor(before: Floats, moved: Floats) -> float:
+    """The multiple of a change that fits the control's error best, which is what rounding alone would give.
+
+    It lowers the same level as the engine's fit does. Otherwise what is left of a large bias would pass for a fault.
+    """
+    control = before[:, 1]
+    floor = np.square(before[:, 0]).mean(axis=1) + FLOOR**2
+    factor = 0.0
+    for _ in range(_REWEIGHTINGS):
+        weights = 1 / (np.square(control - factor * moved).mean(axis=1) + floor)
+        size = weights @ np.square(moved).sum(axis=1)
+        factor = float(weights @ (control * moved).sum(axis=1) / size) if size else 0.0
+    return factor
 
 
 def _best_factor(error: Floats, moved: Floats, floor: Floats, factors: Floats) -> float:
