@@ -28,7 +28,7 @@ def check(command, model, url, *flags, skipped=()):
     done = command("check", model, "--backend", "openai", "--url", url, *flags)
     assert done.returncode == 0, done.stdout + done.stderr
     others = [case["name"].partition("[")[0] for case in done.summary["cases"] if case["outcome"] != "passed"]
-    assert (done.summary["counts"]["tests"], others) == (10, list(skipped))
+    assert (done.summary["counts"]["tests"], others) == (11, list(skipped))
     done.found = {found["gate"]: found["summary"] for case in done.summary["cases"] for found in case["findings"]}
     return done
 
