@@ -31,7 +31,7 @@ FAMILIES = {
     "deepseek_v3": {"q_lora_rank": 256, "kv_lora_rank": 256, "num_attention_heads": 8, "num_key_value_heads": 8},
 }
 DEEPSEEK_EXPERTS = 0.7
-"""Its router's weights sum to 2.5. This size puts the control 0.7 to 0.8 nats off, and at 1 it is 1.6 nats off."""
+"""Its router's weights sum to 2.5. This size puts the control about 0.9 nats off, and at 1 it is 1.6 nats off."""
 FAULTY_LAYER = 26
 TOO_STRONG = 1.25
 
