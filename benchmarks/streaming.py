@@ -42,6 +42,8 @@ FLOAT32_OPERATIONS = 52e12
 GROUP = 128
 CODE_SPREAD = 2.5
 """The deviation of the random INT4 codes, which then use their whole range."""
+ONE_PASS_CHECKS = ("-k", "not direction")
+"""The direction check has passes of its own, which direction.py times."""
 PASS = re.compile(r"streamed .* in ([\d.]+) s, for \d+ sequences: (\d+) tokens in float32")
 
 
@@ -181,7 +183,7 @@ def eight_billion(scratch: Path, steps: list[str], rehearse: bool) -> bool:
     model = scratch / "model"
     if "make" in steps:
         make_model(miniature_config("llama") | ({"vocab_size": 2048} if rehearse else LLAMA_8B), model)
-    check = ["check", str(model), "--backend=torch", "--dtype=bfloat16"]
+    check = ["check", str(model), "--backend=torch", "--dtype=bfloat16", *ONE_PASS_CHECKS]
     check.append("--tier=smoke" if rehearse else "--require=gpu")
     resident = measure("resident", scratch, *check)
     streamed = measure("streamed", scratch, *check, f"--reference-memory={0.001 if rehearse else 10}")
@@ -199,7 +201,7 @@ def seventy_billion(scratch: Path, steps: list[str], rehearse: bool) -> bool:
     if "make" in steps:
         apart(write_int4_model, miniature_config("llama") | ({"vocab_size": 2048} if rehearse else LLAMA_70B), model)
     if "record" in steps:
-        flags = ["--backend=torch", "--dtype=bfloat16", "--tier=smoke", f"--record={recording}"]
+        flags = ["--backend=torch", "--dtype=bfloat16", "--tier=smoke", f"--record={recording}", *ONE_PASS_CHECKS]
         measure("record", scratch, "check", str(model), *flags)
     judge = ["judge", str(recording), *(["--reference-memory=0.001"] if rehearse else ["--reference-memory=14"])]
     results = []
