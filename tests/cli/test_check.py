@@ -15,7 +15,7 @@ def test_a_halved_rope_base_fails_and_the_original_passes(command, edited):
     copy = edited(locate(Model(source=PYTHIA)), rotary_emb_base=5000)
     broken = command("check", copy, "--reference", PYTHIA, "--dtype", "float32", "--tier", "smoke", "-k", "ragged")
     assert (broken.returncode, broken.summary["verdict"]) == (1, "failed")
-    for words in ("than rounding explains", "the limit is", "Next: Compare", "Repeat with: enginegate check"):
+    for words in ("than rounding explains", "the limit is", "Next: Start with", "Repeat with: enginegate check"):
         assert words in broken.stdout
     assert not re.search(r"\b(slices?|nats|control)\b|\de\+\d", broken.stdout)
     assert "The id says beams4 because" in broken.stdout

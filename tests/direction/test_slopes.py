@@ -93,16 +93,16 @@ def test_each_slope_is_what_a_small_turn_of_its_knob_does(open_case, family):
     observations = observe(exact)
     slopes = worker.slopes(RESIDENT, exact, observations, True, ())
     sizes = slopes.engine_scatter[:, 2].sum(axis=0)
-    # Of each kind, the direction that does the most, and a step along it that is too small to flip a route.
+    # Of each kind, the direction that does the most, and a step along it that stands well out of float32's rounding.
     best = {slopes.directions[column].knob.kind: column for column in np.argsort(sizes)}
     assert len(best) >= 14
     information = slopes.information[:, 2].sum(axis=0)
-    steps = {kind: 0.1 / information[column] ** 0.5 for kind, column in best.items()}
+    steps = {kind: 1 / information[column] ** 0.5 for kind, column in best.items()}
     changes = [
         Change(slopes.directions[column].knob, steps[kind], (slopes.directions[column].part,), "decode")
         for kind, column in best.items()
     ]
-    before, *afters = worker.try_changes(RESIDENT, exact, observations, [None, *changes], False)
+    before, *afters = worker.try_changes(RESIDENT, exact, observations, [None, *changes], True)
     weights = 1 / (np.square(before).mean(axis=(1, 2)) + 1e-8)
     for (kind, column), after in zip(best.items(), afters, strict=True):
         measured = weights @ (before[:, 0] * (before - after)[:, 0]).sum(axis=1) / steps[kind]

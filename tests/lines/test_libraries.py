@@ -13,6 +13,7 @@ from enginegate.artifacts import bundled
 from enginegate.artifacts.formats import shipped_formats
 from enginegate.artifacts.miniatures import CONFIGS, miniature_config
 from enginegate.contract import Adapter, Query, ReferenceDevice, Request, Scorer
+from enginegate.directions import Observation
 from enginegate.errors import Unsupported
 from enginegate.gates.quantization import judge_scales
 from enginegate.gates.traces import distance
@@ -63,6 +64,20 @@ def errors(scorer, against=None, adapter=None):
     (exact,) = worker.score(CPU, against or Scorer(folder=scorer.folder), [asked])
     (other,) = worker.score(CPU, scorer, [Query(tokens, exact.ids, adapter)])
     return distance(other.logprobs, exact.logprobs)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_has_slopes_for_the_blocks_of_both_layers(miniature, family):
+    exact = Scorer(folder=miniature(family))
+    tokens = text(exact.folder, 12)
+    narrow = Scorer(folder=exact.folder, dtype="bfloat16", control=True)
+    (answer,) = worker.score(CPU, narrow, [Query(tokens, np.array(tokens)[:, None])])
+    seen = Observation(tokens=tokens, prompt_length=6, adapter=None, engine=answer.likeliest, control=answer.likeliest)
+    slopes = worker.slopes(CPU, exact, [seen], True, ())
+    sizes = {one.knob: size for one, size in zip(slopes.directions, slopes.information[0, 0], strict=True)}
+    gains = [knob.layer for knob, size in sizes.items() if knob.kind == "gain" and knob.layer is not None and size > 0]
+    assert sorted(gains) == ([0, 1] if family == "nemotron_h" else [0, 0, 1, 1])
+    assert np.isfinite(slopes.engine).all()
 
 
 @pytest.mark.parametrize("family", CONFIGS)

@@ -120,7 +120,9 @@ def check_options(install, on_cpu, llama, tmp_path):
 def test_speculative_decoding_is_qualified_by_its_tokens(check_options):
     done = check_options("1.3", SPECULATION)
     assert done.returncode == 0, done.said
-    assert {case["outcome"] for case in done.cases} == {"passed"}
+    (other,) = (case for case in done.cases if case["outcome"] != "passed")
+    assert (other["name"].partition("[")[0], other["outcome"]) == ("test_direction", "skipped")
+    assert "too few log-probabilities" in other["message"]
     assert findings(done, "choices")
     assert not findings(done, "fidelity")
     assert "the temperature and seeds" in findings(done, "tokens only")[0]["summary"]
