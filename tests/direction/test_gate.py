@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from enginegate.directions import Direction, Knob, Slopes
-from enginegate.gates import direction
+from enginegate.gates import direction, suspects
 
 KNOBS = [Knob("gain", layer, block) for layer in range(6) for block in ("attention", "mlp")]
 FAULTY = KNOBS.index(Knob("gain", 3, "mlp"))
@@ -117,3 +117,12 @@ def test_joined_slopes_keep_each_direction_in_its_column():
     joined = first.joined(second)
     assert joined.engine[2:] == pytest.approx(second.engine[..., ::-1])
     assert joined.engine[:2] == pytest.approx(first.engine)
+
+
+def test_a_large_bias_that_the_control_shares_is_no_suspect():
+    random = np.random.default_rng(0)
+    moved = random.normal(size=(4000, 2, 20))
+    before = 1.2 * moved + random.normal(size=moved.shape) * random.lognormal(sigma=0.4, size=(4000, 2, 1))
+    tried = suspects.fit(suspects.FLATTER, before, before - moved)
+    assert tried.gain == 0
+    assert abs((tried.error * moved[:, 0]).mean()) < 0.02
