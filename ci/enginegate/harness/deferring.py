@@ -16,10 +16,11 @@ from enginegate.harness.artifacts import Artifacts
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle, measures_ranks
 from enginegate.harness.pending import OpenQuestion, Pending, RunQuestion, ScalesQuestion, TaskQuestion
-from enginegate.harness.reference import ReferenceHandle, put_task
+from enginegate.harness.reference import ReferenceHandle
 from enginegate.harness.remote import reference_worker
 from enginegate.harness.scoring import NO_EXPORT, NO_ORIGINAL
 from enginegate.harness.session import Session
+from enginegate.harness.tasks import put_task
 from enginegate.plan.case import Case
 from enginegate.plan.schema import Task
 from enginegate.plan.settings import Settings

@@ -6,7 +6,7 @@ from enginegate.contract import Completion, Generated
 from enginegate.gates.accuracy import scores
 from enginegate.harness.context import CaseContext
 from enginegate.harness.engine import EngineHandle
-from enginegate.harness.reference import run_task
+from enginegate.harness.tasks import run_task
 from enginegate.plan.schema import Task
 
 RIVALS = ("ROUGE floor", "similarity", "top 5")
