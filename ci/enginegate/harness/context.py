@@ -109,6 +109,8 @@ class CaseContext:
         """The runs of the standard checks so far, by their probes' names, for the direction check."""
         self.searches: dict[Scorer, list[Searched]] = {}
         """For each reference, what the searches for a suspect have found."""
+        self.differences: list[str] | None = None
+        """How the two checkpoints differ, once a failure has had them compared."""
         self.broken: GateError | None = None
         """Why the engine is gone. Its case fails; it is never started again in the hope of a better answer."""
         self.lost_engine = False

@@ -1,7 +1,5 @@
 """Lists how the checkpoint under test differs from the reference's, to help explain a check that has failed."""
 
-import weakref
-
 from enginegate.errors import GateError
 from enginegate.harness.context import CaseContext
 from enginegate.harness.remote import reference_worker
@@ -10,17 +8,15 @@ _MOST_SECONDS = 60.0
 """Two copies of a 70B model are 280 GB, and a failure's report should not wait until all that is read."""
 _SHARE_OF_TIMEOUT = 0.25
 
-_known: weakref.WeakKeyDictionary[CaseContext, list[str]] = weakref.WeakKeyDictionary()
-
 
 def differences(context: CaseContext) -> list[str]:
     """A sentence for each config key or tensor that differs, and for whatever could not be compared.
 
     It is empty unless two checkpoints are at hand. It is worked out once for a case, and has no bearing on a verdict.
     """
-    if context not in _known:
-        _known[context] = _compare(context)
-    return list(_known[context])
+    if context.differences is None:
+        context.differences = _compare(context)
+    return list(context.differences)
 
 
 def _compare(context: CaseContext) -> list[str]:
