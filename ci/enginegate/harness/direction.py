@@ -45,8 +45,9 @@ def pool(engine: EngineHandle) -> Run:
         run = context.pooled.get(tuple(probe.name for probe in group))
         # The check that sent a probe has reported its malformed answers.
         samples = _whole(run.samples, pooled) if run else send(engine, *group)
-        pooled.samples += samples[:_MOST_OF_ONE_PROBE]
-        if _malformed(pooled.samples, pooled):
+        kept = samples[:_MOST_OF_ONE_PROBE]
+        pooled.samples += kept
+        if _malformed(kept, pooled):
             break
         if not _has_scores(pooled.samples):
             raise Unsupported(f"{CANNOT_TELL} rounding, since the engine gives too few log-probabilities")
