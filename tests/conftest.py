@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,22 @@ def edited(tmp_path):
         return copy
 
     return edited
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """For each stored tensor, how much of it has been read."""
+    from enginegate.modeling.weights.stored import Part
+
+    counts = Counter()
+    read_into = Part.read_into
+
+    def counting(part, buffer, start):
+        counts[part] += len(buffer)
+        read_into(part, buffer, start)
+
+    monkeypatch.setattr(Part, "read_into", counting)
+    return counts
 
 
 @pytest.fixture

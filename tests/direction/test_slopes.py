@@ -14,7 +14,6 @@ from enginegate.directions import Change, Direction, Knob, Observation
 from enginegate.modeling import synthetic
 from enginegate.modeling.direction.blocks import blocks_of
 from enginegate.modeling.reference import reference_worker as worker
-from enginegate.modeling.weights.stored import Part
 
 RESIDENT = ReferenceDevice("cpu")
 CAPPED = ReferenceDevice("cpu", memory_bytes=1)
@@ -70,21 +69,14 @@ def test_so_they_do_in_every_family_with_an_adapter(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_a_streamed_model_is_read_once_on_the_way_there_and_once_on_the_way_back(open_case, monkeypatch, family):
+def test_a_streamed_model_is_read_once_on_the_way_there_and_once_on_the_way_back(open_case, bytes_read, family):
     exact = Scorer(folder=open_case(family).artifacts.source)
     observations = observe(exact)
     worker.release()
     worker.slopes(CAPPED, exact, observations, False, ())
-    counts = Counter()
-    read_into = Part.read_into
-
-    def counting(part, buffer, start):
-        counts[part] += len(buffer)
-        read_into(part, buffer, start)
-
-    monkeypatch.setattr(Part, "read_into", counting)
+    bytes_read.clear()
     worker.slopes(CAPPED, exact, observations, False, ())
-    assert max(count / part.nbytes for part, count in counts.items()) == 2
+    assert max(count / part.nbytes for part, count in bytes_read.items()) == 2
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])

@@ -1,7 +1,6 @@
 """The streamed reference, on the CPU. benchmarks/streaming.py shows it on a GPU."""
 
 import json
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +19,7 @@ from enginegate.modeling.deferred import Deferred
 from enginegate.modeling.loading import load_model
 from enginegate.modeling.reference import audit, memory, streaming
 from enginegate.modeling.reference import reference_worker as worker
-from enginegate.modeling.weights.stored import Part, stored_parts
+from enginegate.modeling.weights.stored import stored_parts
 
 RESIDENT = ReferenceDevice("cpu")
 CAPPED = ReferenceDevice("cpu", memory_bytes=1)
@@ -43,20 +42,6 @@ def fresh_worker():
 def forget():
     worker.release()
     worker._answers.clear()
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    """For each stored tensor, how much of it has been read."""
-    counts = Counter()
-    read_into = Part.read_into
-
-    def counting(part, buffer, start):
-        counts[part] += len(buffer)
-        read_into(part, buffer, start)
-
-    monkeypatch.setattr(Part, "read_into", counting)
-    return counts
 
 
 def questions_for(*scorers, adapters=(None,), sequences=SEQUENCES):
